@@ -1,0 +1,1 @@
+"""Records, readers, generated scenes and caption rewriting. Nothing here knows a model."""

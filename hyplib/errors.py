@@ -1,0 +1,16 @@
+"""The one error that a user's mistake raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class HyplibError(ValueError):
+    """A mistake in what the user gave. The message names it and the fix; the command line prints nothing else."""
+
+
+def unknown(kind: str, name: str, choices: Iterable[str]) -> HyplibError:
+    """The error for a name that is not among `choices`, with the nearest one."""
+    choices = list(choices)
+    nearest = get_close_matches(name, choices, n=1)
+    fix = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return HyplibError(f"Unknown {kind} {name!r}. {fix}")

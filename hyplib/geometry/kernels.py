@@ -1,0 +1,159 @@
+"""Hyperbolic kernels on tangent vectors at the origin.
+
+A point is a vector whose norm is its geodesic radius, in a space of curvature -`curvature`. The formulas are
+stated at curvature 1 for radius r, unit direction a and chord c = |a1 - a2|. They add positive terms where
+the textbook forms subtract huge ones. Results are float32 or better whatever autocast says, and hold while
+sqrt(curvature) * radius is below 300.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Curvature = float | Tensor
+
+TINY = 1e-30
+# One float32 product serves pairs with 1 - cos above CLOSE_PAIR, at radii whose gradients do not underflow.
+CLOSE_PAIR = 1e-2
+FLOAT32_RADIUS = 30.0
+
+
+def _double(x: Tensor) -> Tensor:
+    # Apple's GPU has no float64, so these steps visit the processor there.
+    return (x.cpu() if x.is_mps else x).double()
+
+
+def _like(result: Tensor, source: Tensor) -> Tensor:
+    return result.to(torch.promote_types(source.dtype, torch.float32)).to(source.device)
+
+
+def _root(curvature: Curvature) -> Curvature:
+    if isinstance(curvature, Tensor):
+        return _double(curvature).sqrt()
+    if not curvature > 0:
+        raise ValueError(f"curvature is the positive k of a space of curvature -k, not {curvature}")
+    return math.sqrt(curvature)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1)
+
+
+def _polar(u: Tensor, root: Curvature) -> tuple[Tensor, Tensor]:
+    """Radius at curvature 1, (...), and direction, (..., d). The origin's direction is zero."""
+    u = _double(u)
+    norm = _norm(u).clamp_min(TINY)
+    return norm * root, u / norm[..., None]
+
+
+class _Acosh1p(torch.autograd.Function):
+    """acosh(1 + z), accurate near 0, where the gradient is taken as 0 and not as infinite."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        sinh = (z + 2).sqrt_().mul_(z.sqrt())
+        result = (z + sinh).log1p_()
+        ctx.save_for_backward(sinh.reciprocal_().nan_to_num_(nan=math.nan, posinf=0.0))
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * ctx.saved_tensors[0]
+
+
+def _law_of_cosines(r1: Tensor, r2: Tensor, one_minus_cos: Tensor) -> Tensor:
+    return _Acosh1p.apply(2 * ((r1 - r2) / 2).sinh().square() + r1.sinh() * r2.sinh() * one_minus_cos)
+
+
+def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
+    """Geodesic distance: (..., d), (..., d) -> (...).
+
+    sinh^2(d / 2) = sinh^2((r1 - r2) / 2) + sinh(r1) sinh(r2) c^2 / 4
+    """
+    root = _root(curvature)
+    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
+    return _like(_law_of_cosines(r1, r2, _norm(a1 - a2).square() / 2) / root, u)
+
+
+def _pairwise_float32(u: Tensor, v: Tensor, root: Curvature) -> Tensor | None:
+    """cosh(d) - 1 from one product, or None where that would be inaccurate."""
+    reduced_precision = u.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if torch.float64 in (u.dtype, v.dtype) or reduced_precision:
+        return None
+    u, v = u.float(), v.float()
+    n1, n2 = _norm(u)[..., None].clamp_min(1e-15), _norm(v)[..., None].clamp_min(1e-15)
+    r1, r2 = n1 * root, n2 * root
+    sinh1, sinh2 = r1.sinh(), r2.sinh()
+    # With h = cosh(r) - 1, the Lorentz product less 1 is h1 (1 + h2) + h2 - x1.x2: no 1 is left to cancel.
+    h1, h2 = 2 * (r1 / 2).sinh().square(), 2 * (r2 / 2).sinh().square()
+    left = torch.cat([u * (-sinh1 / n1), h1, torch.ones_like(h1)], dim=-1)
+    right = torch.cat([v * (sinh2 / n2), 1 + h2, h2], dim=-1)
+    z = left @ right.mT
+    if z.numel() == 0:
+        return z
+    with torch.no_grad():
+        apart = ((z / sinh2.mT).amin(-1, keepdim=True) > CLOSE_PAIR * sinh1).all()
+        return z if apart & (torch.maximum(r1.max(), r2.max()) < FLOAT32_RADIUS) else None
+
+
+def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
+    """All distances from one matrix product: (..., n, d), (..., m, d) -> (..., n, m).
+
+    The product is taken again in float64 if a pair is closer than about 0.14 radians or a radius passes 30.
+    """
+    root = _root(curvature)
+    root32 = _like(root, u).float() if isinstance(root, Tensor) else root
+    with torch.autocast(u.device.type, enabled=False):
+        z = _pairwise_float32(u, v, root32)
+    if z is not None:
+        return _Acosh1p.apply(z) / root32
+    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
+    one_minus_cos = 1 - a1 @ a2.mT
+    one_minus_cos = one_minus_cos * (one_minus_cos > 1e-14)  # rounding, which sinh^2(r) would magnify
+    return _like(_law_of_cosines(r1[..., :, None], r2[..., None, :], one_minus_cos) / root, u)
+
+
+def einstein_midpoint(u: Tensor, weights: Tensor | None = None, curvature: Curvature = 1.0) -> Tensor:
+    """Weighted midpoint: (..., k, d), (..., k) -> (..., d). Weights are not negative and need not sum to 1.
+
+    It is the weighted sum S of the hyperboloid points, rescaled onto the hyperboloid. For its direction m,
+    S_time - |S_space| is the sum of w (exp(-r) + sinh(r) |a - m|^2 / 2), which cancels nothing.
+    """
+    root = _root(curvature)
+    r, a = _polar(u, root)
+    w = torch.ones_like(r) if weights is None else _double(weights)
+    length, m = _polar(((w * r.sinh())[..., None, :] @ a).squeeze(-2), 1.0)
+    below = (w * ((-r).exp() + r.sinh() * _norm(a - m[..., None, :]).square() / 2)).sum(-1)
+    above = (w * r.cosh()).sum(-1) + length
+    radius = (length / (below * above).clamp_min(TINY**4).sqrt()).asinh()
+    return _like(m * (radius / root)[..., None], u)
+
+
+def exterior_angle(parent: Tensor, child: Tensor, curvature: Curvature = 1.0) -> Tensor:
+    """Angle at `parent` between straight outward and the geodesic to `child`, in [0, pi]: (..., d) twice -> (...).
+
+    atan2(tanh(r2) sin(theta), sinh(r2 - r1) / cosh(r2) - cosh(r1) tanh(r2) c^2 / 2)
+
+    It is undefined for a parent at the origin or equal to its child. Both give 0: the child is entailed.
+    """
+    root = _root(curvature)
+    (r1, a1), (r2, a2) = _polar(parent, root), _polar(child, root)
+    chord = _norm(a1 - a2)
+    across = r2.tanh() * chord * _norm(a1 + a2) / 2
+    outward = (r2 - r1).sinh() / r2.cosh() - r1.cosh() * r2.tanh() * chord.square() / 2
+    defined = (r1 > 2 * TINY * root) & ((across != 0) | (outward != 0)) | r1.isnan()
+    return _like(torch.atan2(across.where(defined, 0.0), outward.where(defined, 1.0)), parent)
+
+
+def half_aperture(parent: Tensor, cone_constant: float = 1.0, curvature: Curvature = 1.0) -> Tensor:
+    """Half the opening of the entailment cone at `parent`: (..., d) -> (...).
+
+    arcsin(2K / sinh(r)), and pi / 2 (a saturated cone, which is a half-space) where the argument passes 1.
+    """
+    r, _ = _polar(parent, _root(curvature))
+    saturated = r.sinh() <= 2 * cone_constant
+    sine = 2 * cone_constant / r.sinh().where(~saturated, 4 * cone_constant + 1)
+    return _like(sine.asin().where(~saturated, math.pi / 2), parent)
