@@ -25,8 +25,9 @@ def _double(x: Tensor) -> Tensor:
     return (x.cpu() if x.is_mps else x).double()
 
 
-def _like(result: Tensor, source: Tensor) -> Tensor:
-    return result.to(torch.promote_types(source.dtype, torch.float32)).to(source.device)
+def _like(result: Tensor, *sources: Tensor) -> Tensor:
+    dtype = torch.float64 if any(x.dtype == torch.float64 for x in sources) else torch.float32
+    return result.to(dtype).to(sources[0].device)
 
 
 def _root(curvature: Curvature) -> Curvature:
@@ -65,7 +66,14 @@ class _Acosh1p(torch.autograd.Function):
 
 
 def _law_of_cosines(r1: Tensor, r2: Tensor, one_minus_cos: Tensor) -> Tensor:
-    return _Acosh1p.apply(2 * ((r1 - r2) / 2).sinh().square() + r1.sinh() * r2.sinh() * one_minus_cos)
+    """cosh(d) - 1 at curvature 1."""
+    return 2 * ((r1 - r2) / 2).sinh().square() + r1.sinh() * r2.sinh() * one_minus_cos
+
+
+def _paired(u: Tensor, v: Tensor, root: Curvature) -> Tensor:
+    """cosh(d) - 1 from the chord, which keeps the digits that a product loses on close pairs."""
+    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
+    return _law_of_cosines(r1, r2, _norm(a1 - a2).square() / 2)
 
 
 def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
@@ -74,46 +82,64 @@ def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
     sinh^2(d / 2) = sinh^2((r1 - r2) / 2) + sinh(r1) sinh(r2) c^2 / 4
     """
     root = _root(curvature)
-    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
-    return _like(_law_of_cosines(r1, r2, _norm(a1 - a2).square() / 2) / root, u)
+    return _like(_Acosh1p.apply(_paired(u, v, root)) / root, u, v)
+
+
+def _reduced_precision(u: Tensor) -> bool:
+    """Whether PyTorch has been allowed to round float32 products to TF32 or bfloat16."""
+    backend: Any = torch.backends.cuda if u.is_cuda else torch.backends.mkldnn
+    try:
+        return backend.matmul.fp32_precision in ("tf32", "bf16")
+    except AttributeError:  # before PyTorch 2.9
+        return torch.get_float32_matmul_precision() != "highest"
 
 
 def _pairwise_float32(u: Tensor, v: Tensor, root: Curvature) -> Tensor | None:
-    """cosh(d) - 1 from one product, or None where that would be inaccurate."""
-    reduced_precision = u.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if torch.float64 in (u.dtype, v.dtype) or reduced_precision:
+    """cosh(d) - 1 from one float32 product, or None where a float64 one is needed."""
+    if torch.float64 in (u.dtype, v.dtype) or _reduced_precision(u) or not (u.numel() and v.numel()):
         return None
     u, v = u.float(), v.float()
+    scale = _like(root, u) if isinstance(root, Tensor) else root
     n1, n2 = _norm(u)[..., None].clamp_min(1e-15), _norm(v)[..., None].clamp_min(1e-15)
-    r1, r2 = n1 * root, n2 * root
+    r1, r2 = n1 * scale, n2 * scale
+    if not torch.maximum(r1.max(), r2.max()) < FLOAT32_RADIUS:
+        return None
     sinh1, sinh2 = r1.sinh(), r2.sinh()
     # With h = cosh(r) - 1, the Lorentz product less 1 is h1 (1 + h2) + h2 - x1.x2: no 1 is left to cancel.
     h1, h2 = 2 * (r1 / 2).sinh().square(), 2 * (r2 / 2).sinh().square()
     left = torch.cat([u * (-sinh1 / n1), h1, torch.ones_like(h1)], dim=-1)
     right = torch.cat([v * (sinh2 / n2), 1 + h2, h2], dim=-1)
     z = left @ right.mT
-    if z.numel() == 0:
-        return z
     with torch.no_grad():
-        apart = ((z / sinh2.mT).amin(-1, keepdim=True) > CLOSE_PAIR * sinh1).all()
-        return z if apart & (torch.maximum(r1.max(), r2.max()) < FLOAT32_RADIUS) else None
+        # The floor makes two origins a close pair.
+        gap, limit = z / sinh2.mT, (CLOSE_PAIR * sinh1).clamp_min(1e-12)
+        if (gap.amin(-1, keepdim=True) > limit).all():
+            return z
+        close = gap <= limit
+    if close.count_nonzero() * u.shape[-1] > z.numel():
+        return None
+    # A few close pairs, such as a diagonal or a repeated caption, cost less one by one than a second product.
+    *batch, rows, columns = index = close.nonzero(as_tuple=True)
+    u, v = u.expand(*z.shape[:-2], -1, -1), v.expand(*z.shape[:-2], -1, -1)
+    return z.index_put_(index, _like(_paired(u[*batch, rows], v[*batch, columns], root), z))
 
 
 def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
     """All distances from one matrix product: (..., n, d), (..., m, d) -> (..., n, m).
 
-    The product is taken again in float64 if a pair is closer than about 0.14 radians or a radius passes 30.
+    Pairs closer than about 0.14 radians are computed again in float64; all are if a radius passes 30.
     """
     root = _root(curvature)
-    root32 = _like(root, u).float() if isinstance(root, Tensor) else root
     with torch.autocast(u.device.type, enabled=False):
-        z = _pairwise_float32(u, v, root32)
+        z = _pairwise_float32(u, v, root)
     if z is not None:
-        return _Acosh1p.apply(z) / root32
+        return _Acosh1p.apply(z) / (_like(root, z) if isinstance(root, Tensor) else root)
     (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
-    one_minus_cos = 1 - a1 @ a2.mT
+    half1, half2 = _norm(a1).square() / 2, _norm(a2).square() / 2  # 1 / 2, but 0 at the origin
+    one_minus_cos = half1[..., :, None] + half2[..., None, :] - a1 @ a2.mT
     one_minus_cos = one_minus_cos * (one_minus_cos > 1e-14)  # rounding, which sinh^2(r) would magnify
-    return _like(_law_of_cosines(r1[..., :, None], r2[..., None, :], one_minus_cos) / root, u)
+    z = _law_of_cosines(r1[..., :, None], r2[..., None, :], one_minus_cos)
+    return _like(_Acosh1p.apply(z) / root, u, v)
 
 
 def einstein_midpoint(u: Tensor, weights: Tensor | None = None, curvature: Curvature = 1.0) -> Tensor:
@@ -126,8 +152,11 @@ def einstein_midpoint(u: Tensor, weights: Tensor | None = None, curvature: Curva
     r, a = _polar(u, root)
     w = torch.ones_like(r) if weights is None else _double(weights)
     length, m = _polar(((w * r.sinh())[..., None, :] @ a).squeeze(-2), 1.0)
-    below = (w * ((-r).exp() + r.sinh() * _norm(a - m[..., None, :]).square() / 2)).sum(-1)
+    one_minus_cos = _norm(a - m[..., None, :]).square() / 2
+    one_minus_cos = one_minus_cos * (one_minus_cos > 1e-29)  # rounding, which would outweigh exp(-r) far out
     above = (w * r.cosh()).sum(-1) + length
+    # Points that balance at the origin have no direction m, and nothing to cancel.
+    below = (w * ((-r).exp() + r.sinh() * one_minus_cos)).sum(-1).where(length > TINY, above)
     radius = (length / (below * above).clamp_min(TINY**4).sqrt()).asinh()
     return _like(m * (radius / root)[..., None], u)
 
@@ -144,8 +173,8 @@ def exterior_angle(parent: Tensor, child: Tensor, curvature: Curvature = 1.0) ->
     chord = _norm(a1 - a2)
     across = r2.tanh() * chord * _norm(a1 + a2) / 2
     outward = (r2 - r1).sinh() / r2.cosh() - r1.cosh() * r2.tanh() * chord.square() / 2
-    defined = (r1 > 2 * TINY * root) & ((across != 0) | (outward != 0)) | r1.isnan()
-    return _like(torch.atan2(across.where(defined, 0.0), outward.where(defined, 1.0)), parent)
+    defined = (r1 > 2 * TINY * root) & ((across != 0) | (outward != 0)) | outward.isnan()
+    return _like(torch.atan2(across.where(defined, 0.0), outward.where(defined, 1.0)), parent, child)
 
 
 def half_aperture(parent: Tensor, cone_constant: float = 1.0, curvature: Curvature = 1.0) -> Tensor:
