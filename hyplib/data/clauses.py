@@ -1,0 +1,286 @@
+"""Split an English query or caption into what it affirms and what it denies, by rules.
+
+Each negation cue claims a scope: the things after it ("without cars or buses") or its subject ("a chair is missing").
+What no cue claims is affirmed. The phrases are meant for a text encoder, so cues and framing are stripped from them.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from hyplib.data.english import BARE, CONTENT, EVERY, PICTURE, PLURAL, TRACE, Role, Token, tokenize
+
+Phrase = list[Token]
+
+_CUES = {Role.NO, Role.NOT, Role.ABSENT, Role.NOBODY, Role.FREE, Role.EXCEPT, Role.CANCELLED}
+_FRAMING = {Role.BE, Role.HAVE, Role.SEEN, Role.IMAGE, Role.FILLER, Role.PRONOUN}
+_SEPARATORS = {Role.COMMA, Role.AND, Role.OR}
+_NOUN_PHRASE = {Role.WORD, Role.ADJECTIVE, Role.ARTICLE, Role.OF}
+_PREDICATES = {Role.VERB, Role.BE, Role.HAVE}
+_GLUE = _FRAMING | _SEPARATORS | {Role.RELATIVE, Role.WITH, Role.OF, Role.PLACE, Role.BUT, Role.STOP, Role.CANCELLED}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a text says an image does and does not show."""
+
+    affirmed: tuple[str, ...]
+    denied: tuple[str, ...]
+    negated: bool  # also true for a double negation, which denies nothing
+
+    def __str__(self) -> str:
+        sides = (("with", self.affirmed), ("without", self.denied))
+        return " | ".join(f"{name}: {'; '.join(phrases)}" for name, phrases in sides if phrases)
+
+
+def read_query(text: str) -> Reading:
+    """Read the negations in a text. One that has none comes back untouched, as the only affirmed phrase."""
+    reader = _Reader(tokenize(text))
+    reader.read()
+    affirmed = _render(_split(reader.kept, {Role.STOP}))
+    affirmed = tuple(phrase for phrase in affirmed if not PICTURE.fullmatch(phrase))
+    denied = _render(reader.denied)
+    if denied or (reader.cancelled and affirmed):
+        return Reading(affirmed, denied, True)
+    return Reading((text,), (), False)
+
+
+def concepts(phrase: str) -> tuple[str, ...]:
+    """Strip the framing from an un-negated phrase and split it if it is a plain list of things."""
+    found = []
+    for sentence in _split(tokenize(phrase), {Role.STOP}):
+        items = [_unframed(item) for item in _split(sentence, _SEPARATORS | {Role.BUT})]
+        plain = all(token.role in _NOUN_PHRASE for item in items for token in item)
+        found += items if plain else [sentence]
+    return _render(found) or ((phrase,) if phrase else ())
+
+
+class _Reader:
+    """One pass over the tokens, which sorts them into `kept` and `denied`."""
+
+    def __init__(self, tokens: list[Token]) -> None:
+        self.tokens = tokens
+        self.kept: Phrase = []  # with a stop wherever two stretches must not be joined
+        self.denied: list[Phrase] = []
+        self.cancelled = False
+        self.clause: Phrase = []  # read since the last stop or cue, so still open to "... is missing"
+        self.excluding = False  # whether the sentence so far has denied something or called a place bare
+        self.universal = False  # whether it has said "all" or "any"
+
+    def read(self) -> None:
+        i = 0
+        while i < len(self.tokens):
+            token = self.tokens[i]
+            if token.role in _CUES:
+                i = self._cue(i)
+                continue
+            self.clause.append(token)
+            self.excluding |= token.key in BARE and self._role(i + 1) not in CONTENT
+            self.universal |= token.key in EVERY
+            if token.role is Role.STOP:
+                self._keep(cut=False)
+                self.excluding = self.universal = False
+            i += 1
+
+    def _role(self, i: int) -> Role:
+        return self.tokens[i].role if i < len(self.tokens) else Role.STOP
+
+    def _skip(self, i: int, roles: Collection[Role]) -> int:
+        while self._role(i) in roles:
+            i += 1
+        return i
+
+    def _keep(self, *, cut: bool) -> None:
+        self.kept += [*self.clause, Token("", Role.STOP)] if cut else self.clause
+        self.clause = []
+
+    def _cue(self, i: int) -> int:
+        """Act on the cue at `i` and return where to read on."""
+        cue = self.tokens[i]
+        start = self._skip(i + 1, _FRAMING)
+        if self.tokens[start].key == "that":  # "it is not true that there is ..."
+            start = self._skip(start + 1, _FRAMING)
+        between = {token.role for token in self.tokens[i + 1 : start]}
+
+        if cue.role is Role.FREE:
+            self.denied.append([Token(cue.text[: -len("-free")], Role.WORD)])
+            return i + 1
+        if cue.role is Role.CANCELLED:
+            self.cancelled = True
+            self._keep(cut=True)
+            return i + 1
+        if cue.role is Role.EXCEPT and not self._excludes(cue):
+            self._keep(cut=True)
+            return i + 1
+        if cue.role is Role.NOT and self._role(start) in (Role.NO, Role.ABSENT):
+            if self.tokens[start].key in ("neither", "nor") or (
+                self.tokens[start].key == "no" and Role.HAVE in between and Role.FILLER not in between
+            ):
+                return start  # "I don't want no cars" denies once
+            self.cancelled = True
+            self._keep(cut=True)
+            return start + 1
+
+        self.excluding = True
+        if cue.role is Role.NOBODY:
+            self.tokens[i] = Token("people", Role.WORD)
+            return self._deny_following(cue, i)
+        if cue.role in (Role.NOT, Role.ABSENT) or cue.key == "none":
+            has_object = self._role(start) in _NOUN_PHRASE - {Role.OF} or self._role(start) is Role.VERB
+            about_presence = cue.role is Role.ABSENT or between & {Role.SEEN, Role.IMAGE}
+            inverted = has_object and self._role(start - 1) is Role.BE  # "missing from the photo is a chair"
+            takes_object = has_object and (inverted or not between & {Role.SEEN, Role.IMAGE})
+            if not takes_object and (about_presence or self._role(start) not in (Role.PLACE, Role.WITH)):
+                self._deny_subject(cue)
+                return start
+            if inverted and cue.role is Role.ABSENT:
+                self._keep(cut=True)
+        return self._deny_following(cue, start)
+
+    def _excludes(self, cue: Token) -> bool:
+        """Tell "any pet except a cat" from "no pets except a cat" and "apart from a cat, there is a dog"."""
+        if self.excluding or not (self.universal or any(token.role in CONTENT for token in self.clause)):
+            return False
+        return self.universal or not cue.key.startswith(("apart", "aside", "besides"))
+
+    def _deny_subject(self, cue: Token) -> None:
+        """Deny the last subject in the open clause: "a man cooks, and a pot and a pan are missing"."""
+        clause, auxiliaries = self.clause, {cue.key}
+        finite = cue.role is Role.NOT and cue.key != "not"
+        while clause and clause[-1].role in _FRAMING | {Role.RELATIVE, Role.COMMA, Role.BUT, Role.WITH}:
+            finite |= clause[-1].role is Role.BE and clause[-1].key != "being"
+            auxiliaries.add(clause.pop().key)
+        limits = _SEPARATORS | {Role.BUT, Role.RELATIVE, Role.HAVE} | (set() if finite else {Role.WITH})
+        subjects = [_pop_until(clause, limits)]
+        listed = False
+        while clause and clause[-1].role in _SEPARATORS:
+            listed |= clause[-1].role is Role.OR or (clause[-1].role is Role.AND and not auxiliaries & {"is", "isn't"})
+            separator = clause.pop()
+            item = _pop_until(clause, limits)
+            governed = bool(clause) and clause[-1].role is Role.HAVE
+            if not listed or governed or any(token.role not in _NOUN_PHRASE | {Role.FILLER} for token in item):
+                clause += [*item, separator]
+                break
+            if separator.role is Role.COMMA and len(subjects) == 1 and item and not auxiliaries & PLURAL:
+                clause += [*item, separator]
+                break
+            subjects.append(item)
+        self.denied += reversed(subjects)
+        self._keep(cut=True)
+
+    def _deny_following(self, cue: Token, start: int) -> int:
+        """Deny the things listed from `start` on and return where they end."""
+        _pop_while(self.clause, _FRAMING | {Role.RELATIVE})
+        attached = bool(self.clause) and self.clause[-1].role in CONTENT  # "a man without a hat"
+        leads = not attached and (cue.role is Role.NOBODY or cue.key in ("no", "not", "neither", "nor", "none"))
+        items, end = self._list(start, leads)
+
+        after = self._skip(end, _FRAMING)
+        if self._role(after) is Role.ABSENT and after > end and leads:  # "no chair is missing"
+            self.cancelled = True
+            self._keep(cut=True)
+            self.kept += [token for item in items for token in (*item, Token("", Role.STOP))]
+            return after + 1
+        if leads and self._role(after) is Role.VERB and self._role(after - 1) is not Role.PRONOUN:
+            end = self._skip(after + 1, _NOUN_PHRASE)  # "nobody is wearing a hat" is about the hat too
+            items[-1] += self.tokens[after:end]
+        self.denied += items
+
+        if self._role(end) is Role.PLACE and self._role(end + 1) not in _NOUN_PHRASE:  # "with no shirt on"
+            end += 2 if self._role(end + 1) is Role.PRONOUN else 1
+        # The sentence about "a man" goes on after "without a hat", but "on the table" would describe the denied thing.
+        resumes = self._role(end) in _PREDICATES or (
+            self._role(end) is Role.PLACE and self.tokens[end + 1].key in ("a", "an")
+        )
+        self._keep(cut=not (attached and resumes))
+        return end
+
+    def _item(self, i: int) -> tuple[Phrase, int]:
+        """The one thing or action that starts at `i`, and where it ends."""
+        i = self._skip(i, {Role.FILLER, Role.SEEN})
+        end = self._skip(self._skip(i, {Role.VERB, Role.PLACE, Role.WITH}), {Role.FILLER})
+        for skipped in range(3):  # "(the slightest) trace of"
+            if self._role(end + skipped) not in _NOUN_PHRASE:
+                break
+            if TRACE.fullmatch(self.tokens[end + skipped].key) and self._role(end + skipped + 1) is Role.OF:
+                i = end = self._skip(end + skipped + 2, {Role.FILLER})
+                break
+        end = self._skip(end, _NOUN_PHRASE)
+        return self.tokens[i:end], end
+
+    def _list(self, start: int, leads: bool) -> tuple[list[Phrase], int]:
+        """The items that a cue denies. Those after a comma or "and" count only if they carry on the same list."""
+        first, end = self._item(start)
+        items, count, i = [first], 1, end
+        while first and self._role(i) in _SEPARATORS:
+            following = self._skip(i, _SEPARATORS)
+            joints = {token.role for token in self.tokens[i:following]}
+            item, i = self._item(following)
+            if not item:
+                if self._role(following) is Role.NO and self.tokens[following].key == "nor":
+                    count, end = len(items), following
+                break
+            if Role.OR not in joints:
+                new_clause = self._role(i) in _PREDICATES and not (leads and self._role(i) is Role.BE)
+                new_clause |= item[0].role in (Role.VERB, Role.PLACE, Role.WITH)
+                new_clause |= joints == {Role.COMMA, Role.AND} and len(items) == 1
+                if new_clause or (item[0].role is Role.ARTICLE and first[0].role is not Role.ARTICLE):
+                    break
+            items.append(item)
+            if joints != {Role.COMMA} or (len(items) > 2 and self._role(i) is Role.STOP):
+                count, end = len(items), i
+                if Role.OR not in joints or self._role(i) is not Role.OR:
+                    break
+        return _share_noun(items[:count]), end
+
+
+def _share_noun(items: list[Phrase]) -> list[Phrase]:
+    """Turn "red or blue cars" into "red cars" and "blue cars"."""
+    last = items[-1]
+    if len(last) > 1 and last[-2].role is Role.ADJECTIVE and last[-1].role is Role.WORD:
+        return [[*item, last[-1]] if item and item[-1].role is Role.ADJECTIVE else item for item in items]
+    return items
+
+
+def _pop_while(tokens: Phrase, roles: Collection[Role]) -> Phrase:
+    """Remove and return the run of tokens at the end that have one of the roles."""
+    popped = []
+    while tokens and tokens[-1].role in roles:
+        popped.append(tokens.pop())
+    return popped[::-1]
+
+
+def _pop_until(tokens: Phrase, roles: set[Role]) -> Phrase:
+    return _pop_while(tokens, set(Role) - roles)
+
+
+def _split(tokens: Phrase, roles: Collection[Role]) -> Iterator[Phrase]:
+    start = 0
+    for i, token in enumerate(tokens):
+        if token.role in roles:
+            yield tokens[start:i]
+            start = i + 1
+    yield tokens[start:]
+
+
+def _unframed(tokens: Phrase) -> Phrase:
+    """Drop the framing around a phrase, and inside it where the rest still reads well."""
+    phrase: Phrase = []
+    for i, token in enumerate(tokens):
+        following = tokens[i + 1].role if i + 1 < len(tokens) else Role.STOP
+        opening = not phrase or (len(phrase) == 1 and phrase[0].role is Role.ARTICLE)
+        if opening and PICTURE.fullmatch(token.key) and following in (Role.OF, Role.HAVE, Role.WITH, Role.RELATIVE):
+            phrase.clear()  # "a photo of"
+        elif token.role is Role.SEEN:
+            _pop_while(phrase, {Role.BE})
+        elif token.role not in (Role.IMAGE, Role.FILLER) and (phrase or token.role not in _GLUE):
+            phrase.append(token)
+        if len(phrase) == 1 and phrase[0].role is Role.ARTICLE and following in _FRAMING - {Role.SEEN}:
+            phrase.clear()  # "this is"
+    _pop_while(phrase, _GLUE | {Role.ARTICLE})
+    return phrase
+
+
+def _render(phrases: Iterable[Phrase]) -> tuple[str, ...]:
+    """The distinct texts of the phrases that say anything once their framing is gone."""
+    texts = ("".join(token.space + token.text for token in _unframed(phrase)).strip() for phrase in phrases)
+    return tuple(dict.fromkeys(text for text in texts if any(map(str.isalnum, text))))

@@ -1,0 +1,263 @@
+"""The general English that `clauses` relies on: function words, negation cues and framing, but no object names.
+
+`tokenize` cuts a text into words and set phrases and gives each its role. Every pattern spans a bounded number of
+words, so that it takes linear time.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Role(Enum):
+    """What a word or set phrase does in a sentence."""
+
+    WORD = auto()  # content, including whatever only looks like a negation
+    ADJECTIVE = auto()
+    VERB = auto()
+    ARTICLE = auto()  # any determiner or number
+    NO = auto()  # denies the things after it: "without"
+    NOT = auto()  # denies a predicate, or its subject when the predicate is only framing
+    ABSENT = auto()  # denies its object if it has one, and otherwise its subject: "missing"
+    NOBODY = auto()
+    FREE = auto()  # "car-free"
+    EXCEPT = auto()
+    CANCELLED = auto()  # a set double negation: "no doubt"
+    BE = auto()  # any auxiliary
+    HAVE = auto()  # a verb whose object is in the image: "shows"
+    SEEN = auto()  # says that its subject is in the image: "visible"
+    IMAGE = auto()  # "in this photo"
+    FILLER = auto()
+    PRONOUN = auto()
+    RELATIVE = auto()
+    WITH = auto()
+    OF = auto()
+    PLACE = auto()  # any other preposition
+    AND = auto()
+    OR = auto()
+    BUT = auto()
+    COMMA = auto()
+    STOP = auto()
+
+
+@dataclass
+class Token:
+    """A word or set phrase as written, and the space (if any) before it."""
+
+    text: str
+    role: Role
+    space: str = " "
+
+    @property
+    def key(self) -> str:
+        return self.text.lower().replace("’", "'")
+
+
+def _any(choices: str) -> str:
+    """A pattern for one of the whitespace-separated choices, in which "_" stands for a space."""
+    return "(?:" + "|".join(choices.split()) + ")"
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern.replace("_", " "), re.IGNORECASE)
+
+
+def _inflected(verbs: str, *endings: str) -> str:
+    """A pattern for the verbs with the given regular endings, allowing for "riding", "sitting" and "carries"."""
+    forms = []
+    for verb in verbs.split():
+        stem = verb.removesuffix("e") + (verb[-1] + "?" if verb[-1] in "bgmnpt" else "")
+        third = re.sub("(?<=[^aeiou])y$", "ie", verb) + "e?s"
+        forms += [{"": verb, "s": third}.get(ending, stem + ending) for ending in endings]
+    return _any(" ".join(forms))
+
+
+_W = r"[\w-]{1,30}"
+_PICTURE = _any("image picture photo(?:graph)? pic shot snapshot scene depiction composition visual tableau") + "s?"
+_SETTING = _any("frame view setting scenario context one description mix surroundings environment results?")
+_THIS = "(?:this|the|these|that|my|our)_(?:(?:particular|given|provided|current|entire|whole|captured|same)_)?"
+_INSIDE = _any("in(?:side)? within from throughout across into on (?:a_)?part_of")
+_THING = _any("things? objects? items? elements? subjects?")
+_TRACE = _any("signs? traces? hints? evidence indications? glimpses? presence sight mention instances? depictions?")
+_POSTED = _any("signs? signage zones? areas? symbols? notices? stickers? signals? posters?")
+_BANNED = _any(r"\w{2,20}ing entry exit outlet u.?turns? (?:left_|right_)?turns? thru through vacancy")
+_LACK = _any("absence lack omission exclusion")
+_NOTED = _any("marked defined characteri[sz]ed distinguished notable") + "_(?:by|for)"
+_NUMBER = _any(r"\d{1,9} two three four five six seven eight nine ten")
+_SHOW = """show contain include feature depict display showcase capture portray present reveal offer highlight boast
+    exhibit illustrate possess involve"""
+_STRIKING = _any("""notable noticeable noteworthy conspicuous striking evident apparent obvious distinct complete total
+    marked remarkable stark glaring clear prominent""")
+
+# The first pattern that matches wins, so idioms come before cues, and phrases before their first words.
+_PHRASES: list[tuple[Role, str]] = [
+    (Role.WORD, r"""\"[^"]{1,300}" “[^“”]{1,300}” (?<!\w)['‘][^'‘’]{1,80}['’]"""),
+    (
+        Role.WORD,
+        rf"""no\._?\d+ no_\d+(?!_?[a-z]) no_{_BANNED}(?:_{_W}){{0,2}}?_{_POSTED} no_man's_land middle_of_no_?where
+        (?:do_not|don'?t)_(?:enter|disturb|walk|cross|touch|block|feed|litter|pass)(?=(?:_{_W})?_{_POSTED})
+        do_not_(?:enter|disturb) (?:says?|saying|said|reads|stat(?:es|ing)):?_(?:no|do_not|don't|not|never)
+        (?:no|not)_(?:more|less|fewer|{_W}er)_than not_(?:too_|very_|that_)?(?:far|long_(?:ago|after|before))
+        not_unlike no_matter whether_or_not or_not(?!_\w) if_not last_but_not_least never_ending
+        missing_(?:{_W}_)?(?:posters?|flyers?|fliers?|notices?|reports?) (?:hands|duty|toll|care|stress|scot)-free
+        (?:ground|sub|below|above|number)_zero zero_(?:gravity|degrees?|waste) minus_(?:sign|symbol|{_NUMBER}_degrees)
+        sans_serif (?:second|next)_to_none like_no_other (?:can't|cannot)_(?:help|wait)""",
+    ),
+    (
+        Role.CANCELLED,
+        """(?:no|without(?:_a|_any)?)_(?:doubt|question|denying|mistaking)(?:_that)? (?:with_)?no_(?:shortage|scarcity)_of
+        (?:can't|cannot|can_not|won't)_(?:miss|deny) never_fails?_to""",
+    ),
+    (
+        Role.FILLER,
+        rf"""(?:is|are|does|do)n'?t_(?:just|only|merely) not_(?:only|just|merely|simply) not_to_mention
+        (?:nothing|none)_(?:else_)?(?:but|except(?:_for)?|other_than|more_than) ,_(?:however|though),(?=_(?:is|are|do))
+        (?:any_|an?_|the_)?(?:{_W}_(?=presence))?(?:presence|inclusion|existence)_of at_all whatsoever
+        of_any_(?:kind|sort|type)
+        any_(?:kind|sort|type|form)s?_of in_fact of_course as_well(?!_as) a_single even(?=_an?_|_one_) also both either
+        too(?!_\w) anywhere anymore please still(?!_life|_water) any(?!_longer) really actually definitely certainly
+        clearly notably simply quite entirely completely totally altogether indeed else
+        (?:true|the_case)(?=_that) to_speak_of for_sure at_the_moment this_time""",
+    ),
+    (Role.NOBODY, "no[-_]?one(?!_of) nobody not_a_(?:single_)?soul"),
+    (
+        Role.ABSENT,
+        """nowhere(?:_near)? out_of_(?:the_)?(?:sight|view|frame|picture|shot) left_out non-?existent
+        (?:conspicuous|notable)_(?:by|for|in)_(?:its|their)_absence absent missing lacking(?:_in(?!_th))? omitted
+        excluded unseen gone removed(?!_\\w)""",
+    ),
+    (
+        Role.NO,
+        rf"""(?:with_)?(?:no|zero)(?:_more|_such)?(?!_longer) with_?out w/o(?:ut)? neither nor sans minus nary
+        none(?:_of(?:_them|_which|_whom)?)? nothing(?:_resembling|_like)? (?:free|devoid|empty|void|bereft)_(?:of|from)
+        (?:clear|stripped|cleared|bare|deprived)_of (?:{_NOTED}_)?(?:(?:the|an?)_)?(?:{_STRIKING}_)?{_LACK}_of
+        lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid(?:ing)?
+        (?:leaves?|leaving|filter)_out instead_of rather_than in_(?:place|lieu)_of as_opposed_to
+        (?:any|every)(?:thing|one|where)_but let_alone unaccompanied_by""",
+    ),
+    (
+        Role.NOT,
+        """not never cannot no_longer (?:is|are|was|were|do|does|did|has|have|had|could|would|should|must|ca|ai)n'?t
+        won't fail(?:s|ed|ing)?_to (?:false|untrue)(?=_that) (?:unable|impossible)_to""",
+    ),
+    (Role.EXCEPT, "except(?:ing|_for)? with_the_exception_of other_than (?:apart|aside)_from save_for besides"),
+    (Role.FREE, rf"{_W}-free"),
+    (
+        Role.IMAGE,
+        rf"""{_INSIDE}_{_THIS}(?:{_PICTURE}|{_SETTING}(?!_of)) {_THIS}{_PICTURE} this_{_SETTING}
+        the_(?:frame|setting|view)(?!_of) in_(?:sight|view|frame|shot|evidence|attendance)(?!_of) on_(?:display|show)
+        (?:among|one_of)_the_(?:{_W}_)?{_THING} (?:the_|an?_|one_)(?:main_|only_|key_|{_STRIKING}_)?{_THING}(?!_of)""",
+    ),
+    (
+        Role.SEEN,
+        rf"""visible present(?!_an?_) seen found shown pictured observed spotted detected discernible detectable
+        observable noticeable evident apparent {_inflected(_SHOW, "ed")} represented available allowed wanted here
+        there exists? appear(?:s|ing)?(?!_to) shows?_up (?:makes?|making)_an_appearance make_it(?=_in)
+        (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out steals_the_show
+        (?:catch(?:es)?|draws?)_the_eye (?:the_)?(?:main_|central_)?(?:focus|focal_point)(?=_of_th)
+        around(?!_\w) nearby(?!_\w) {_STRIKING}(?=[.,]|$|_in_th|_here)(?<!clear)""",
+    ),
+    (
+        Role.HAVE,
+        rf"""{_inflected(_SHOW, "", "s", "ing")} has have had having got sees? find spot notice observe detect want need
+        (?:looking|searching|look|search)_for give(?=_me) (?:focus(?:es|ed|ing)?|cent(?:er|re)(?:s|ed))_(?:on|around)
+        consist(?:s|ing)?_of (?<='d_)like (?<=would_)like make_sure""",
+    ),
+    (
+        Role.BE,
+        rf"""is are was were am be been being do does did will would could should must may might remains?
+        can(?=_(?:be|not|you|we|i|one|see|find|spot|observe|also|\w+ly)\b) (?:appears?|seems?|happens?)_to to(?=_be\b)
+        to(?=_(?:see|have|show|include)\b) (?<=\w)'(?:s|re|m|ll|ve|d)""",
+    ),
+    (Role.PRONOUN, "it they them he she i we you me us what something anything one(?=_(?:can|will|would|is)) theres"),
+    (Role.RELATIVE, "that which who where when whose in_which"),
+    (Role.WITH, "(?:along_|together_)?with w/ accompanied_by"),
+    (Role.OF, "of"),
+    (
+        Role.PLACE,
+        """in_front_of next_to close_to on_top_of in on at by near under over above below behind beside between
+        inside outside into onto from to for through across along alongside around against among amid during down up
+        beneath underneath atop within towards? past beyond""",
+    ),
+    (Role.AND, "and(?!/) as_well_as plus &"),
+    (Role.OR, "or and/or"),
+    (
+        Role.BUT,
+        """but yet while whilst whereas (?:even_)?though although however despite in_spite_of instead rather only just
+        because since so(?!_many) as(?=_(?:there|it|no)\\b) nevertheless nonetheless meanwhile (?:in|by)_contrast
+        on_the_other_hand""",
+    ),
+    (
+        Role.ARTICLE,
+        f"an? the this these those some several many lots plenty one another his her its their my your {_NUMBER}",
+    ),
+]
+_GROUPS = [_any(choices).replace("'", "['’]") if i else _any(choices) for i, (_, choices) in enumerate(_PHRASES)]
+_TOKEN = _compile(
+    "(?:" + "|".join(f"({group})" for group in _GROUPS) + r")(?!\w|-\w)|\w+(?:(?:[-'’]|\.(?=\d))\w+)*|--|\S"
+)
+_PUNCTUATION = dict.fromkeys([*".!?;:()[]—–…|\n", "--"], Role.STOP) | {",": Role.COMMA, "/": Role.OR, "-": Role.STOP}
+
+_ADJECTIVE = re.compile(
+    _any(r"""red orange yellow green blue purple pink brown black white gr[ae]y silver gold(?:en)? tan beige dark light
+    bright pale big small large little tiny huge tall short long wide narrow thin thick old young new modern hot cold
+    warm wet dry clean dirty fluffy furry shiny rusty sunny cloudy snowy rainy sandy grassy busy quiet calm empty open
+    soft cute happy cozy fresh ripe wooden round clear other \w{3,}(?:[^e]ed|ful|ous|less)""")
+)
+_ACTIONS = """sit stand lie lay walk run ride hold wear carry eat drink play sleep rest look watch wait fly swim jump
+    drive hang lean graze smile talk read work use pull push throw catch hit chase climb cross cover perch pose surf
+    cook cut float grow stretch fill occupy move travel stroll roam gather lounge nap bark shine fall go make take"""
+_VERB = re.compile(_inflected(_ACTIONS, "s", "ing") + "|lying|sat|stood|rode|parked|seated|placed|dressed|filled")
+_ADVERB = re.compile(r"\w+(?:[ai]bly|ingly|ously|ally|edly|[ae]ntly|tely|ctly|dly|gely|ainly|arly|rkly|ively)")
+
+TRACE = _compile(_TRACE)
+PICTURE = _compile(f"(?:an?_|some_)?{_PICTURE}")
+EVERY = frozenset(["all", "any", "every", "anything", "everything", "everyone", "anyone"])
+BARE = frozenset(["empty", "bare", "blank", "deserted", "dark", "clear", "cloudless", "alone"])
+PLURAL = frozenset(["are", "were", "aren't", "arent", "weren't", "werent", "do", "don't", "dont", "remain"])
+CONTENT = frozenset({Role.WORD, Role.ADJECTIVE, Role.VERB})
+
+
+def tokenize(text: str) -> list[Token]:
+    """Cut a text into tokens, of which the last is always a stop."""
+    text = "\n".join(" ".join(line.split()) for line in text.strip().splitlines())
+    if text[:1] in '"“' and text[-1:] in '"”' and not re.search('["“”]', text[1:-1]):
+        text = text[1:-1]  # quotes around the whole query are not sign text
+    tokens = []
+    for match in _TOKEN.finditer(text):
+        before = text[match.start() - 1 : match.start()]
+        if before == "\n":
+            tokens.append(Token("", Role.STOP))
+        role = _PHRASES[match.lastindex - 1][0] if match.lastindex else _PUNCTUATION.get(match[0], Role.WORD)
+        tokens.append(Token(match[0], role, " " if before == " " else ""))
+    tokens.append(Token("", Role.STOP))
+    for i, token in enumerate(tokens[:-1]):
+        token.role = _in_context(tokens[i - 1], token, tokens[i + 1])
+    return tokens
+
+
+def _in_context(before: Token, token: Token, after: Token) -> Role:
+    """Settle the role of a word that has several: "a present", "a no entry road", "black and white"."""
+    role, key = token.role, token.key
+    after_article = before.key in ("a", "an", "the")
+    if role is Role.WORD:
+        after_noun = before.role is Role.WORD
+        if _ADVERB.fullmatch(key) and after.role is not Role.WORD and before.role not in CONTENT:
+            return Role.FILLER
+        if after_noun and after.role is Role.IMAGE and re.match("th(e|is) ", after.key) and key.endswith(("s", "ing")):
+            return Role.SEEN  # "a cat graces the scene"
+        if _ADJECTIVE.fullmatch(key) and not (after_noun and key.endswith("ed") and after.role is not Role.WORD):
+            return Role.ADJECTIVE
+        if before.role in (Role.WORD, Role.BE, Role.NOT, Role.NOBODY, Role.RELATIVE, Role.SEEN, Role.PRONOUN):
+            if _VERB.fullmatch(key) and not (key.endswith("s") and after.role in (Role.OR, Role.BE, Role.IMAGE)):
+                return Role.VERB
+            if after_noun and (after.role is Role.ARTICLE or _ADJECTIVE.fullmatch(key)):
+                return Role.VERB
+    elif role is Role.NO and key in ("no", "zero", "minus") and after_article:
+        return Role.WORD
+    elif role in (Role.HAVE, Role.SEEN) and " " not in key:
+        if after_article or (before.role is Role.NO and key in ("present", "display", "displays", "spot")):
+            return role if role is Role.SEEN and after.role is Role.WORD else Role.WORD
+    elif role in (Role.AND, Role.COMMA) and before.role is Role.ADJECTIVE and _ADJECTIVE.fullmatch(after.key):
+        return Role.ADJECTIVE
+    return role
