@@ -1,0 +1,107 @@
+"""Says what a data set holds and what is wrong with it, before any training."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from hyplib.data.formats import MULTIPLE_CHOICE
+from hyplib.data.images import open_image
+from hyplib.data.readers import merge_rows, read_rows
+from hyplib.data.records import Record
+from hyplib.data.splits import first_copies
+from hyplib.errors import HyplibError
+
+TokenLengths = Callable[[list[str]], list[int]]
+_TEXTS = ("captions", "long_captions", "negative_captions")
+_SHOWN = 10
+_RECIPES: dict[str, tuple[str, Callable[[Record], object]]] = {
+    "contrastive": ("a caption", lambda record: record.captions or record.long_captions),
+    "hyfl": ("a long_caption", lambda record: record.long_captions),
+    "hanclip": (
+        "a caption, and a negative_caption or objects",
+        lambda record: record.captions and (record.negative_captions or record.objects),
+    ),
+    "absence": ("a caption", lambda record: record.captions),
+}
+
+
+def check(
+    path: str | Path, images: str | Path | None = None, token_lengths: TokenLengths | None = None, context: int = 77
+) -> dict[str, Any]:
+    """A report that is ready for JSON. Every photo is decoded. In a multiple-choice file, a record is a question."""
+    path = Path(path).expanduser()
+    name, rows, finder = read_rows(path, images)
+    records = rows if name == MULTIPLE_CHOICE else merge_rows(path, rows)
+    first_rows = {record.image: record.row for record in reversed(records)}
+    photos = list(dict.fromkeys(record.image for record in records))
+
+    unreadable = {}
+    for photo in photos:
+        if photo not in finder.missing:
+            try:
+                open_image(photo)
+            except HyplibError as error:
+                unreadable[photo] = str(error)
+    copies = first_copies(photo for photo in photos if photo not in unreadable)
+    repeated = {photo: f"{photo} has the same bytes as {original}" for photo, original in copies.items()}
+    problems = {"missing": finder.missing, "unreadable": unreadable, "repeated": repeated}
+    texts = {field: [text for record in records for text in getattr(record, field)] for field in _TEXTS}
+    trainable = [] if name == MULTIPLE_CHOICE else records
+    return {
+        "path": str(path),
+        "format": name,
+        "records": len(records),
+        "images": len(photos),
+        **{field: len(found) for field, found in texts.items()},
+        "without_caption": sum(not (record.captions or record.long_captions) for record in records),
+        "groups": len({record.group for record in records} - {None}),
+        "splits": dict(Counter(record.split for record in records if record.split)),
+        "labels": dict(Counter(record.label for record in records if record.label)),
+        "context": context,
+        "lengths": {field: _lengths(found, token_lengths, context) for field, found in texts.items() if found},
+        **{
+            kind: [{"file": photo, "row": first_rows[photo], "cause": cause} for photo, cause in causes.items()]
+            for kind, causes in problems.items()
+        },
+        "recipes": [recipe for recipe, (_, feeds) in _RECIPES.items() if any(map(feeds, trainable))],
+    }
+
+
+def _lengths(texts: list[str], token_lengths: TokenLengths | None, context: int) -> dict[str, float]:
+    words = [len(text.split()) for text in texts]
+    lengths = {"median_words": median(words), "max_words": max(words)}
+    if token_lengths:
+        tokens = [int(count) for count in token_lengths(texts)]
+        over = sum(count > context for count in tokens)
+        lengths |= {"median_tokens": median(tokens), "max_tokens": max(tokens), "over_context": over}
+    return lengths
+
+
+def describe(report: dict[str, Any]) -> str:
+    """The report of `check` for a terminal."""
+    lines = [f"{report['path']} ({report['format']}): {report['records']:,} records, {report['images']:,} images"]
+    for field, lengths in report["lengths"].items():
+        line = f"{report[field]:,}; median {lengths['median_words']:g} words, longest {lengths['max_words']:,}"
+        if "over_context" in lengths:
+            line += f"; median {lengths['median_tokens']:g} tokens, longest {lengths['max_tokens']:,}"
+            line += f"; {lengths['over_context']:,} over the context of {report['context']}"
+        lines.append(f"{field.replace('_', ' ').capitalize()}: {line}")
+    for field in ("without_caption", "groups"):
+        if report[field]:
+            lines.append(f"{field.replace('_', ' ').capitalize()}: {report[field]:,}")
+    for field in ("splits", "labels"):
+        if counts := [f"{name} {count:,}" for name, count in report[field].items()]:
+            more = f" and {len(counts) - _SHOWN:,} more" if len(counts) > _SHOWN else ""
+            lines.append(f"{field.capitalize()}: {', '.join(counts[:_SHOWN])}{more}")
+    for kind in ("missing", "unreadable", "repeated"):
+        lines.append(f"{kind.capitalize()} images: {len(report[kind]):,}")
+        for problem in report[kind][:_SHOWN]:
+            lines.append(f"  row {problem['row']}: {problem['cause']}" if problem["row"] else f"  {problem['cause']}")
+        if len(report[kind]) > _SHOWN:
+            lines.append(f"  and {len(report[kind]) - _SHOWN:,} more, which --json lists")
+    lines.append(f"Recipes it can feed: {', '.join(report['recipes']) or 'none'}")
+    if report["format"] != MULTIPLE_CHOICE:
+        lines += [f"  {name} needs {needs}" for name, (needs, _) in _RECIPES.items() if name not in report["recipes"]]
+    return "\n".join(lines)

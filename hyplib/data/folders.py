@@ -1,0 +1,59 @@
+"""Data sets that are folders: Urban1k, class folders, and photos with or without a .txt beside each."""
+
+import os
+from pathlib import Path
+
+from hyplib.data.images import is_stray, list_images
+from hyplib.data.paths import absolute
+from hyplib.data.records import Record
+from hyplib.data.tables import mistake, open_text, texts
+from hyplib.errors import HyplibError
+
+_SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
+
+
+def files_in(folder: Path, suffix: str) -> dict[str, Path]:
+    """A folder's own files with this suffix, in any case, by stem."""
+    files = sorted(folder.iterdir())
+    return {file.stem: file for file in files if file.suffix.lower() == suffix and not is_stray(file.name)}
+
+
+def read_folder(folder: Path) -> list[Record]:
+    """One record a photo. The list is empty if the folder holds none."""
+    folder = absolute(folder)
+    if (folder / "image").is_dir() and (folder / "caption").is_dir():
+        return _urban1k(folder)
+    records = [Record(image) for image in list_images(folder)]
+    places = [record.image.split(os.sep)[len(folder.parts) : -1] for record in records]  # noqa: PTH206
+    has_splits = all(place and place[0].lower() in _SPLIT_FOLDERS for place in places)
+    sidecars: dict[Path, dict[str, Path]] = {}
+    for record, place in zip(records, places, strict=True):
+        record.split = place.pop(0).lower() if has_splits else None
+        record.label = place[0] if place else None
+        image = Path(record.image)
+        if image.parent not in sidecars:
+            sidecars[image.parent] = files_in(image.parent, ".txt")
+        if sidecar := sidecars[image.parent].get(image.stem) or sidecars[image.parent].get(image.name):
+            record.captions = _caption(sidecar)
+    if len({record.label for record in records} - {None}) == 1:  # a lone subfolder is not a class
+        for record in records:
+            record.label = None
+    return records
+
+
+def _urban1k(folder: Path) -> list[Record]:
+    images = {Path(image).stem: image for image in list_images(folder / "image")}
+    captions = files_in(folder / "caption", ".txt")
+    if alone := sorted(images.keys() ^ captions.keys()):
+        cause = f"{alone[0]} is in only one of image/ and caption/ ({len(alone):,} such). Add what is missing."
+        raise mistake(folder, 0, cause)
+    return [Record(image, long_captions=_caption(captions[stem])) for stem, image in images.items()]
+
+
+def _caption(path: Path) -> tuple[str, ...]:
+    with open_text(path) as file:
+        content = file.read()
+    try:
+        return texts([content])
+    except HyplibError as error:
+        raise mistake(path, 0, error) from None

@@ -1,0 +1,134 @@
+"""Finds the photos that a file names, although its paths were written on another machine."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+
+from hyplib.data.images import is_image, is_stray
+from hyplib.errors import HyplibError
+
+_SEARCH_DEPTH = 3
+_ANNOTATION_FOLDERS = ("annotations", "captions", "image_splits", "zeroshot")
+
+
+class Located(Protocol):
+    image: str
+    row: int
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+def _fold(name: str) -> str:
+    # macOS stores accents decomposed, and neither it nor Windows minds case.
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def _list(folder: str) -> tuple[dict[str, str], dict[str, str]]:
+    """A folder's files and subfolders, each as paths by exact and by folded name."""
+    files: dict[str, str] = {}
+    folders: dict[str, str] = {}
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_file():
+                    files[entry.name] = path = entry.path
+                    files.setdefault(_fold(entry.name), path)
+                elif entry.is_dir():
+                    folders[entry.name] = path = entry.path
+                    folders.setdefault(_fold(entry.name), path)
+    except (OSError, ValueError):
+        pass  # most folders that are tried do not exist; the photo is then reported as missing
+    return files, folders
+
+
+class ImageFinder:
+    """Resolves the image paths of one file. It lists each folder once, which is faster than a lookup for each row."""
+
+    def __init__(self, file: Path, images: str | Path | None) -> None:
+        self.file = file
+        beside = absolute(file).parent
+        above = beside.parent if beside.name.lower().startswith(_ANNOTATION_FOLDERS) else beside
+        self.root = str(absolute(images) if images else above)
+        self.missing: dict[str, str] = {}  # the cause, by the best-guess path
+        self._bases = list(dict.fromkeys([self.root, str(beside)] if images else [str(beside), self.root]))
+        self._list = cache(_list)
+        self._places = cache(self._find_places)
+        self._below = cache(self._find_below)
+        self._subfolders = cache(self._find_subfolders)
+        if not Path(self.root).is_dir():
+            raise HyplibError(f"The image folder {images} does not exist. Check the path.")
+
+    def find(self, written: str, suffixes: Sequence[str] = ("",)) -> str:
+        """The photo's path. If there is no such photo, a best guess, which is noted in `missing`."""
+        folder, slash, stem = written.replace("\\", "/").rpartition("/")
+        cause = f"is not in {self.root}"
+        for files in self._places(folder + slash):
+            for suffix in suffixes:
+                name = stem + suffix
+                if path := files.get(name) or files.get(_fold(name)):
+                    return path
+                if path is not None:
+                    cause = f"is in several folders under {self.root}"
+        guess = os.path.normpath(Path(self._bases[0], folder + slash + stem + suffixes[0]))
+        self.missing[guess] = f"the image {written} {cause}"
+        return guess
+
+    def require(self, items: Sequence[Located]) -> None:
+        """Refuse to go on if any of these photos was not found."""
+        lost = [item for item in items if item.image in self.missing] if self.missing else []
+        if lost:
+            count, total = len({item.image for item in lost}), len({item.image for item in items})
+            raise HyplibError(
+                f"{self.file}, row {lost[0].row}: {self.missing[lost[0].image]}. Missing: {count:,} of {total:,} "
+                "images. Give the folder that holds them (--images), or correct the paths; `hyplib check` lists them."
+            )
+
+    def _find_places(self, folder: str) -> list[dict[str, str]]:
+        """The listings in which to look for a photo whose written folder is `folder`, best first."""
+        parts = [part for part in folder.split("/") if part not in ("", ".")]
+        places = [self._list(os.path.normpath(folder))[0]] if Path(folder).is_absolute() else []
+        # Under each base only the longest tail counts: a lost cats/1.jpg must not become the 1.jpg beside cats/.
+        tails = sorted((self._longest_tail(base, parts) for base in self._bases), key=lambda tail: -tail[0])
+        places += [self._list(path)[0] for length, path in tails if length]
+        if parts and not any(places):
+            places.append(self._below(_fold(parts[-1])))
+        places += [self._list(path)[0] for length, path in tails if not length]
+        if not parts and not any(map(is_image, self._list(self.root)[0])):
+            places.append(self._below(None))
+        return places
+
+    def _longest_tail(self, base: str, parts: list[str]) -> tuple[int, str]:
+        for start in range(len(parts)):
+            path: str | None = base
+            for part in parts[start:]:
+                if path:
+                    folders = self._list(path)[1]
+                    path = str(Path(path).parent) if part == ".." else folders.get(part) or folders.get(_fold(part))
+            if path:
+                return len(parts) - start, path
+        return 0, base
+
+    def _find_subfolders(self) -> dict[str | None, list[str]]:
+        """The folders under the root by folded name, and all of them under None."""
+        named: dict[str | None, list[str]] = {}
+        level = {self.root}
+        for _ in range(_SEARCH_DEPTH):
+            level = {path for parent in level for path in self._list(parent)[1].values()}
+            level = {path for path in level if not is_stray(Path(path).name)}
+            for path in level:
+                named.setdefault(_fold(Path(path).name), []).append(path)
+                named.setdefault(None, []).append(path)
+        return named
+
+    def _find_below(self, name: str | None) -> dict[str, str]:
+        """One listing of the folders of this name under the root. A file name in two of them maps to ''."""
+        merged: dict[str, str] = {}
+        for folder in self._subfolders().get(name, ()):
+            for file, path in self._list(folder)[0].items():
+                merged[file] = "" if file in merged else path
+        return merged

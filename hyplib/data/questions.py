@@ -1,0 +1,41 @@
+"""Reads choices among captions: NegBench multiple choice, SugarCrepe, and captions against their negatives."""
+
+from pathlib import Path
+
+from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE
+from hyplib.data.readers import read_rows, select_split, split_names, sugarcrepe_files
+from hyplib.data.records import Question
+from hyplib.data.tables import mistake
+from hyplib.errors import unknown
+
+
+def read_questions(
+    path: str | Path, images: str | Path | None = None, *, split: str | None = None, held_back: int | None = None
+) -> list[Question]:
+    """Read questions, each with its true option first. In a SugarCrepe folder, `split` names the files to read."""
+    path = Path(path).expanduser()
+    if path.is_dir() and (files := {file.stem.lower(): file for file in sugarcrepe_files(path)}):
+        wanted = split_names(split) or set(files)
+        if absent := sorted(wanted - set(files)):
+            raise mistake(path, 0, unknown("SugarCrepe file", absent[0], files))
+        return [question for stem in sorted(wanted) for question in read_questions(files[stem], images)]
+
+    name, rows, finder = read_rows(path, images, held_back)
+    rows = select_split(path, rows, split)
+    questions = []
+    for row in rows:
+        if not (row.captions and row.negative_captions):
+            expected = (
+                "NegBench multiple choice, SugarCrepe, CC-Neg, or a `caption` and a `negative_caption` in each row"
+            )
+            raise mistake(path, row.row, f"there is no question here; expected {expected}.")
+        if name == MULTIPLE_CHOICE:
+            questions.append(Question(row.image, row.captions + row.negative_captions, row.label))
+            continue
+        # Lists of one length are pairs; otherwise each negative is set against the first caption.
+        paired = len(row.captions) == len(row.negative_captions)
+        for position, negative in enumerate(row.negative_captions):
+            options = (row.captions[position if paired else 0], negative)
+            questions.append(Question(row.image, options, path.stem if name == SUGARCREPE else None))
+    finder.require(rows)
+    return questions

@@ -1,0 +1,107 @@
+"""Reads any data set into records, one an image."""
+
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+from hyplib.data.folders import files_in, read_folder
+from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
+from hyplib.data.paths import ImageFinder
+from hyplib.data.records import Record
+from hyplib.data.tables import mistake
+from hyplib.errors import HyplibError, unknown
+
+_NO_IMAGES = "the folder holds no images. Give a folder of photos, or a manifest file."
+
+
+def read_records(
+    path: str | Path,
+    images: str | Path | None = None,
+    *,
+    split: str | None = None,
+    held_back: int | None = None,
+    need_images: bool = True,
+) -> list[Record]:
+    """Read a manifest, a benchmark file or a folder; docs/data.md lists the formats.
+
+    `images` is the photos' folder or a parent of it. `split` is a name, or several joined by commas. `held_back` is
+    the number of test rows in ShareGPT4V or CC-Neg. Without `need_images`, a missing photo keeps a best-guess path.
+    """
+    path = Path(path).expanduser()
+    name, rows, finder = read_rows(path, images, held_back, only_test=split_names(split) == {"test"})
+    if name == MULTIPLE_CHOICE:
+        raise mistake(path, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
+    records = select_split(path, merge_rows(path, rows), split)
+    if need_images:
+        finder.require(records)
+    return records
+
+
+def read_rows(
+    path: Path, images: str | Path | None, held_back: int | None = None, only_test: bool = False
+) -> tuple[str, list[Record], ImageFinder]:
+    """The format's name, one record a row with its image resolved, and the finder, which knows the missing ones."""
+    if not path.exists():
+        raise HyplibError(f"{path} does not exist. Check the path.")
+    finder = ImageFinder(path, images)
+    if not path.is_dir():
+        name, source = open_file(path, held_back, only_test)
+    elif files := sugarcrepe_files(path):
+        name, source = SUGARCREPE, chain.from_iterable(open_file(file)[1] for file in files)
+    elif rows := read_folder(path):
+        return "folder", rows, finder
+    else:
+        raise mistake(path, 0, _NO_IMAGES)
+    rows = list(source)
+    if not rows:
+        raise mistake(path, 0, "the file has no rows.")
+    for record in rows:
+        record.image = finder.find(record.image)
+    return name, rows, finder
+
+
+def sugarcrepe_files(folder: Path) -> list[Path]:
+    return [file for stem, file in files_in(folder, ".json").items() if stem.startswith(("add_", "replace_", "swap_"))]
+
+
+def merge_rows(path: Path, rows: Iterable[Record]) -> list[Record]:
+    """Fold the later rows of each image into its first."""
+    records: dict[str, Record] = {}
+    repeated: dict[str, list[Record]] = {}
+    for row in rows:
+        record = records.setdefault(row.image, row)
+        if record is not row:
+            repeated.setdefault(row.image, [record]).append(row)
+    for image, same in repeated.items():
+        record = records[image]
+        for field in ("captions", "long_captions", "negative_captions", "objects", "absent_objects"):
+            values = [value for row in same for value in getattr(row, field)]
+            setattr(record, field, tuple(dict.fromkeys(values) if field.endswith("objects") else values))
+        for field in ("label", "split", "group"):
+            given = [(row.row, getattr(row, field)) for row in same if getattr(row, field)]
+            for number, value in given:
+                if value != given[0][1]:
+                    cause = f"{Path(image).name} has the {field} {value!r}, but {given[0][1]!r} in row {given[0][0]}."
+                    raise mistake(path, number, f"{cause} Keep one.")
+                setattr(record, field, value)
+    return list(records.values())
+
+
+def split_names(split: str | None) -> set[str]:
+    return {name.strip().lower() for name in (split or "").split(",")} - {""}
+
+
+def select_split(path: Path, records: list[Record], split: str | None) -> list[Record]:
+    wanted = split_names(split)
+    if not wanted:
+        return records
+    present = {record.split for record in records if record.split}
+    if not present:
+        raise mistake(
+            path, 0, f"there are no splits, so {split!r} cannot be chosen. Add a `split` column, or ask for none."
+        )
+    if blank := next((record for record in records if not record.split), None):
+        raise mistake(path, blank.row, "the split is empty, although other rows have one. Fill it in.")
+    if absent := sorted(wanted - present):
+        raise mistake(path, 0, unknown("split", absent[0], sorted(present)))
+    return [record for record in records if record.split in wanted]

@@ -1,0 +1,226 @@
+"""Rows and cells from CSV, JSON and Parquet files, and CSV that is safe to open in a spreadsheet."""
+
+import ast
+import csv
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from hyplib.errors import HyplibError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_CAPTION_CHARACTERS = 100_000
+Rows = Iterator[tuple[int, Any]]  # each row with its number: a line of a text file, or a position in a list
+
+_HEADER_LINES = 30
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
+
+
+def mistake(path: Path, row: int, cause: object) -> HyplibError:
+    return HyplibError(f"{path}, row {row}: {cause}" if row else f"{path}: {cause}")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            row = next((row for row, line in enumerate(file, 1) if "\ufffd" in line), 0)
+        raise mistake(path, row, "this is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
+    except OSError as error:
+        raise HyplibError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+@contextmanager
+def expecting(path: Path, layout: str) -> Iterator[None]:
+    """Turn the errors of walking a publisher's file that has another shape into one message."""
+    try:
+        yield
+    except HyplibError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, SyntaxError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise mistake(path, 0, f"expected {layout}, but {cause}.") from None
+
+
+def column_key(name: str) -> str:
+    """A header without case, spaces or punctuation: 'Long Caption' and 'long_caption' are one."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def text(cell: Any) -> str:
+    """A cell that holds one value, or '' if it is empty."""
+    if not isinstance(cell, str):
+        if isinstance(cell, list | tuple | dict | bytes):
+            raise HyplibError(f"expected a text, not {str(cell)[:60]}.")
+        cell = "" if cell is None or cell != cell else str(cell)
+    if len(cell) > MAX_CAPTION_CHARACTERS:
+        raise HyplibError(f"a text has {len(cell):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}. Shorten it.")
+    return cell.strip()
+
+
+def texts(cell: Any) -> tuple[str, ...]:
+    """A cell that holds a text, a list of texts, or such a list written as JSON or Python."""
+    if not isinstance(cell, list | tuple):
+        cell = text(cell)
+        if not (cell.startswith("[") and _LIST.fullmatch(cell)):
+            return (cell,) if cell else ()
+        try:
+            cell = json.loads(cell)
+        except ValueError:
+            # Item by item, because NumPy prints no commas and Python would join such items into one.
+            items = re.findall(_QUOTED, cell)
+            try:
+                cell = [ast.literal_eval(item) if "\\" in item else item[1:-1] for item in items]
+            except (SyntaxError, ValueError):
+                raise HyplibError(f"the list {cell[:60]} has a broken escape. Double its backslashes.") from None
+    return tuple(filter(None, map(text, cell)))
+
+
+def names(cell: Any) -> tuple[str, ...]:
+    """Like `texts`, for object names, which people also type as `dog, leash`."""
+    if isinstance(cell, str) and not _LIST.fullmatch(cell.strip()):
+        cell = re.split("[,;|]", cell.strip("[] "))
+    return texts(cell)
+
+
+def csv_rows(path: Path, image_columns: Collection[str]) -> Rows | None:
+    """The rows under the first line that names an image column, or None if no line near the top does."""
+    with open_text(path) as file:
+        top = [line[:10_000] for line in islice(file, _HEADER_LINES)]
+    candidates = []
+    for skip, line in enumerate(top):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if any(column_key(name) in image_columns for name in header):
+                candidates.append((sum(map(bool, header)) < 2, skip, -len(header), delimiter))
+    if not candidates:
+        return None
+    _, skip, _, delimiter = min(candidates)  # a lone word may be a title, so a line of several names comes first
+    return _csv_body(path, skip, delimiter)
+
+
+def _csv_body(path: Path, skip: int, delimiter: str) -> Rows:
+    with open_text(path) as file:
+        reader = csv.reader(islice(file, skip, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+        row, width = skip + 1, 0
+        try:
+            header = [name.strip() for name in next(reader)]
+            keys = [column_key(name) for name in header]
+            if twice := [name for name, key in zip(header, keys, strict=True) if key and keys.count(key) > 1]:
+                raise mistake(path, row, f"the column {twice[0]!r} appears twice. Rename or remove one.")
+            named = max(position for position, name in enumerate(header, 1) if name)
+            row = skip + reader.line_num + 1
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    # Rows may end in a delimiter, but only if all do: one longer row has a stray delimiter inside.
+                    width = width or max(len(cells), len(header))
+                    if len(cells) != len(header) and (
+                        not named <= len(cells) <= width or any(map(str.strip, cells[named:]))
+                    ):
+                        fix = f"Put quotes around a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
+                        raise mistake(path, row, f"{len(cells)} cells under a header of {named}. {fix}")
+                    yield row, dict(zip(header, cells, strict=False))
+                row = skip + reader.line_num + 1
+        except csv.Error as error:
+            cause = 'a quote is not closed, or stands inside a quoted cell. Close it, or write it twice ("").'
+            if "limit" in str(error):
+                cause = f"a cell is over the limit of {MAX_CAPTION_CHARACTERS:,} characters, or {cause}"
+            raise mistake(path, row, cause) from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        twice = next(key for key, following in zip(keys, keys[1:], strict=False) if key == following)
+        raise HyplibError(f"the key {twice!r} appears twice")
+    value.pop("segmentation", None)  # COCO's polygons would fill gigabytes
+    return value
+
+
+# Numbers stay as they were written, as they do in a CSV file.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=str, parse_float=str)
+
+
+def _decode(path: Path, row: int, source: str) -> Any:
+    try:
+        return _DECODER.decode(source)
+    except json.JSONDecodeError as error:
+        raise mistake(path, row or error.lineno, f"not valid JSON: {error.msg} (column {error.colno}).") from None
+    except (HyplibError, RecursionError) as error:
+        raise mistake(path, row, f"not valid JSON: {error}.") from None
+
+
+def load_json(path: Path) -> Any:
+    with open_text(path) as file:
+        return _decode(path, 0, file.read())
+
+
+def json_values(path: Path) -> Rows:
+    """Each line of a JSON Lines file, or the one value of a JSON file."""
+    with open_text(path) as file:
+        lines = ((row, line) for row, line in enumerate(file, 1) if not line.isspace())
+        top = list(islice(lines, 2))
+        by_line = False
+        if len(top) == 2:
+            by_line = top[1][1].startswith("{") and top[0][1].startswith("{")
+            with suppress(HyplibError):
+                by_line = by_line or isinstance(_decode(path, *top[0]), dict)
+        if by_line:
+            for row, line in chain(top, lines):
+                yield row, _decode(path, row, line)
+            return
+    yield (top[0][0] if top else 1), load_json(path)
+
+
+def streamed_list(path: Path) -> Rows:
+    """The items of a JSON list that is too large to load at once."""
+    import ijson
+
+    row = 0
+    with path.open("rb") as file:
+        file.seek(file.read(4096).index(b"["))
+        try:
+            for row, item in enumerate(ijson.items(file, "item"), 1):
+                yield row, item
+        except (ijson.JSONError, UnicodeDecodeError):
+            raise mistake(path, row + 1, "not valid JSON. If a download was cut short, fetch it again.") from None
+
+
+def parquet_rows(path: Path) -> Rows:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            batches: Iterable[list[dict[str, Any]]] = (batch.to_pylist() for batch in file.iter_batches(4096))
+            yield from enumerate(chain.from_iterable(batches), 1)
+    except (pa.ArrowException, OSError) as error:
+        raise mistake(path, 0, f"not a readable Parquet file: {error}") from None
+
+
+def write_csv(frame: "pd.DataFrame", path: str | Path) -> None:
+    """Write a table for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    if any(frame.index.names) or frame.index.dtype.kind not in "iu":  # row labels are data; row numbers are not
+        frame = frame.reset_index()
+    frame = frame.apply(lambda column: column if column.dtype.kind in "biuf" else column.astype(object).map(inert))
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        # Without the byte-order mark, Excel garbles accents.
+        frame.rename(columns=inert).to_csv(path, index=False, encoding="utf-8-sig")
+    except OSError as error:
+        raise HyplibError(f"Cannot write {path}: {error.strerror}.") from None
