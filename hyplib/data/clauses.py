@@ -39,7 +39,7 @@ def read_query(text: str) -> Reading:
     affirmed = _render(_split(reader.kept, {Role.STOP}))
     affirmed = tuple(phrase for phrase in affirmed if not PICTURE.fullmatch(phrase))
     denied = _render(reader.denied)
-    if denied or (reader.cancelled and affirmed):
+    if denied or (reader.negated and affirmed):
         return Reading(affirmed, denied, True)
     return Reading((text,), (), False)
 
@@ -61,7 +61,7 @@ class _Reader:
         self.tokens = tokens
         self.kept: Phrase = []  # with a stop wherever two stretches must not be joined
         self.denied: list[Phrase] = []
-        self.cancelled = False
+        self.negated = False  # set by the negations that deny nothing
         self.clause: Phrase = []  # read since the last stop or cue, so still open to "... is missing"
         self.excluding = False  # whether the sentence so far has denied something or called a place bare
         self.universal = False  # whether it has said "all" or "any"
@@ -90,6 +90,8 @@ class _Reader:
         return i
 
     def _keep(self, *, cut: bool) -> None:
+        if cut:
+            _pop_while(self.clause, _GLUE | {Role.ARTICLE})
         self.kept += [*self.clause, Token("", Role.STOP)] if cut else self.clause
         self.clause = []
 
@@ -99,13 +101,18 @@ class _Reader:
         start = self._skip(i + 1, _FRAMING)
         if self.tokens[start].key == "that":  # "it is not true that there is ..."
             start = self._skip(start + 1, _FRAMING)
+            inner = self._skip(self._skip(start, _NOUN_PHRASE), _FRAMING)
+            if cue.role is Role.NOT and inner > start and self._role(inner) in (Role.NOT, Role.ABSENT):
+                self.tokens[inner].role = Role.SEEN  # "... that the dog is absent"
+                self.negated = True
+                return start
         between = {token.role for token in self.tokens[i + 1 : start]}
 
         if cue.role is Role.FREE:
             self.denied.append([Token(cue.text[: -len("-free")], Role.WORD)])
-            return i + 1
+            return i + 2 if self._role(i + 1) is Role.COMMA and self._role(i + 2) is Role.FREE else i + 1
         if cue.role is Role.CANCELLED:
-            self.cancelled = True
+            self.negated = True
             self._keep(cut=True)
             return i + 1
         if cue.role is Role.EXCEPT and not self._excludes(cue):
@@ -116,7 +123,7 @@ class _Reader:
                 self.tokens[start].key == "no" and Role.HAVE in between and Role.FILLER not in between
             ):
                 return start  # "I don't want no cars" denies once
-            self.cancelled = True
+            self.negated = True
             self._keep(cut=True)
             return start + 1
 
@@ -127,8 +134,11 @@ class _Reader:
         if cue.role in (Role.NOT, Role.ABSENT) or cue.key == "none":
             has_object = self._role(start) in _NOUN_PHRASE - {Role.OF} or self._role(start) is Role.VERB
             about_presence = cue.role is Role.ABSENT or between & {Role.SEEN, Role.IMAGE}
-            inverted = has_object and self._role(start - 1) is Role.BE  # "missing from the photo is a chair"
+            inverted = self._role(start - 1) is Role.BE or self.tokens[start - 1].key == "there"
+            # "missing its chairs" and "missing from the photo is a chair", unlike "not seen eating"
             takes_object = has_object and (inverted or not between & {Role.SEEN, Role.IMAGE})
+            if cue.role is Role.ABSENT and inverted and self._role(i - 1) is Role.WORD:
+                takes_object = False  # "a pizza with a slice missing is sitting there"
             if not takes_object and (about_presence or self._role(start) not in (Role.PLACE, Role.WITH)):
                 self._deny_subject(cue)
                 return start
@@ -145,11 +155,15 @@ class _Reader:
     def _deny_subject(self, cue: Token) -> None:
         """Deny the last subject in the open clause: "a man cooks, and a pot and a pan are missing"."""
         clause, auxiliaries = self.clause, {cue.key}
+        if clause and clause[-1].key in ("something", "anything"):
+            return  # "looking at something out of view" names nothing to deny
         finite = cue.role is Role.NOT and cue.key != "not"
         while clause and clause[-1].role in _FRAMING | {Role.RELATIVE, Role.COMMA, Role.BUT, Role.WITH}:
             finite |= clause[-1].role is Role.BE and clause[-1].key != "being"
             auxiliaries.add(clause.pop().key)
-        limits = _SEPARATORS | {Role.BUT, Role.RELATIVE, Role.HAVE} | (set() if finite else {Role.WITH})
+        limits = _SEPARATORS | {Role.BUT, Role.RELATIVE, Role.HAVE}
+        if not finite or auxiliaries & {"that", "which"}:  # then the subject is only the nearest noun
+            limits |= {Role.WITH, Role.PLACE, Role.VERB, Role.BE}
         subjects = [_pop_until(clause, limits)]
         listed = False
         while clause and clause[-1].role in _SEPARATORS:
@@ -169,21 +183,24 @@ class _Reader:
 
     def _deny_following(self, cue: Token, start: int) -> int:
         """Deny the things listed from `start` on and return where they end."""
-        _pop_while(self.clause, _FRAMING | {Role.RELATIVE})
+        _pop_while(self.clause, _FRAMING | {Role.RELATIVE, Role.WITH})
         attached = bool(self.clause) and self.clause[-1].role in CONTENT  # "a man without a hat"
         leads = not attached and (cue.role is Role.NOBODY or cue.key in ("no", "not", "neither", "nor", "none"))
         items, end = self._list(start, leads)
 
         after = self._skip(end, _FRAMING)
         if self._role(after) is Role.ABSENT and after > end and leads:  # "no chair is missing"
-            self.cancelled = True
+            self.negated = True
             self._keep(cut=True)
             self.kept += [token for item in items for token in (*item, Token("", Role.STOP))]
             return after + 1
-        if leads and self._role(after) is Role.VERB and self._role(after - 1) is not Role.PRONOUN:
-            end = self._skip(after + 1, _NOUN_PHRASE)  # "nobody is wearing a hat" is about the hat too
+        described = self._role(after) in ({Role.VERB, Role.WITH} if after == end else CONTENT)
+        if leads and described and self._role(after - 1) is not Role.PRONOUN:
+            end = self._skip(after + 1, _NOUN_PHRASE)  # "nobody is wearing a hat" does not affirm the hat
+            end += self.tokens[end].key in ("it", "them")
             items[-1] += self.tokens[after:end]
         self.denied += items
+        self.negated |= cue.key == "nothing"  # a real negation, though it names no thing
 
         if self._role(end) is Role.PLACE and self._role(end + 1) not in _NOUN_PHRASE:  # "with no shirt on"
             end += 2 if self._role(end + 1) is Role.PRONOUN else 1
@@ -270,13 +287,17 @@ def _unframed(tokens: Phrase) -> Phrase:
         opening = not phrase or (len(phrase) == 1 and phrase[0].role is Role.ARTICLE)
         if opening and PICTURE.fullmatch(token.key) and following in (Role.OF, Role.HAVE, Role.WITH, Role.RELATIVE):
             phrase.clear()  # "a photo of"
-        elif token.role is Role.SEEN:
-            _pop_while(phrase, {Role.BE})
-        elif token.role not in (Role.IMAGE, Role.FILLER) and (phrase or token.role not in _GLUE):
+        elif not phrase and (token.role in _GLUE or (token.key in ("this", "these") and following in _FRAMING)):
+            continue
+        elif token.role in (Role.SEEN, Role.IMAGE):
+            is_predicate = token.role is Role.SEEN or following in _SEPARATORS | {Role.BUT}
+            _pop_while(phrase, {Role.BE, Role.FILLER} if is_predicate else {Role.OF})
+        elif not (token.role is Role.BE and tokens[i - 1].key == "there"):
             phrase.append(token)
-        if len(phrase) == 1 and phrase[0].role is Role.ARTICLE and following in _FRAMING - {Role.SEEN}:
-            phrase.clear()  # "this is"
-    _pop_while(phrase, _GLUE | {Role.ARTICLE})
+    while phrase and phrase[-1].role in _GLUE - {Role.PLACE}:
+        if phrase[-1].role is Role.PRONOUN and phrase[-2].role in (Role.PLACE, Role.OF, Role.VERB):
+            break  # "with a lock on it"
+        phrase.pop()
     return phrase
 
 

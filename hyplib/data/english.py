@@ -91,33 +91,36 @@ _STRIKING = _any("""notable noticeable noteworthy conspicuous striking evident a
 
 # The first pattern that matches wins, so idioms come before cues, and phrases before their first words.
 _PHRASES: list[tuple[Role, str]] = [
-    (Role.WORD, r"""\"[^"]{1,300}" “[^“”]{1,300}” (?<!\w)['‘][^'‘’]{1,80}['’]"""),
+    (Role.WORD, r"""\"[^"]{1,300}" “[^“”]{1,300}” (?<!\w)['‘][^'‘]{1,80}\' """),
     (
         Role.WORD,
-        rf"""no\._?\d+ no_\d+(?!_?[a-z]) no_{_BANNED}(?:_{_W}){{0,2}}?_{_POSTED} no_man's_land middle_of_no_?where
+        rf"""no\._?\d+ (?:[a-z]\.){{2,4}} (?:st|mr|mrs|dr|mt|vs)\. (?<=\w)-(?=_) no_\d+(?!_?[a-z])
+        no_{_BANNED}(?:_{_W}){{0,2}}?_{_POSTED} no_man's_land middle_of_no_?where
         (?:do_not|don'?t)_(?:enter|disturb|walk|cross|touch|block|feed|litter|pass)(?=(?:_{_W})?_{_POSTED})
         do_not_(?:enter|disturb) (?:says?|saying|said|reads|stat(?:es|ing)):?_(?:no|do_not|don't|not|never)
         (?:no|not)_(?:more|less|fewer|{_W}er)_than not_(?:too_|very_|that_)?(?:far|long_(?:ago|after|before))
         not_unlike no_matter whether_or_not or_not(?!_\w) if_not last_but_not_least never_ending
         missing_(?:{_W}_)?(?:posters?|flyers?|fliers?|notices?|reports?) (?:hands|duty|toll|care|stress|scot)-free
-        (?:ground|sub|below|above|number)_zero zero_(?:gravity|degrees?|waste) minus_(?:sign|symbol|{_NUMBER}_degrees)
-        sans_serif (?:second|next)_to_none like_no_other (?:can't|cannot)_(?:help|wait)""",
+        (?:ground|sub|below|above|number)_zero zero_(?:gravity|degrees?|waste) minus_(?:sign|symbol|\d+) sans_serif
+        (?:second|next)_to_none like_no_other (?:can't|cannot)_(?:help|wait)""",
     ),
     (
         Role.CANCELLED,
-        """(?:no|without(?:_a|_any)?)_(?:doubt|question|denying|mistaking)(?:_that)? (?:with_)?no_(?:shortage|scarcity)_of
-        (?:can't|cannot|can_not|won't)_(?:miss|deny) never_fails?_to""",
+        """(?:no|without(?:_a|_any)?)_(?:doubt|question|denying|mistaking)(?:_that)?
+        no_(?:shortage|scarcity|lack|absence)_of (?:can't|cannot|can_not|won't)_(?:miss|deny) never_fails?_to""",
     ),
     (
         Role.FILLER,
         rf"""(?:is|are|does|do)n'?t_(?:just|only|merely) not_(?:only|just|merely|simply) not_to_mention
-        (?:nothing|none)_(?:else_)?(?:but|except(?:_for)?|other_than|more_than) ,_(?:however|though),(?=_(?:is|are|do))
-        (?:any_|an?_|the_)?(?:{_W}_(?=presence))?(?:presence|inclusion|existence)_of at_all whatsoever
-        of_any_(?:kind|sort|type)
-        any_(?:kind|sort|type|form)s?_of in_fact of_course as_well(?!_as) a_single even(?=_an?_|_one_) also both either
-        too(?!_\w) anywhere anymore please still(?!_life|_water) any(?!_longer) really actually definitely certainly
-        clearly notably simply quite entirely completely totally altogether indeed else
-        (?:true|the_case)(?=_that) to_speak_of for_sure at_the_moment this_time""",
+        (?:nothing|none)_(?:else_)?(?:but|except(?:_for)?|other_than|more_than)
+        ,_(?:however|though),(?=_(?:is|are|do))
+        (?:any_|an?_|the_)?(?:{_STRIKING}_)?(?:presence|inclusion|existence)_of at_all whatsoever
+        of_any_(?:kind|sort|type) any_(?:kind|sort|type|form)s?_of in_fact of_course as_well(?!_as) a_single
+        even(?=_an?_|_one_) also both either too(?!_\w) anywhere anymore please still(?!_life|_water) any(?!_longer)
+        really actually definitely certainly clearly notably simply quite entirely completely totally altogether
+        indeed else (?:true|the_case)(?=_that) mostly partially pls thanks worth_(?:noting|mentioning)
+        (?:important|interesting)_to_note note(?=_that) as_(?:for|to)(?=_an?_|_the_) leaving(?=_only|_just) currently
+        preferably unfortunately sadly to_speak_of for_sure at_the_moment this_time""",
     ),
     (Role.NOBODY, "no[-_]?one(?!_of) nobody not_a_(?:single_)?soul"),
     (
@@ -128,56 +131,68 @@ _PHRASES: list[tuple[Role, str]] = [
     ),
     (
         Role.NO,
-        rf"""(?:with_)?(?:no|zero)(?:_more|_such)?(?!_longer) with_?out w/o(?:ut)? neither nor sans minus nary
-        none(?:_of(?:_them|_which|_whom)?)? nothing(?:_resembling|_like)? (?:free|devoid|empty|void|bereft)_(?:of|from)
-        (?:clear|stripped|cleared|bare|deprived)_of (?:{_NOTED}_)?(?:(?:the|an?)_)?(?:{_STRIKING}_)?{_LACK}_of
-        lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid(?:ing)?
-        (?:leaves?|leaving|filter)_out instead_of rather_than in_(?:place|lieu)_of as_opposed_to
+        rf"""(?:no|zero)(?:_more|_such)?(?!_longer) without with_out(?!_of) w/o(?:ut)?
+        neither(?:_of_(?:them|which|whom))? nor sans minus nary none(?:_of(?:_them|_which|_whom)?)?
+        nothing(?:_resembling|_like)? (?:free|devoid|empty|void|bereft)_(?:of|from)
+        (?:clear|stripped|cleared|bare|deprived)_of (?:{_NOTED}_)?(?:(?:the|an?|its)_)?(?:{_STRIKING}_)?{_LACK}_of
+        lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid(?:ing)? (?:leaves?|leaving|filter)_out
+        instead_of rather_than in_(?:place|lieu)_of as_opposed_to the_same_(?:cannot|can't)_be_said_(?:for|of|about)
         (?:any|every)(?:thing|one|where)_but let_alone unaccompanied_by""",
     ),
     (
         Role.NOT,
         """not never cannot no_longer (?:is|are|was|were|do|does|did|has|have|had|could|would|should|must|ca|ai)n'?t
-        won't fail(?:s|ed|ing)?_to (?:false|untrue)(?=_that) (?:unable|impossible)_to""",
+        won't by_no_means in_no_way far_from(?=_(?:absent|missing|lacking)) fail(?:s|ed|ing)?_to
+        (?:false|untrue)(?=_that) (?:unable|impossible)_to""",
     ),
-    (Role.EXCEPT, "except(?:ing|_for)? with_the_exception_of other_than (?:apart|aside)_from save_for besides"),
+    (
+        Role.EXCEPT,
+        f"except(?:ing|_for)? with_the_(?:{_W}_)?exception_of other_than (?:apart|aside)_from save_for besides",
+    ),
     (Role.FREE, rf"{_W}-free"),
     (
         Role.IMAGE,
-        rf"""{_INSIDE}_{_THIS}(?:{_PICTURE}|{_SETTING}(?!_of)) {_THIS}{_PICTURE} this_{_SETTING}
-        the_(?:frame|setting|view)(?!_of) in_(?:sight|view|frame|shot|evidence|attendance)(?!_of) on_(?:display|show)
-        (?:among|one_of)_the_(?:{_W}_)?{_THING} (?:the_|an?_|one_)(?:main_|only_|key_|{_STRIKING}_)?{_THING}(?!_of)""",
+        rf"""{_INSIDE}_{_THIS}(?:{_PICTURE}|{_SETTING}(?!_of)) {_THIS}{_PICTURE}(?!_frame) this_{_SETTING}
+        in_a_(?:scene|setting)(?=_with|_that|_devoid|_free|_lacking) the_(?:frame|setting|view)(?!_of)
+        in_(?:sight|view|frame|shot|evidence|attendance)(?!_of) on_(?:display|show)
+        (?:among|one_of)_the_(?:{_W}_)?{_THING}
+        (?:the_|an?_|one_)(?:main_|only_|key_|{_STRIKING}_)?{_THING}(?=_(?:is|that|you|not|missing|absent))""",
     ),
     (
         Role.SEEN,
         rf"""visible present(?!_an?_) seen found shown pictured observed spotted detected discernible detectable
-        observable noticeable evident apparent {_inflected(_SHOW, "ed")} represented available allowed wanted here
-        there exists? appear(?:s|ing)?(?!_to) shows?_up (?:makes?|making)_an_appearance make_it(?=_in)
-        (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out steals_the_show
-        (?:catch(?:es)?|draws?)_the_eye (?:the_)?(?:main_|central_)?(?:focus|focal_point)(?=_of_th)
+        observable noticeable evident apparent {_inflected(_SHOW, "ed")}
+        accompan(?:ies|ying)(?=_(?:it|them|him|her)\b) represented available allowed wanted needed here there exists?
+        appear(?:s|ing)?(?!_to) shows?_up (?:makes?|making)_an_appearance make_it(?=_in)
+        (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out steals_the_show (?:catch(?:es)?|draws?)_the_eye
+        (?:the_)?(?:main_|central_)?(?:focus|focal_point|subject)(?=_of_th|_is|_here|[,.]|$) overhead(?!_\w)
         around(?!_\w) nearby(?!_\w) {_STRIKING}(?=[.,]|$|_in_th|_here)(?<!clear)""",
     ),
     (
         Role.HAVE,
-        rf"""{_inflected(_SHOW, "", "s", "ing")} has have had having got sees? find spot notice observe detect want need
-        (?:looking|searching|look|search)_for give(?=_me) (?:focus(?:es|ed|ing)?|cent(?:er|re)(?:s|ed))_(?:on|around)
-        consist(?:s|ing)?_of (?<='d_)like (?<=would_)like make_sure""",
+        rf"""{_inflected(_SHOW, "", "s", "ing")} has have had having got sees? find spot notice observe detect want
+        need (?:looking|searching|look|search)_for give(?=_me)
+        (?:focus(?:es|ed|ing)?|cent(?:er|re)(?:s|ed|ing))_(?:instead_|\w+ly_)?(?:on|around) consist(?:s|ing)?_of
+        (?<='d_)like (?<=would_)like make_sure""",
     ),
     (
         Role.BE,
-        rf"""is are was were am be been being do does did will would could should must may might remains?
-        can(?=_(?:be|not|you|we|i|one|see|find|spot|observe|also|\w+ly)\b) (?:appears?|seems?|happens?)_to to(?=_be\b)
-        to(?=_(?:see|have|show|include)\b) (?<=\w)'(?:s|re|m|ll|ve|d)""",
+        r"""is are was were am be been being do does did will would could should must may might remains?
+        can(?=_(?:be|not|you|we|i|one|see|find|spot|observe|also|\w+ly)\b) (?:appears?|seems?|happens?)_to seems?
+        to(?=_(?:be|see|have|show|include)\b) (?<=\w)'(?:s|re|m|ll|ve|d)""",
     ),
-    (Role.PRONOUN, "it they them he she i we you me us what something anything one(?=_(?:can|will|would|is)) theres"),
+    (
+        Role.PRONOUN,
+        "it they them he she i we you me us him what something anything one(?=_(?:can|will|would|is)) theres",
+    ),
     (Role.RELATIVE, "that which who where when whose in_which"),
     (Role.WITH, "(?:along_|together_)?with w/ accompanied_by"),
     (Role.OF, "of"),
     (
         Role.PLACE,
-        """in_front_of next_to close_to on_top_of in on at by near under over above below behind beside between
-        inside outside into onto from to for through across along alongside around against among amid during down up
-        beneath underneath atop within towards? past beyond""",
+        """in_front_of next_to close_to on_top_of in on at by near under over above below behind beside between inside
+        outside into onto from to for through across along alongside around against among amid during down up beneath
+        underneath atop within towards? past beyond than as(?!_(?:there|it|no|well)\\b)""",
     ),
     (Role.AND, "and(?!/) as_well_as plus &"),
     (Role.OR, "or and/or"),
@@ -192,9 +207,9 @@ _PHRASES: list[tuple[Role, str]] = [
         f"an? the this these those some several many lots plenty one another his her its their my your {_NUMBER}",
     ),
 ]
-_GROUPS = [_any(choices).replace("'", "['’]") if i else _any(choices) for i, (_, choices) in enumerate(_PHRASES)]
+_GROUPS = [_any(choices) for _, choices in _PHRASES]
 _TOKEN = _compile(
-    "(?:" + "|".join(f"({group})" for group in _GROUPS) + r")(?!\w|-\w)|\w+(?:(?:[-'’]|\.(?=\d))\w+)*|--|\S"
+    "(?:" + "|".join(f"({group})" for group in _GROUPS) + r")(?!\w|-\w)|\w+(?:(?:[-']|\.(?=\d))\w+)*|--|\S"
 )
 _PUNCTUATION = dict.fromkeys([*".!?;:()[]—–…|\n", "--"], Role.STOP) | {",": Role.COMMA, "/": Role.OR, "-": Role.STOP}
 
@@ -208,6 +223,8 @@ _ACTIONS = """sit stand lie lay walk run ride hold wear carry eat drink play sle
     drive hang lean graze smile talk read work use pull push throw catch hit chase climb cross cover perch pose surf
     cook cut float grow stretch fill occupy move travel stroll roam gather lounge nap bark shine fall go make take"""
 _VERB = re.compile(_inflected(_ACTIONS, "s", "ing") + "|lying|sat|stood|rode|parked|seated|placed|dressed|filled")
+_BEFORE_VERB = {Role.WORD, Role.BE, Role.NOT, Role.NOBODY, Role.RELATIVE, Role.SEEN, Role.PRONOUN, Role.FILLER}
+_ALSO_NOUN = re.compile("(?:present|display|feature|exhibit|show|spot|highlight)s?")
 _ADVERB = re.compile(r"\w+(?:[ai]bly|ingly|ously|ally|edly|[ae]ntly|tely|ctly|dly|gely|ainly|arly|rkly|ively)")
 
 TRACE = _compile(_TRACE)
@@ -224,12 +241,12 @@ def tokenize(text: str) -> list[Token]:
     if text[:1] in '"“' and text[-1:] in '"”' and not re.search('["“”]', text[1:-1]):
         text = text[1:-1]  # quotes around the whole query are not sign text
     tokens = []
-    for match in _TOKEN.finditer(text):
+    for match in _TOKEN.finditer(text.replace("’", "'")):
         before = text[match.start() - 1 : match.start()]
         if before == "\n":
             tokens.append(Token("", Role.STOP))
         role = _PHRASES[match.lastindex - 1][0] if match.lastindex else _PUNCTUATION.get(match[0], Role.WORD)
-        tokens.append(Token(match[0], role, " " if before == " " else ""))
+        tokens.append(Token(text[match.start() : match.end()], role, " " if before == " " else ""))
     tokens.append(Token("", Role.STOP))
     for i, token in enumerate(tokens[:-1]):
         token.role = _in_context(tokens[i - 1], token, tokens[i + 1])
@@ -242,21 +259,27 @@ def _in_context(before: Token, token: Token, after: Token) -> Role:
     after_article = before.key in ("a", "an", "the")
     if role is Role.WORD:
         after_noun = before.role is Role.WORD
-        if _ADVERB.fullmatch(key) and after.role is not Role.WORD and before.role not in CONTENT:
+        cue_follows = after.role in (Role.NO, Role.NOT, Role.ABSENT, Role.SEEN, Role.HAVE)
+        if _ADVERB.fullmatch(key) and after.role is not Role.WORD and (before.role not in CONTENT or cue_follows):
             return Role.FILLER
         if after_noun and after.role is Role.IMAGE and re.match("th(e|is) ", after.key) and key.endswith(("s", "ing")):
             return Role.SEEN  # "a cat graces the scene"
+        if before.role is Role.IMAGE and before.key.startswith("th") and key[-1] == "s" and after.role is Role.ARTICLE:
+            return Role.HAVE  # "the frame holds a teapot"
         if _ADJECTIVE.fullmatch(key) and not (after_noun and key.endswith("ed") and after.role is not Role.WORD):
             return Role.ADJECTIVE
-        if before.role in (Role.WORD, Role.BE, Role.NOT, Role.NOBODY, Role.RELATIVE, Role.SEEN, Role.PRONOUN):
+        if before.role in _BEFORE_VERB or (before.key == "on" and after.role in (Role.PLACE, Role.ARTICLE)):
             if _VERB.fullmatch(key) and not (key.endswith("s") and after.role in (Role.OR, Role.BE, Role.IMAGE)):
                 return Role.VERB
             if after_noun and (after.role is Role.ARTICLE or _ADJECTIVE.fullmatch(key)):
                 return Role.VERB
+    elif key == ":" and before.role in (Role.NO, Role.NOT, Role.ABSENT, Role.SEEN, Role.HAVE, Role.IMAGE):
+        return Role.BE  # "not pictured: a dog"
     elif role is Role.NO and key in ("no", "zero", "minus") and after_article:
         return Role.WORD
     elif role in (Role.HAVE, Role.SEEN) and " " not in key:
-        if after_article or (before.role is Role.NO and key in ("present", "display", "displays", "spot")):
+        ends_compound = role is Role.HAVE and before.role in CONTENT and after.role in (Role.STOP, Role.AND, Role.PLACE)
+        if after_article or (_ALSO_NOUN.fullmatch(key) and (ends_compound or before.key in ("no", "without"))):
             return role if role is Role.SEEN and after.role is Role.WORD else Role.WORD
     elif role in (Role.AND, Role.COMMA) and before.role is Role.ADJECTIVE and _ADJECTIVE.fullmatch(after.key):
         return Role.ADJECTIVE
