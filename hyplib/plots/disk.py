@@ -1,0 +1,130 @@
+"""Figures in the unit Poincare disk. Points are (n, 2) disk coordinates; a row of NaN breaks a curve."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import torch
+from numpy.typing import ArrayLike
+
+from hyplib.errors import HyplibError
+from hyplib.geometry import from_poincare, geodesic, to_poincare
+from hyplib.plots.style import COLOURS, plain, styled
+
+GREY = "#b4bac2"
+SYMBOLS = ("circle", "diamond", "square", "triangle-up")
+ZOOM_BELOW = 0.5  # points that all lie this close to the centre would be a blot in the whole disk
+
+
+def _xy(points: ArrayLike, digits: int = 4) -> dict[str, list[float]]:
+    # Short decimals keep a slider's many copies small.
+    x, y = np.asarray(points, dtype=float).reshape(-1, 2).round(digits).T
+    return {"x": x.tolist(), "y": y.tolist()}
+
+
+def _disk(traces: list[go.Scatter], title: str, reach: float = 1.05) -> go.Figure:
+    figure = styled(go.Figure(traces), title, height=560)
+    figure.add_shape(type="circle", x0=-1, y0=-1, x1=1, y1=1, layer="below", fillcolor="#f6f8fa", line_color=GREY)
+    # With the rim out of sight, ticks give the scale.
+    axis = {"range": [-reach, reach], "visible": reach < 1, "showgrid": False, "zeroline": False, "constrain": "domain"}
+    figure.update_layout(xaxis=axis, yaxis={**axis, "scaleanchor": "x"}, hovermode="closest")
+    return figure.update_layout(legend={"orientation": "v", "x": 1, "xanchor": "left", "y": 1, "yanchor": "top"})
+
+
+def geodesic_paths(points: ArrayLike, edges: Sequence[tuple[int, int]], samples: int = 24) -> np.ndarray:
+    """One curve through the geodesics that join the numbered pairs of `points`."""
+    disk = torch.tensor(np.asarray(points, dtype=float))
+    # Far points round onto the rim, which is infinitely far away.
+    u = from_poincare(disk / (disk.norm(dim=-1, keepdim=True) / (1 - 1e-6)).clamp_min(1))
+    start, end = u[torch.tensor(np.asarray(edges, dtype=np.int64).reshape(-1, 2)).T]
+    paths = to_poincare(geodesic(start[:, None], end[:, None], torch.linspace(0, 1, samples))).numpy()
+    return np.pad(paths, ((0, 0), (0, 1), (0, 0)), constant_values=np.nan).reshape(-1, 2)
+
+
+def cone_outline(apex: ArrayLike, half_aperture: float) -> np.ndarray:
+    """The closed outline of the cone that opens outward from the disk point `apex`."""
+    p = complex(*np.asarray(apex, dtype=float))
+
+    def slide(z: Any, by: complex) -> Any:
+        return (z + by) / (1 + by.conjugate() * z)
+
+    # At the centre a cone is a plain sector. Sliding it to the apex keeps its angle and its edges geodesic.
+    radius = abs(p)
+    edge = slide(np.tanh(np.linspace(0, 5 + np.arctanh(radius), 50)) * np.exp(1j * half_aperture), radius)
+    rim = np.exp(1j * np.angle(edge[-1]) * np.linspace(1, -1, 30))
+    outline = np.concatenate([edge, rim, edge[::-1].conj()]) * np.exp(1j * np.angle(p))
+    return np.stack([outline.real, outline.imag], axis=-1)
+
+
+def disk_figure(
+    points: ArrayLike,
+    groups: Sequence[str],
+    hover: Sequence[str],
+    title: str,
+    edges: Sequence[tuple[int, int]] = (),
+    labels: Sequence[str] | None = None,
+) -> go.Figure:
+    """Points coloured by group, with geodesics for `edges`. The view closes in on points that huddle at the centre."""
+    points = np.asarray(points, dtype=float)
+    labels = [""] * len(points) if labels is None else labels
+    if points.shape[1:] != (2,) or not len(points) == len(groups) == len(hover) == len(labels):
+        raise HyplibError(f"Give (n, 2) points and n groups, hover texts and labels; the points are {points.shape}.")
+    radius = float(np.linalg.norm(points, axis=-1).max(initial=0))
+    if not radius <= 1 + 1e-6:
+        raise HyplibError("These points are not all in the unit disk. Map them there with horopca or to_poincare.")
+    traces = []
+    if len(edges):
+        paths = _xy(geodesic_paths(points, edges), 6)
+        line = {"color": GREY, "width": 1}
+        traces.append(go.Scatter(**paths, mode="lines", line=line, hoverinfo="skip", showlegend=False))
+    for number, group in enumerate(dict.fromkeys(groups)):
+        members = [i for i, name in enumerate(groups) if name == group]
+        lap, colour = divmod(number, len(COLOURS))
+        trace = go.Scatter(
+            **_xy(points[members], 6),
+            name=plain(group),
+            mode="markers+text",
+            marker={"color": COLOURS[colour], "symbol": SYMBOLS[lap % len(SYMBOLS)], "size": 8, "opacity": 0.85},
+            text=[plain(labels[i]) for i in members],
+            textposition="top center",
+            hovertext=[plain(hover[i]) for i in members],
+            hoverinfo="text",
+        )
+        traces.append(trace)
+    return _disk(traces, title, reach=1.15 * radius if 0 < radius < ZOOM_BELOW else 1.05)
+
+
+Layers = Mapping[str, ArrayLike]
+
+
+def drawing(layers: Layers, title: str, dots: Sequence[str] = (), filled: Sequence[str] = ()) -> go.Figure:
+    """Named layers in the disk. Each is a curve, unless `dots` or `filled` names it."""
+    traces = [
+        go.Scatter(
+            **_xy(points),
+            name=plain(name),
+            mode="markers" if name in dots else "lines",
+            fill="toself" if name in filled else "none",
+            line={"color": colour, "width": 1.5},
+            marker={"color": colour, "size": 9},
+            hoverinfo="name",
+        )
+        for (name, points), colour in zip(layers.items(), cycle(COLOURS))
+    ]
+    return _disk(traces, title)
+
+
+def slider_drawing(
+    steps: Mapping[str, Layers], title: str, slider: str, start: int = 0, **kinds: Sequence[str]
+) -> go.Figure:
+    """A `drawing` for each labelled step of a slider. The figure holds every step, so it needs no kernel."""
+    first = list(steps.values())[start]
+    moves = []
+    for label, layers in steps.items():
+        data = [_xy(layers[name]) for name in first]
+        change = {axis: [layer[axis] for layer in data] for axis in "xy"}
+        moves.append({"label": plain(label), "method": "restyle", "args": [change]})
+    control = {"active": start, "steps": moves, "currentvalue": {"prefix": f"{plain(slider)} = "}, "pad": {"t": 10}}
+    return drawing(first, title, **kinds).update_layout(sliders=[control], height=640)
