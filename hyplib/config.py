@@ -1,0 +1,276 @@
+"""Every parameter, with its default and its limits. The defaults are those of `params/quick.yaml`."""
+
+import itertools
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
+Perturbation = Literal["drop30", "drop50", "no_first", "shuffle", "keep2", "keep3"]
+TaskName = Literal[
+    "retrieval", "long-retrieval", "text-retrieval", "mcq", "hard-negatives", "negation-pairs",
+    "classification", "composed", "sketch",
+]  # fmt: skip
+RECIPE_NAMES = ("hyfl", "hanclip", "absence", "contrastive")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Source(Section):
+    """A data file or folder. Relative paths start at `data.root`."""
+
+    path: str
+    images: str | None = None
+    split: str | None = None
+    protocol: str | None = None  # a published protocol, whose count is checked
+    count: Count | None = None  # the count to expect in place of the protocol's
+    held_back: Count | None = None
+    limit: Count | None = None  # use only the first rows
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class Benchmark(Source):
+    task: TaskName
+    gallery: str | None = None  # a sketch set's list of photos
+    captions: Count | None = None  # use only the first captions of each image
+    perturbations: list[Perturbation] = []
+    perturbation_seeds: Count = 5
+    scorer: Literal["plain", "clauses", "entailment"] = "plain"
+    calibration: str | None = None  # a folder or manifest for the clause scorer; by default the benchmark's images
+    overflow: Literal["cut", "windows"] = "cut"
+    prompts: list[str] | None = None  # for classification, each with {}; by default OpenAI's 80
+    show: list[str] | None = None  # the metrics that tables show; files hold them all
+
+
+class Scenes(Section):
+    train: Annotated[int, Field(ge=2, le=50_000)] = 192
+    test: Annotated[int, Field(ge=3, le=50_000)] = 96
+
+
+class Data(Section):
+    root: str | None = None  # None: generated scenes
+    scenes: Scenes = Scenes()
+    train: Source = Source(path="train.jsonl")
+    long_train: Source | None = None  # HyFL's data, if not `train`
+    validation: Source | None = None
+    skip_unreadable: bool = False
+
+
+class OwnLoss(Section):
+    function: Annotated[str, Field(pattern=r"^.+\.py:\w+$")]
+    weight: Weight = 1.0
+    settings: dict[str, Any] = {}
+
+    @field_validator("settings")
+    @classmethod
+    def _numbers(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        # YAML reads 1e-5 as a string.
+        number = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")
+        return {k: float(v) if isinstance(v, str) and number.fullmatch(v) else v for k, v in settings.items()}
+
+
+class Recipe(Section):
+    """What all recipes share, and all that the plain `contrastive` one needs."""
+
+    start_from: str | None = None  # another recipe's name; by default the backbone
+    geometry: Literal["hyperbolic", "euclidean"] = "hyperbolic"
+    lift: Literal["lossless", "paper", "fixed"] = "lossless"
+    radius: Annotated[float, Field(gt=0, le=20)] = 1.2
+    curvature: Annotated[float, Field(ge=0.01, le=10)] = 1.0
+    stretch: Annotated[int, Field(ge=1, le=16)] = 1
+    towers: Literal["text", "vision", "both"] = "text"
+    tuning: Literal["lora", "full"] = "lora"
+    layers: Count | None = 2  # the top ones; None for all
+    lora_rank: Count = 8
+    lora_scale: Positive | None = None  # None: 1 / sqrt(rank)
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    rows: Count | None = None  # train on so many rows
+    sample_rows: bool = False  # draw them at random, not from the top
+    variants: Count | None = 1  # how many epochs draw fresh captions before they repeat; None for always
+    batch_size: Annotated[int, Field(ge=2)] = 32
+    micro_batch_size: Count | None = None
+    epochs: Count = 2
+    steps: Annotated[int, Field(ge=0)] | None = None  # in place of epochs; 0 leaves the model untrained
+    lr: Positive = 2e-3
+    weight_decay: Weight = 0.025
+    warmup_steps: Annotated[int, Field(ge=0)] = 2
+    temperature: Positive = 0.01
+    losses: dict[Name, OwnLoss] = {}
+
+
+class HyFL(Recipe):
+    stretch: Annotated[int, Field(ge=1, le=16)] = 2
+    epochs: Count = 3
+    short_caption: Literal["given", "first", "sampled"] = "given"
+    perturb: list[Perturbation] = []  # also train on long captions disturbed in these ways
+    long_weight: Weight = 1.0
+    short_weight: Weight = 0.1
+    distill_weight: Weight = 0.05
+    entailment_weight: Weight = 0.1
+    entropy_weight: Weight = 0.1
+    distill_temperature: Positive = 0.005
+    entailment_temperature: Positive = 0.07
+    cone_constant: Positive = 1.0
+    aperture_scale: Positive = 1.2
+
+
+class HANCLIP(Recipe):
+    lift: Literal["lossless", "paper", "fixed"] = "fixed"
+    radius: Annotated[float, Field(gt=0, le=20)] = 2.0
+    curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
+    epochs: Count = 3
+    weight_decay: Weight = 0.05
+    templates: str | None = None  # a text file of P' templates
+    text_to_image_weight: Weight = 1.0
+    image_to_text_weight: Weight = 1.0
+    text_to_text_weight: Weight = 1.0
+    alpha: Weight = 1.0
+
+
+class Absence(HANCLIP):
+    pass
+
+
+RECIPE_SETTINGS: dict[str, type[Recipe]] = dict(zip(RECIPE_NAMES, (HyFL, HANCLIP, Absence, Recipe), strict=True))
+
+
+class Trainer(Section):
+    """How training runs. Apart from rounding and dropout's masks, none of this changes what is learned."""
+
+    processes: Count = 1
+    workers: Annotated[int, Field(ge=0)] = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto: bf16 on a GPU that has it
+    compile: bool = False
+    activation_checkpointing: bool = False
+    keep_states: bool = True  # cache baselines' hidden states too, which pays when the data is small
+    save_every: Count = 200
+    validate_every: Count = 200
+    tracker: Literal["tensorboard", "wandb"] | None = None
+
+
+class Cell(Section):
+    """One row of a table. Any other key is a setting of its recipe."""
+
+    model_config = ConfigDict(extra="allow")
+    recipe: Literal["pretrained", "hyfl", "hanclip", "absence", "contrastive"] | None = None  # by default the study's
+    backbone: str | None = None
+    scorer: Literal["plain", "clauses", "entailment"] | None = None
+    overflow: Literal["cut", "windows"] | None = None
+    against: str | None = None  # the row to compare with; by default the first
+    published: str | None = None  # a model in the table of published figures
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class Study(Section):
+    """One table: models as rows, benchmarks as columns."""
+
+    question: str = ""
+    recipe: Literal["pretrained", "hyfl", "hanclip", "absence", "contrastive"] = "pretrained"
+    benchmarks: list[str] = Field(min_length=1)
+    set: dict[str, Any] = {}  # settings for every cell of the study's recipe
+    cells: dict[str, Cell] = {}
+    sweep: dict[str, list[Any]] = {}  # adds a cell for each combination
+
+    def rows(self) -> dict[str, Cell]:
+        """Every cell, with its recipe and the study's shared settings filled in."""
+        cells = dict(self.cells)
+        for values in itertools.product(*self.sweep.values()) if self.sweep else ():
+            chosen = dict(zip(self.sweep, values, strict=True))
+            cells[", ".join(f"{key}={value}" for key, value in chosen.items())] = Cell(**chosen)
+        rows = {}
+        for label, cell in cells.items():
+            recipe = cell.recipe or self.recipe
+            rows[label] = Cell(**(self.set if recipe == self.recipe else {}) | cell.model_dump(exclude_unset=True) | {"recipe": recipe})
+        return rows
+
+
+def _switched_off(*weights: str) -> dict[str, Any]:
+    return {f"no {name.removesuffix('_weight').replace('_', ' ')}": {name: 0} for name in weights}
+
+
+_TWIN = {"entailment_weight": 0, "entropy_weight": 0}
+QUICK_STUDIES = {
+    "hyfl_terms": {
+        "question": "Does each of HyFL's terms help, and does the geometry?",
+        "recipe": "hyfl",
+        "benchmarks": ["long"],
+        "set": {"steps": 4},
+        "cells": {
+            "all terms": {},
+            **_switched_off("long_weight", "short_weight", "distill_weight", "entailment_weight", "entropy_weight"),
+            "hyperbolic twin": _TWIN,
+            "Euclidean control": {"geometry": "euclidean", "against": "hyperbolic twin"},
+        },
+    },
+    "hanclip_terms": {
+        "question": "Does each of HANCLIP's terms help, and does the geometry?",
+        "recipe": "hanclip",
+        "benchmarks": ["pairs"],
+        "set": {"steps": 4},
+        "cells": {
+            "all terms": {},
+            **_switched_off("text_to_image_weight", "image_to_text_weight", "text_to_text_weight"),
+            "no angular": {"alpha": 0},
+            "Euclidean control": {"geometry": "euclidean"},
+        },
+    },
+}
+QUICK_BENCHMARKS = {
+    "long": {"task": "long-retrieval", "path": "test.jsonl", "perturbations": ["drop50", "no_first"], "perturbation_seeds": 1},
+    "short": {"task": "retrieval", "path": "test.jsonl"},
+    "pairs": {"task": "negation-pairs", "path": "test.jsonl"},
+    "mcq": {"task": "mcq", "path": "mcq.csv"},
+    "negated": {"task": "retrieval", "path": "negated.jsonl"},
+    "far": {"task": "long-retrieval", "path": "far.jsonl", "limit": 48},
+}
+
+
+class Ablations(Section):
+    seeds: list[Annotated[int, Field(ge=0)]] | None = Field(None, min_length=1)  # None: `seed` alone
+    studies: dict[Name, Study] = Field(QUICK_STUDIES, validate_default=True)  # type: ignore[assignment]
+    other_runs: list[str] = []  # run folders to tabulate beside this one
+
+
+class OwnData(Section):
+    """Notebook 07's input. Without a manifest it makes a small catalogue of its own."""
+
+    manifest: str | None = None
+    images: str | None = None
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.25
+    query: str = "a dog, without a balloon"
+
+
+class Config(Section):
+    name: Name = "quick"
+    backbone: str = "google/siglip-base-patch16-224"
+    seed: Annotated[int, Field(ge=0)] = 0
+    device: str = "auto"
+    out: str | None = None  # None: runs/NAME
+    force: bool = False
+    notebooks: list[Annotated[int, Field(ge=1, le=7)]] = [1, 2, 3, 4, 5, 6, 7]
+    data: Data = Data()
+    benchmarks: dict[Name, Benchmark] = Field(QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
+    hyfl: HyFL = HyFL()
+    hanclip: HANCLIP = HANCLIP()
+    absence: Absence = Absence()
+    contrastive: Recipe = Recipe()
+    trainer: Trainer = Trainer()
+    ablations: Ablations = Ablations()
+    own_data: OwnData = OwnData()
+
+    def recipe(self, name: str, settings: dict[str, Any] | None = None) -> Recipe:
+        """A recipe's section with `settings` laid over it."""
+        return RECIPE_SETTINGS[name].model_validate(getattr(self, name).model_dump() | (settings or {}))

@@ -1,0 +1,85 @@
+"""Captions that truly deny something, each beside the false ones that use the same words."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hyplib.data.captions import with_article
+from hyplib.data.negation import as_clause
+from hyplib.data.records import Record
+
+VIEWS = ("the photo", "this photo", "the picture", "this picture", "this shot", "the frame", "this view")
+# {a} is the thing with its article, {noun} the thing alone.
+AFFIRMATIONS = (
+    "{view} shows {a}", "{view} has {a}", "{view} contains {a}", "{view} includes {a}", "{view} features {a}",
+    "there is {a} in {view}", "{a} is visible in {view}", "{a} appears in {view}", "{a} is present in {view}",
+    "we can see {a}", "{a} can be seen here", "here is {a}", "{a} is included in {view}",
+)  # fmt: skip
+DENIALS = (
+    "{view} shows no {noun}", "{view} has no {noun}", "{view} does not contain {a}", "{view} does not include {a}",
+    "{view} lacks {a}", "there is no {noun} in {view}", "no {noun} is visible in {view}", "no {noun} appears in {view}",
+    "{a} is not present in {view}", "no {noun} is present in {view}", "{a} is absent from {view}",
+    "{a} is missing from {view}", "we cannot see {a}", "no {noun} can be seen here", "{view} doesn't have any {noun}",
+    "{a} is nowhere in {view}", "{a} is not included in {view}", "a photo without {a}",
+)  # fmt: skip
+AFTERTHOUGHTS = (
+    "but no {noun}", "but not {a}", "with no {noun}", "without {a}", "and no {noun} in sight", "but there is no {noun}",
+    "while {a} is absent", "but no {noun} is visible", "yet it lacks {a}", "though {a} is not present",
+)  # fmt: skip
+_THING = re.compile(
+    r"\b(?:an?|the|some|two|three) (?:[a-z]+ ){0,2}?([a-z]{3,}(?<!ing))"
+    r"(?=[,.;]|$| (?:and|at|by|in|is|are|near|next|on|over|that|under|with|[a-z]+ing)\b)"
+)
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    affirmed: str = ""
+    denied: str = ""
+
+
+def things(record: Record) -> tuple[str, ...]:
+    """What is in the image: its object labels, or else the nouns that end its captions' noun phrases."""
+    return record.objects or tuple(dict.fromkeys(_THING.findall(". ".join(record.captions).lower())))
+
+
+def absent_thing(record: Record, others: Sequence[Record], rng: random.Random) -> str | None:
+    """Something that is not in the image, by its labels or by its captions' silence.
+
+    It is taken from other images, so a noun is denied about as often as it is affirmed and the words alone
+    do not give the answer away. Listed absent objects serve when that fails.
+    """
+    present, said = things(record), " ".join(record.captions).lower()
+    for _ in range(20):
+        candidates = [noun for noun in things(rng.choice(others)) if noun not in present and noun.lower() not in said]
+        if candidates:
+            return rng.choice(candidates)
+    return rng.choice(record.absent_objects) if record.absent_objects else None
+
+
+def _filled(forms: Sequence[str], noun: str, rng: random.Random) -> str:
+    return rng.choice(forms).format(view=rng.choice(VIEWS), noun=noun, a=with_article(noun))
+
+
+def statement(affirmed: str, denied: str, rng: random.Random) -> Statement:
+    """A sentence that affirms one thing, denies one, or does both, in either order."""
+    if not (affirmed and denied):
+        text = _filled(AFFIRMATIONS if affirmed else DENIALS, affirmed or denied, rng)
+    elif rng.random() < 0.7:
+        text = f"{_filled(AFFIRMATIONS, affirmed, rng)}, {_filled(AFTERTHOUGHTS, denied, rng)}"
+    else:
+        text = f"{_filled(DENIALS, denied, rng)}, but {_filled(AFFIRMATIONS[-4:-1], affirmed, rng)}"
+    return Statement(text, affirmed, denied)
+
+
+def choices(present: str, absent: str, rng: random.Random) -> list[Statement]:
+    """One true statement, of any of the three kinds, and then the false one of each kind."""
+    true = rng.choice([(present, ""), ("", absent), (present, absent)])
+    return [statement(*nouns, rng) for nouns in (true, (absent, ""), ("", present), (absent, present))]
+
+
+def with_denial(caption: str, absent: str, rng: random.Random) -> str:
+    """ "A kitchen." -> "a kitchen, with no chair"."""
+    return f"{as_clause(caption)}, {_filled(AFTERTHOUGHTS, absent, rng)}"

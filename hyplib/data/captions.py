@@ -1,0 +1,89 @@
+"""Sentences, HyFL's perturbations, and windows for text of any length."""
+
+import random
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"”’')])\s+|(?<=[。！？])|\n")
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|St|Mt|vs|e\.g|i\.e|approx)\.$")
+
+
+def sentences(text: str) -> list[str]:
+    found: list[list[str]] = []
+    for piece in filter(None, map(str.strip, _SENTENCE_END.split(text))):
+        if found and _ABBREVIATION.search(found[-1][-1][-10:]):
+            found[-1].append(piece)
+        else:
+            found.append([piece])
+    return [" ".join(pieces) for pieces in found] or [text]
+
+
+def normalised(caption: str) -> str:
+    """The form in which two captions count as equal."""
+    return " ".join(caption.casefold().split())
+
+
+def with_article(noun: str) -> str:
+    if noun.endswith("s") and not noun.endswith(("ss", "us")):
+        return noun
+    return f"{'an' if noun[:1].lower() in 'aeiou' else 'a'} {noun}"
+
+
+def listed(phrases: Iterable[str]) -> str:
+    *first, last = phrases
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def drop_words(text: str, rng: random.Random, probability: float) -> str:
+    words = text.split() or [text]
+    return " ".join([word for word in words if rng.random() >= probability] or [rng.choice(words)])
+
+
+def drop_first_sentence(text: str, rng: random.Random) -> str:
+    return " ".join(sentences(text)[1:]) or text
+
+
+def shuffle_sentences(text: str, rng: random.Random) -> str:
+    parts = sentences(text)
+    return " ".join(rng.sample(parts, len(parts)))
+
+
+def keep_sentences(text: str, rng: random.Random, count: int) -> str:
+    parts = sentences(text)
+    return " ".join(parts[i] for i in sorted(rng.sample(range(len(parts)), min(count, len(parts)))))
+
+
+PERTURBATIONS: dict[str, Callable[[str, random.Random], str]] = {
+    "drop30": partial(drop_words, probability=0.3),
+    "drop50": partial(drop_words, probability=0.5),
+    "no_first": drop_first_sentence,
+    "shuffle": shuffle_sentences,
+    "keep2": partial(keep_sentences, count=2),
+    "keep3": partial(keep_sentences, count=3),
+}
+
+
+def perturb(text: str, name: str, seed: int = 0) -> str:
+    """The named perturbation of `text`. It depends on the text and the seed alone, so all models meet the same one."""
+    return PERTURBATIONS[name](text, random.Random(f"{seed} {text}"))
+
+
+def windows(text: str, fits: Callable[[str], bool]) -> list[str]:
+    """Cut `text` at sentence ends into as few pieces as `fits` allows. A sentence that is too long is halved."""
+
+    def halved(piece: str) -> list[str]:
+        if len(piece) < 2 or fits(piece):
+            return [piece]
+        middle = len(piece) // 2
+        space = piece.rfind(" ", middle // 2, middle + 1)
+        cut = space if space > 0 else middle
+        return halved(piece[:cut]) + halved(piece[cut:].lstrip())
+
+    packed: list[str] = []
+    for piece in (piece for sentence in sentences(text) for piece in halved(sentence)):
+        if packed and fits(f"{packed[-1]} {piece}"):
+            packed[-1] += f" {piece}"
+        else:
+            packed.append(piece)
+    return packed

@@ -1,0 +1,24 @@
+"""InfoNCE in which a row may have several matches."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyplib.geometry.kernels import Curvature
+from hyplib.geometry.scores import similarity
+
+
+def cross_entropy(logits: Tensor, matches: Tensor | None = None) -> Tensor:
+    """(n, m) logits against the boolean (n, n) `matches`, the diagonal by default. Columns past n are negatives."""
+    if matches is None:
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+    log_probabilities = logits.log_softmax(dim=1)[:, : len(logits)]
+    return -((log_probabilities * matches).sum(dim=1) / matches.sum(dim=1)).mean()
+
+
+def info_nce(
+    images: Tensor, texts: Tensor, curvature: Curvature | None, temperature: float, matches: Tensor | None = None
+) -> Tensor:
+    """The mean of the image-to-text and text-to-image cross-entropies of (n, d) pairs. `matches` is symmetric."""
+    logits = similarity(images, texts, curvature) / temperature
+    return (cross_entropy(logits, matches) + cross_entropy(logits.T, matches)) / 2

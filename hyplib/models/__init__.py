@@ -1,0 +1,1 @@
+"""Backbones, long context, adapters, the lift, the feature cache and checkpoints."""

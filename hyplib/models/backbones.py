@@ -1,0 +1,205 @@
+"""Finds a pretrained model by name and builds it, strictly, out of open_clip's modules."""
+
+import copy
+import hashlib
+import json
+import logging
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
+from open_clip.pretrained import download_pretrained, get_pretrained_cfg, list_pretrained_tags_by_model
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from hyplib.errors import HyplibError, unknown
+from hyplib.models.conversion import State, config_from_transformers, from_clip_file, from_transformers
+from hyplib.models.inputs import ImageReader, Tokenizer
+
+WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+@dataclass
+class Backbone:
+    name: str
+    config: dict[str, Any]  # open_clip's model configuration
+    tokenizer: Tokenizer
+    image_reader: ImageReader
+    downloadable: bool  # if so, a checkpoint need hold only the weights that training changed
+    digest: str
+
+    def build(self, state: State) -> Any:
+        config = copy.deepcopy(self.config)
+        config["text_cfg"]["context_length"] = len(state.get("text.positional_embedding", range(77)))
+        with torch.device("meta"):
+            clip = _construct(config)
+        shapes = {key: value.shape for key, value in clip.state_dict().items()}
+        problems = [f"missing {key}" for key in shapes if key not in state]
+        problems += [f"unexpected {key}" for key in state if key not in shapes]
+        problems += [
+            f"{key} has shape {list(state[key].shape)}, not {list(shape)}"
+            for key, shape in shapes.items()
+            if key in state and state[key].shape != shape
+        ]
+        if problems:
+            shown = "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if problems[5:] else "")
+            raise HyplibError(f"The weights of {self.name} do not fit: {shown}. Check the architecture and the file.")
+        clip.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
+        return clip
+
+
+def _construct(config: dict[str, Any]) -> Any:
+    vision, text = config["vision_cfg"], config["text_cfg"]
+    plain_vision = "siglip" in vision.get("timm_model_name", "siglip") and isinstance(vision.get("layers", 1), int)
+    plain_vision &= not vision.get("attentional_pool") and "naflex" not in vision.get("timm_model_name", "")
+    if not plain_vision or "hf_model_name" in text or text.get("text_arch", "clip") != "clip" or "multimodal_cfg" in config:
+        raise HyplibError("That architecture is not supported. Choose a ViT CLIP or a SigLIP, such as ViT-B-16.")
+    return open_clip.CustomTextCLIP(**{key: value for key, value in config.items() if key != "custom_text"})
+
+
+def weights_digest(state: State) -> str:
+    """Tells models apart at a glance, from an even sample of each tensor."""
+    digest = hashlib.sha256()
+    for key in sorted(state):
+        values = torch.as_tensor(state[key]).flatten()
+        digest.update(key.encode() + values[:: max(1, len(values) // 64)].float().numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def read_weights(path: Path) -> Any:
+    if not path.is_file():
+        raise HyplibError(f"There is no weights file {path}. Download it, or correct the path.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
+        raise HyplibError(
+            f"{path} is damaged, or holds more than tensors, and code is never unpickled. "
+            "Download it again, or save its state dict alone, as safetensors."
+        ) from error
+
+
+def _download_failed(name: str, error: Exception) -> HyplibError:
+    return HyplibError(
+        f"{name} is not on this machine and could not be downloaded ({type(error).__name__}). Check the name and "
+        "the network; for an offline machine, run `hyplib fetch` on a connected one that shares its HF_HOME."
+    )
+
+
+def _download_transformers(name: str) -> Path:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "*.safetensors"]))
+        if not any(folder.glob("*.safetensors")):
+            hf_hub_download(name, "pytorch_model.bin")
+    except Exception as error:  # the hub's client raises a dozen kinds
+        raise _download_failed(name, error) from error
+    return folder
+
+
+def _from_transformers(name: str) -> tuple[Backbone, State]:
+    from transformers import AutoConfig
+
+    # transformers warns of the default token ids in every SigLIP configuration, which SigLIP does not use.
+    logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)
+    local = Path(name).is_dir()
+    if not local and (name.count("/") != 1 or name.startswith(("/", ".", "runs/")) or name.endswith(WEIGHT_SUFFIXES)):
+        raise HyplibError(f"There is no model {name}. Give a folder, a hub id (OWNER/NAME), ARCH:TAG or ARCH:FILE.")
+    folder = Path(name) if local else _download_transformers(name)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if config.model_type not in ("clip", "siglip"):
+            raise ValueError(f"it is a {config.model_type}")
+        tokenizer = Tokenizer.load("transformers", str(folder))
+    except (OSError, ValueError) as error:
+        raise HyplibError(f"{name} is not a transformers CLIP or SigLIP with its tokenizer: {error}") from error
+    files = sorted(folder.glob("model*.safetensors")) or [folder / "pytorch_model.bin"]
+    state = from_transformers({k: v for file in files for k, v in read_weights(file).items()}, config.model_type)
+    reader = _transformers_reader(folder, config)
+    return Backbone(name, config_from_transformers(config), tokenizer, reader, not local, weights_digest(state)), state
+
+
+def _transformers_reader(folder: Path, config: Any) -> ImageReader:
+    siglip = config.model_type == "siglip"
+    stated: dict[str, Any] = {}
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        if (folder / name).is_file():
+            contents = json.loads((folder / name).read_text(encoding="utf-8"))
+            stated |= contents.get("image_processor", contents)
+    return ImageReader(
+        config.vision_config.image_size,
+        list(stated.get("image_mean", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_MEAN)),
+        list(stated.get("image_std", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_STD)),
+        "squash" if siglip or stated.get("do_center_crop") is False else "shortest",
+        "bilinear" if stated.get("resample") == 2 else "bicubic",
+        resize_tensor=True,
+    )
+
+
+def _architecture(arch: str) -> dict[str, Any]:
+    if not arch.endswith(".json"):
+        if arch not in open_clip.list_models():
+            raise unknown("architecture", arch, [name for name in open_clip.list_models() if name.startswith("ViT-")])
+        return open_clip.get_model_config(arch)
+    try:
+        config = json.loads(Path(arch).read_text(encoding="utf-8-sig"))
+        return config.get("model_cfg", config)
+    except (OSError, ValueError) as error:
+        raise HyplibError(f"Cannot read the open_clip configuration {arch}: {error}") from error
+
+
+def _open_clip_weights(name: str, arch: str, tag: str, config: dict[str, Any]) -> State:
+    """The weights that `tag` names. Where they are known to need QuickGELU, `config` is corrected."""
+    if tag == "random":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return dict(_construct(config).state_dict())
+    if published := get_pretrained_cfg(arch, tag):
+        config["quick_gelu"] = config.get("quick_gelu") or published.get("quick_gelu", False)
+        try:
+            tag = download_pretrained(published)
+        except Exception as error:
+            raise _download_failed(name, error) from error
+    elif not Path(tag).suffix and not Path(tag).exists():
+        raise unknown(f"tag of {arch}", tag, ["random", *list_pretrained_tags_by_model(arch)])
+    contents = read_weights(Path(tag).expanduser())
+    state = from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
+    if len(state.get("text.positional_embedding", ())) == 248 and arch in ("ViT-B-16", "ViT-B-32", "ViT-L-14"):
+        raise HyplibError(f"{tag} has Long-CLIP's 248 positions, and such models use QuickGELU: load {arch}-quickgelu:{tag}.")
+    return state
+
+
+def _from_open_clip(name: str, arch: str, tag: str) -> tuple[Backbone, State]:
+    config = _architecture(arch)
+    state = _open_clip_weights(name, arch, tag, config)
+    text, published = config["text_cfg"], get_pretrained_cfg(arch, tag)
+    source = text.get("hf_tokenizer_name")
+    try:
+        tokenizer = Tokenizer.load("open_clip" if source else "clip", source, **text.get("tokenizer_kwargs") or {})
+    except OSError as error:
+        raise _download_failed(f"The tokenizer {source}", error) from error
+    siglip = "timm_model_name" in config["vision_cfg"]
+    reader = ImageReader(
+        config["vision_cfg"].get("image_size", 224),
+        list(published.get("mean", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_MEAN)),
+        list(published.get("std", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_STD)),
+        published.get("resize_mode", "squash" if siglip else "shortest"),
+        published.get("interpolation", "bicubic"),
+    )
+    return Backbone(name, config, tokenizer, reader, bool(published), weights_digest(state)), state
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """(ARCH, TAG) of an open_clip name. The search starts past a Windows drive letter."""
+    colon = name.find(":", 2)
+    return None if colon < 0 or Path(name).is_dir() else (name[:colon], name[colon + 1 :])
+
+
+def read_backbone(name: str) -> tuple[Backbone, State]:
+    """A transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random."""
+    parts = split_name(name)
+    return _from_transformers(name) if parts is None else _from_open_clip(name, *parts)

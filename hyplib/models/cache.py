@@ -1,0 +1,72 @@
+"""A feature cache with a size limit. It is one SQLite file, so runs can share it."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hyplib.errors import HyplibError
+
+SCHEMA = "CREATE TABLE IF NOT EXISTS features (key TEXT UNIQUE, width INTEGER, value BLOB)"
+
+
+def _default_folder() -> Path:
+    return Path(os.environ.get("HYPLIB_CACHE") or Path.home() / ".cache" / "hyplib").expanduser()
+
+
+def _default_limit() -> float:
+    try:
+        return float(os.environ.get("HYPLIB_CACHE_GB") or 20) * 1e9
+    except ValueError as error:
+        raise HyplibError("HYPLIB_CACHE_GB must be a number of gigabytes, such as 20, or 0 for no cache.") from error
+
+
+@dataclass
+class FeatureCache:
+    """Float32 matrices by key. Past `limit` bytes the oldest go first; a limit of 0 turns the cache off."""
+
+    folder: Path = field(default_factory=_default_folder)
+    limit: float = field(default_factory=_default_limit)
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        # A connection for each use, since one cannot cross into a data loader's workers.
+        path = self.folder / "features-v1.sqlite"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(path, timeout=600)) as database, database:
+                database.execute(SCHEMA)
+                yield database
+        except (OSError, sqlite3.Error) as error:
+            raise HyplibError(f"Cannot use the cache {path} ({error}). Delete it, or set HYPLIB_CACHE.") from error
+
+    def holds(self, keys: Sequence[str]) -> list[bool]:
+        if not self.limit:
+            return [False] * len(keys)
+        with self._database() as database:
+            return [bool(database.execute("SELECT 1 FROM features WHERE key = ?", (key,)).fetchone()) for key in keys]
+
+    def get(self, keys: Sequence[str]) -> list[Tensor | None]:
+        if not self.limit:
+            return [None] * len(keys)
+        with self._database() as database:
+            rows = (database.execute("SELECT width, value FROM features WHERE key = ?", (k,)).fetchone() for k in keys)
+            return [row and torch.tensor(np.frombuffer(row[1], "<f4")).view(-1, row[0]) for row in rows]
+
+    def put(self, entries: Mapping[str, Tensor]) -> None:
+        if not self.limit or not entries:
+            return
+        rows = [(key, x.shape[-1], x.detach().float().cpu().numpy().tobytes()) for key, x in entries.items()]
+        used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, "
+        with self._database() as database:
+            for row in rows:
+                database.execute("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", row)
+                while database.execute(used + "pragma_page_size").fetchone()[0] > self.limit:
+                    if not database.execute("DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)").rowcount:
+                        break

@@ -1,0 +1,85 @@
+"""Saving and loading. A checkpoint is a folder: `hyplib.json` describes the model, `model.safetensors` holds it."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from hyplib import __version__
+from hyplib.errors import HyplibError
+from hyplib.files import atomic, read_json, write_json
+from hyplib.models.adapters import merge_adapters
+from hyplib.models.backbones import Backbone, read_backbone, read_weights
+from hyplib.models.inputs import ImageReader, Tokenizer
+from hyplib.models.lift import Lift
+from hyplib.models.model import Model, pick_device
+
+DESCRIPTION, WEIGHTS = "hyplib.json", "model.safetensors"
+
+
+def save(model: Model, folder: Path) -> None:
+    """Merge the model's adapters, in place, and write it.
+
+    Of a backbone that can be downloaded only the changed tensors are written. Any other is written whole, with
+    its tokenizer, so that the folder works on another machine.
+    """
+    merge_adapters(model)
+    backbone, state = model.backbone, model.open_clip_state()
+    if backbone.downloadable:
+        original = read_backbone(backbone.name)[1]
+        state = {key: value for key, value in state.items() if not torch.equal(value, original[key].float())}
+    elif backbone.tokenizer.kind != "clip":
+        backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
+    state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
+    with atomic(folder / WEIGHTS) as partial:
+        save_file({key: value.clone() for key, value in state.items()}, partial)
+    description = {
+        "hyplib": __version__,
+        "backbone": {"name": backbone.name, "digest": backbone.digest, "downloadable": backbone.downloadable},
+        "open_clip_config": backbone.config,
+        "tokenizer": backbone.tokenizer.kind,
+        "image_reader": asdict(backbone.image_reader),
+        "context_length": model.context_length,
+        "lift": model.lift.kind,
+        "curvature": model.curvature,
+        "history": model.history,
+    }
+    write_json(folder / DESCRIPTION, description)  # last: its presence says that the model is whole
+
+
+def _load_checkpoint(folder: Path) -> Model:
+    description, state = read_json(folder / DESCRIPTION), read_weights(folder / WEIGHTS)
+    lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
+    origin, config = description["backbone"], description["open_clip_config"]
+    if origin["downloadable"]:
+        backbone, original = read_backbone(origin["name"])
+        if backbone.digest != origin["digest"]:
+            raise HyplibError(f"{origin['name']} now has other weights than {folder} was trained on. Restore them.")
+        state = original | state
+    else:
+        options = config["text_cfg"].get("tokenizer_kwargs") or {}
+        tokenizer = Tokenizer.load(description["tokenizer"], str(folder / "tokenizer"), **options)
+        reader = ImageReader(**description["image_reader"])
+        backbone = Backbone(origin["name"], config, tokenizer, reader, False, origin["digest"])
+    model = Model(backbone, state)
+    model.lift = Lift(description["lift"], model.width)
+    model.lift.load_state_dict(lift)
+    model.history = description["history"]
+    return model
+
+
+@torch.inference_mode(False)
+def load(name: str | Path, device: str = "auto") -> Model:
+    """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
+
+    A backbone that was not trained here loads as what it is: Euclidean, at its own context length.
+    """
+    target, folder = pick_device(device), Path(name)
+    if (folder / DESCRIPTION).is_file():
+        return _load_checkpoint(folder).to(target)
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
+        fix = f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
+        raise HyplibError(f"{folder} holds no finished model. {fix}")
+    return Model(*read_backbone(str(name))).to(target)

@@ -1,0 +1,126 @@
+"""Texts and images made ready for a tower. These objects hold no weights, so data workers can carry them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2 import functional as transforms
+
+from hyplib.data.images import image_digest, open_image
+from hyplib.data.tables import MAX_CAPTION_CHARACTERS
+from hyplib.errors import HyplibError
+
+ImageSource = str | Path | Image.Image
+
+
+@dataclass(frozen=True)
+class TextInput:
+    ids: tuple[int, ...]  # as the tower reads them: cut to its context, and padded only if it attends to padding
+    length: int  # before cutting and padding
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(repr(self.ids).encode()).hexdigest()[:32]
+
+
+@dataclass
+class ImageInput:
+    source: ImageSource
+    key: str
+    pixels: Tensor | None = None  # left undecoded while the cache may hold the image's features
+
+    @staticmethod
+    def of(source: ImageSource) -> "ImageInput":
+        return ImageInput(source, image_digest(source)[:32])
+
+
+@dataclass
+class Tokenizer:
+    """One interface over open_clip's tokenizers (`kind` "clip" and "open_clip") and transformers'."""
+
+    kind: str
+    inner: Any
+
+    @staticmethod
+    def load(kind: str, source: str = "", **options: Any) -> "Tokenizer":
+        from open_clip.tokenizer import HFTokenizer, SimpleTokenizer
+
+        if kind == "transformers":
+            from transformers import AutoTokenizer
+
+            return Tokenizer(kind, AutoTokenizer.from_pretrained(source))
+        return Tokenizer(kind, SimpleTokenizer(**options) if kind == "clip" else HFTokenizer(source, **options))
+
+    @property
+    def pad_id(self) -> int:
+        return getattr(self.inner, "pad_token_id", None) or 0
+
+    def __call__(self, texts: Sequence[str]) -> list[list[int]]:
+        """Token ids, with the special ones, neither cut nor padded."""
+        for text in texts:
+            if not isinstance(text, str):
+                raise HyplibError(f"A text must be a string, not {text!r}.")
+            if len(text) > MAX_CAPTION_CHARACTERS:
+                raise HyplibError(f"A text has {len(text):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}.")
+        if self.kind == "clip" or not texts:
+            return [self.inner.encode(text, add_special_tokens=True) for text in texts]
+        if self.kind == "open_clip":
+            return [ids.tolist() for ids in self.inner(list(texts), 8 * MAX_CAPTION_CHARACTERS, pad=False)]
+        return self.inner(list(texts), verbose=False)["input_ids"]
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        return [len(ids) for ids in self(texts)]
+
+
+@dataclass
+class TextReader:
+    tokenizer: Tokenizer
+    context: int
+    causal: bool
+    end_id: int | None  # CLIP's end token is its largest id; other vocabularies name theirs
+
+    def __call__(self, texts: Sequence[str]) -> list[TextInput]:
+        return [self._fit(ids) for ids in self.tokenizer(texts)]
+
+    def _fit(self, whole: list[int]) -> TextInput:
+        ids = whole if len(whole) <= self.context else [*whole[: self.context - 1], whole[-1]]
+        if self.causal:  # nothing after the pooled position can change it
+            ids = ids[: ids.index(max(ids) if self.end_id is None else self.end_id) + 1]
+        else:
+            ids = ids + [self.tokenizer.pad_id] * (self.context - len(ids))
+        return TextInput(tuple(ids), len(whole))
+
+
+@dataclass
+class ImageReader:
+    size: int
+    mean: Sequence[float]
+    std: Sequence[float]
+    resize_mode: str = "shortest"
+    interpolation: str = "bicubic"
+    # transformers resizes tensors and open_clip resizes PIL images, which round differently.
+    resize_tensor: bool = False
+
+    def __call__(self, source: ImageSource) -> Tensor:
+        """(3, size, size) bytes. They become floats on the device, which quarters what workers must send."""
+        image: Any = open_image(source)
+        if self.resize_mode != "squash" and max(image.size) > 100 * min(image.size):
+            # Enlarging a sliver before its centre is cut out would take gigabytes.
+            image = transforms.center_crop(image, [min(side, 3 * min(image.size)) for side in image.size[::-1]])
+        image = transforms.pil_to_tensor(image) if self.resize_tensor else image
+        size = [self.size] * (2 if self.resize_mode == "squash" else 1)
+        image = transforms.resize(image, size, InterpolationMode(self.interpolation), antialias=True)
+        if self.resize_tensor:
+            top, left = ((side - self.size) // 2 for side in image.shape[1:])
+            return image[:, top : top + self.size, left : left + self.size].contiguous()
+        return transforms.pil_to_tensor(transforms.center_crop(image, [self.size] * 2))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return transforms.normalize(pixels.to(torch.float32) / 255, list(self.mean), list(self.std))

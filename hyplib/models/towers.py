@@ -1,0 +1,252 @@
+"""One adapter for each kind of tower. Each reads as stem, blocks, head; what is frozen is encoded once."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hyplib.errors import HyplibError
+from hyplib.models.blocks import Layout, SplitAttention, run_block
+from hyplib.models.cache import FeatureCache
+from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
+
+KEPT_POSITIONS = 20
+
+
+class Features(NamedTuple):
+    pooled: Tensor  # (n, d)
+    tokens: Tensor | None = None  # (n, length, d), through the same norm and projection
+    mask: Tensor | None = None  # (n, length): false for padding and for the pooled token
+
+
+def stretch_positions(table: Tensor, factor: int, extrapolate: bool) -> Tensor:
+    """Keep 20 rows, then put `factor` rows on the line from each old row to the next.
+
+    CLIP continues the last slope (77 -> 248 at factor 4). SigLIP pools its last position, so it must stop on
+    the old last row (64 -> 107 at factor 2).
+    """
+    kept, rest = table[:KEPT_POSITIONS], table[KEPT_POSITIONS:]
+    following = torch.cat([rest[1:], 2 * rest[-1:] - rest[-2:-1]])
+    share = torch.arange(factor, device=table.device)[:, None] / factor
+    rows = ((1 - share) * rest[:, None] + share * following[:, None]).flatten(0, 1)
+    return torch.cat([kept, rows if extrapolate else rows[: len(rows) - factor + 1]])
+
+
+class Tower(nn.Module):
+    causal = False
+    pooled_position: int | None = None  # 0 or -1; None where the head reads every token
+
+    def __init__(self, inner: Any, blocks: nn.ModuleList, stem_names: tuple[str, ...], description: str) -> None:
+        super().__init__()
+        self.inner: Any = inner
+        self.blocks: list[Any] = list(blocks)  # a plain list: `inner` owns them
+        for block in self.blocks:
+            if {"ln_attn", "ln_1_kv"} & dict(block.named_children()).keys():
+                raise HyplibError("Only towers of plain pre-norm blocks are supported, as in CLIP and SigLIP.")
+            block.attn = SplitAttention(block.attn)
+        self.stem_names, self.description = stem_names, description
+        self.cache = FeatureCache()
+        self.kept_depth = 0  # hidden states are cached after this many blocks, which must be frozen
+        self.checkpointing = False
+        self.run_block: Callable[..., Tensor] = run_block
+        self._digests: dict[Tensor, tuple[Any, bytes]] = {}
+
+    def stem(self, items: Sequence[Any]) -> tuple[Tensor, Layout]:
+        raise NotImplementedError
+
+    def head(self, x: Tensor) -> Tensor:
+        """(n, length, width) -> (n, d). Given one token alone, it gives that token's feature."""
+        raise NotImplementedError
+
+    def token_mask(self, items: Sequence[Any], length: int) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.parameters())
+
+    def stem_parameters(self) -> list[nn.Parameter]:
+        return [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
+
+    def _digest(self, tensor: Tensor) -> bytes:
+        """Hashed again whenever the tensor may have changed: optimisers and edits in place must miss the cache."""
+        stamp = (tensor.data_ptr(), tensor._version, tensor.requires_grad)
+        if tensor.requires_grad or tensor not in self._digests or self._digests[tensor][0] != stamp:
+            values = tensor.detach().float().cpu().contiguous().numpy()
+            self._digests[tensor] = stamp, hashlib.sha256(values.data).digest()
+        return self._digests[tensor][1]
+
+    def _prefix(self, stage: str, parameters: Iterable[Tensor]) -> str:
+        """The start of a cache key: all that a feature depends on, apart from the input itself."""
+        device = self.device.type
+        precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        described = f"{self.description} {stage} {device} {precision} {torch.backends.cuda.matmul.fp32_precision}"
+        return hashlib.sha256(described.encode() + b"".join(map(self._digest, parameters))).hexdigest()[:32]
+
+    def output_prefix(self, stage: str = "pooled") -> str:
+        adapter_scales = [block.attn.q.scaling for block in self.blocks if hasattr(block.attn.q, "scaling")]
+        return self._prefix(f"{stage} {adapter_scales}", self.parameters())
+
+    def states_prefix(self) -> str:
+        below = [parameter for block in self.blocks[: self.kept_depth] for parameter in block.parameters()]
+        return self._prefix("states", self.stem_parameters() + below)
+
+    def cached(self, prefix: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]) -> list[Tensor]:
+        """A matrix for each item, computing only those that the cache lacks."""
+        unique = {prefix + item.key: item for item in items}
+        found = {key: x for key, x in zip(unique, self.cache.get(list(unique)), strict=True) if x is not None}
+        if missing := [key for key in unique if key not in found]:
+            with torch.no_grad():
+                fresh = dict(zip(missing, compute([unique[key] for key in missing]), strict=True))
+            self.cache.put(fresh)
+            found |= fresh
+        return [found[prefix + item.key].to(self.device, torch.float32) for item in items]
+
+    def _run(self, x: Tensor, layout: Layout, blocks: Sequence[nn.Module], only: Tensor | None = None) -> Tensor:
+        run = self.run_block
+        if self.checkpointing and torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False)
+        for block in blocks:
+            x = run(block, x, layout, self.causal, only if block is blocks[-1] else None)
+        return x
+
+    def _states(self, items: Sequence[Any]) -> list[Tensor]:
+        x, layout = self.stem(items)
+        padded = layout.pad(self._run(x, layout, self.blocks[: self.kept_depth]))
+        return [row[:length] for row, length in zip(padded, layout.lengths, strict=True)]
+
+    def hidden(self, items: Sequence[Any], pooled_only: bool = False) -> Tensor:
+        """The last block's output: (n, length, width), or (n, 1, width) if the pooled token is all that is needed."""
+        if self.kept_depth:
+            states = self.cached(self.states_prefix(), items, self._states)
+            x, layout = torch.cat(states), Layout([len(state) for state in states], self.device)
+        else:
+            x, layout = self.stem(items)
+        blocks = self.blocks[self.kept_depth :]
+        if not pooled_only or self.pooled_position is None:
+            return layout.pad(self._run(x, layout, blocks))
+        only = layout.index[:, self.pooled_position]
+        return (self._run(x, layout, blocks, only) if blocks else x[only])[:, None]
+
+    def pooled(self, items: Sequence[Any]) -> Tensor:
+        return self.head(self.hidden(items, pooled_only=True)).float()
+
+    def _pooled_and_tokens(self, items: Sequence[Any]) -> Tensor:
+        x = self.hidden(items)
+        tokens = self.head(x.flatten(0, 1)[:, None]).unflatten(0, x.shape[:2])
+        pooled = self.head(x) if self.pooled_position is None else tokens[:, self.pooled_position]
+        return torch.cat([pooled[:, None], tokens], dim=1).float()
+
+    def forward(self, items: Sequence[Any], tokens: bool = False) -> Features:
+        """Features of one batch, with gradients for whatever trains."""
+        if not tokens and self.frozen:
+            return Features(torch.cat(self.cached(self.output_prefix(), items, self.pooled_rows)))
+        if not tokens:
+            return Features(self.pooled(items))
+        if self.frozen and self.kept_depth and not self.causal:
+            both = torch.stack(self.cached(self.output_prefix("tokens"), items, self._pooled_and_tokens))
+        else:
+            both = self._pooled_and_tokens(items)
+        return Features(both[:, 0], both[:, 1:], self.token_mask(items, both.shape[1] - 1).to(self.device))
+
+    def pooled_rows(self, items: Sequence[Any]) -> Tensor:
+        return self.pooled(items)[:, None]
+
+
+class TextTower(Tower):
+    """open_clip's text transformer: causal and pooled at the end token (CLIP), or at its last position (SigLIP)."""
+
+    pooled_position = -1
+
+    def __init__(self, inner: Any, tokenizer: Tokenizer, description: str) -> None:
+        super().__init__(inner, inner.transformer.resblocks, ("token_embedding", "positional_embedding"), description)
+        self.causal = inner.attn_mask is not None
+        if inner.cls_emb is not None or inner.use_pad_mask or inner.pool_type not in (("argmax", "eos") if self.causal else ("last",)):
+            raise HyplibError("Only text towers that pool as CLIP's or SigLIP's does are supported.")
+        inner.attn_mask = None  # `run_block` masks by itself, at any length
+        end_id = inner.eos_id if inner.pool_type == "eos" else None
+        self.read = TextReader(tokenizer, len(inner.positional_embedding), self.causal, end_id)
+
+    def stretch(self, factor: int) -> None:
+        table = self.inner.positional_embedding
+        if factor > 1:
+            if len(table) < KEPT_POSITIONS + 2:
+                raise HyplibError(f"A context of {len(table)} positions is too short to stretch. Set stretch to 1.")
+            stretched = stretch_positions(table.detach(), factor, extrapolate=self.causal)
+            self.inner.positional_embedding = nn.Parameter(stretched, table.requires_grad)
+            self.read.context = len(stretched)
+
+    def stem(self, items: Sequence[TextInput]) -> tuple[Tensor, Layout]:
+        tokens = [(token, position) for item in items for position, token in enumerate(item.ids)]
+        rows = None
+        if self.causal and not self.training:
+            # Texts that begin alike have the same states up to where they part, so those are computed once.
+            rows, row, prefixes = [], -1, dict[tuple[int, int, int], int]()
+            for token, position in tokens:
+                row = prefixes.setdefault((token, position, row if position else -1), len(prefixes))
+                rows.append(row)
+            tokens = [prefix[:2] for prefix in prefixes]
+        ids, positions = torch.tensor(tokens, device=self.device).T
+        x = self.inner.token_embedding(ids) + self.inner.positional_embedding.index_select(0, positions)
+        return x, Layout([len(item.ids) for item in items], self.device, rows)
+
+    def head(self, x: Tensor) -> Tensor:
+        x, projection = self.inner.ln_final(x[:, -1]), self.inner.text_projection
+        if projection is None:
+            return x
+        return projection(x) if isinstance(projection, nn.Linear) else x @ projection
+
+    def token_mask(self, items: Sequence[TextInput], length: int) -> Tensor:
+        return torch.arange(length) < torch.tensor([min(item.length, len(item.ids) - 1) for item in items])[:, None]
+
+
+class ImageTower(Tower):
+    """open_clip's vision transformer."""
+
+    class_tokens = 1
+
+    def __init__(self, inner: Any, read: ImageReader, description: str) -> None:
+        if hasattr(inner, "trunk"):
+            blocks, stem = inner.trunk.blocks, ("trunk.patch_embed", "trunk.pos_embed", "trunk.norm_pre")
+        else:
+            blocks, stem = inner.transformer.resblocks, ("conv1", "class_embedding", "positional_embedding", "ln_pre")
+            self.pooled_position = 0 if inner.pool_type == "tok" else None
+        super().__init__(inner, blocks, stem, f"{description} {read}")
+        self.read = read
+
+    def embed_patches(self, pixels: Tensor) -> Tensor:
+        return self.inner._embeds(pixels)
+
+    def stem(self, items: Sequence[ImageInput]) -> tuple[Tensor, Layout]:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            pixels = list(pool.map(lambda item: self.read(item.source) if item.pixels is None else item.pixels, items))
+        x = self.embed_patches(self.read.normalise(torch.stack(pixels).to(self.device)))
+        return x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device)
+
+    def head(self, x: Tensor) -> Tensor:
+        return (self.inner.ln_post(x[:, 0]) if x.shape[1] == 1 else self.inner._pool(x)[0]) @ self.inner.proj
+
+    def token_mask(self, items: Sequence[ImageInput], length: int) -> Tensor:
+        return (torch.arange(length) >= self.class_tokens).expand(len(items), -1)
+
+
+class TimmImageTower(ImageTower):
+    """timm's vision transformer with attention pooling, as SigLIP has it."""
+
+    class_tokens = 0
+
+    def embed_patches(self, pixels: Tensor) -> Tensor:
+        trunk = self.inner.trunk
+        return trunk.norm_pre(trunk._pos_embed(trunk.patch_embed(pixels)))
+
+    def head(self, x: Tensor) -> Tensor:
+        return self.inner.head(self.inner.trunk.forward_head(self.inner.trunk.norm(x)))

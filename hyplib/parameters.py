@@ -1,0 +1,163 @@
+"""From parameter files and `--set` to one validated configuration, or to one message that names the mistake."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from hyplib.config import RECIPE_NAMES, Config, Section
+from hyplib.errors import HyplibError, unknown
+
+
+def shipped(kind: str) -> Path:
+    """The `params` or `notebooks` folder: inside an installed wheel, or beside the package in a checkout."""
+    package = Path(__file__).parent
+    return package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML reads 010 as 8, 007 as 7 and 2026-01-01 as a date. Left as text, each becomes what its parameter needs.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: node.value if len(node.value) > 1 and node.value[0] == "0" else loader.construct_yaml_int(node),
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged
+
+
+def _find(name: str, beside: Path) -> Path:
+    for folder in (beside, shipped("params")):
+        for path in (folder / name, folder / f"{name}.yaml"):
+            if path.is_file():
+                return path
+    names = [path.relative_to(shipped("params")).with_suffix("").as_posix() for path in shipped("params").rglob("*.yaml")]
+    raise unknown("parameter file", name, sorted(names))
+
+
+def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in chain:
+        raise HyplibError(f"{path} extends itself. Remove its `extends`.")
+    try:
+        contents = yaml.load(path.read_text(encoding="utf-8-sig"), _Loader)
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise HyplibError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
+    if not isinstance(contents, dict | None):
+        raise HyplibError(f"{path} must hold `key: value` lines, such as `seed: 1`.")
+    return extended(contents or {}, path.parent, (*chain, path.resolve()))
+
+
+def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """`values` laid over the file that their `extends` names."""
+    values = dict(values)
+    parent = values.pop("extends", None)
+    # A section whose lines are all commented out reads as null.
+    values = {key: {} if value is None and key in _SECTIONS else value for key, value in values.items()}
+    return values if parent is None else _merged(_read(_find(str(parent), beside), chain), values)
+
+
+_SECTIONS = {key for key, field in Config.model_fields.items() if isinstance(field.default, Section)}
+
+
+def _section_keys(section: type[Section] = Section) -> set[str]:
+    return set(section.model_fields).union(*map(_section_keys, section.__subclasses__()))
+
+
+@contextmanager
+def explained(where: str = "") -> Iterator[None]:
+    """Turns pydantic's report into plain sentences."""
+    try:
+        yield
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, (*filter(None, [where]), *problem["loc"])))
+            if problem["type"] == "extra_forbidden":
+                last = str(problem["loc"][-1])
+                near = get_close_matches(last.lower(), _section_keys() - {last}, n=1)
+                fix = f"Did you mean {near[0]}?" if near else "See docs/parameters.md."
+                problems.append(f"Unknown parameter {key}. {fix}")
+            elif problem["type"] == "missing":
+                problems.append(f"The parameter {key} is missing. Add it.")
+            else:
+                problems.append(f"The parameter {key} is {problem['input']!r}. {problem['msg']}.")
+        raise HyplibError(" ".join(problems)) from None
+
+
+def validated(values: dict[str, Any]) -> Config:
+    with explained():
+        config = Config.model_validate(values)
+    if "benchmarks" in values and "studies" not in values.get("ablations", {}):
+        # The default studies cannot run on benchmarks that the user has replaced.
+        usable = config.ablations.studies.items()
+        config.ablations.studies = {k: study for k, study in usable if set(study.benchmarks) <= set(config.benchmarks)}
+    for name in RECIPE_NAMES:
+        chain = [name]
+        while (start := getattr(config, chain[-1]).start_from) is not None:
+            if start not in RECIPE_NAMES or start in chain:
+                raise HyplibError(f"{chain[-1]}.start_from is {start!r}. Name another recipe, or give a folder as backbone.")
+            chain.append(start)
+    for name, study in config.ablations.studies.items():
+        for benchmark in study.benchmarks:
+            if benchmark not in config.benchmarks:
+                raise unknown(f"benchmark in the study {name}:", benchmark, config.benchmarks)
+        with explained(f"ablations.studies.{name}"):
+            rows = study.rows()
+        if not rows:
+            raise HyplibError(f"The study {name} has no rows. Give it `cells` or a `sweep`.")
+        for label, cell in rows.items():
+            if cell.against is not None and cell.against not in rows:
+                raise unknown(f"row in the study {name}:", cell.against, rows)
+            if cell.recipe == "pretrained" and cell.settings:
+                raise HyplibError(f"The row {label!r} of {name} is not trained, so remove {', '.join(cell.settings)}.")
+            if cell.recipe != "pretrained":
+                with explained(f"ablations.studies.{name}.cells.{label}"):
+                    config.recipe(str(cell.recipe), cell.settings)
+    return config
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """A parameter file, or the name of one that ships, with `key.path=value` overrides."""
+    path = _find(str(name), Path())
+    values = _read(path, ())
+    if not overrides:
+        return validated(values)
+    values = validated(values).model_dump()
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise HyplibError(f"--set needs KEY=VALUE, such as hyfl.lr=1e-4, not {override!r}.")
+        try:
+            value = yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            value = text
+        *parents, last = key.strip().split(".")
+        section = values
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        section[last] = value
+    return validated(values)
