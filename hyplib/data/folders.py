@@ -14,8 +14,11 @@ _SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 
 def files_in(folder: Path, suffix: str) -> dict[str, Path]:
     """A folder's own files with this suffix, in any case, by stem."""
-    files = sorted(folder.iterdir())
-    return {file.stem: file for file in files if file.suffix.lower() == suffix and not is_stray(file.name)}
+    try:
+        files = [file for file in folder.iterdir() if file.name.lower().endswith(suffix) and not is_stray(file.name)]
+    except OSError as error:
+        raise HyplibError(f"Cannot list the folder {folder}: {error.strerror}. Check the path.") from None
+    return {file.stem: file for file in sorted(files)}
 
 
 def read_folder(folder: Path) -> list[Record]:

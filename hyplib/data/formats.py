@@ -54,7 +54,7 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     if head.startswith(b"[") and re.search(rb'"conversations"\s*:\s*\[', head):
         held_back = 1000 if held_back is None else held_back
         return "ShareGPT4V", islice(_sharegpt4v(path, held_back), (held_back or None) if only_test else None)
-    if re.match(rb'\{\s*["}]|\[\s*[{\]]', head) or (head[:1] in b"[{" and path.suffix.lower().startswith(".json")):
+    if re.match(rb'\{\s*["}]|\[\s*[{\]]', head) or path.suffix.lower().startswith(".json"):
         return _json(path)
     if _FLICKR_LINE.match(head.splitlines()[0].decode(errors="replace")):
         return "Flickr captions", _flickr(path)

@@ -97,7 +97,8 @@ class ImageFinder:
         places += [self._list(path)[0] for length, path in tails if length]
         if parts and not any(places):
             places.append(self._below(_fold(parts[-1])))
-        places += [self._list(path)[0] for length, path in tails if not length]
+        flat = self._bases[:1] if any(places) else self._bases
+        places += [self._list(path)[0] for length, path in tails if not length and path in flat]
         if not parts and not any(map(is_image, self._list(self.root)[0])):
             places.append(self._below(None))
         return places

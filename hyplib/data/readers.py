@@ -1,6 +1,8 @@
 """Reads any data set into records, one an image."""
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -10,8 +12,6 @@ from hyplib.data.paths import ImageFinder
 from hyplib.data.records import Record
 from hyplib.data.tables import mistake
 from hyplib.errors import HyplibError, unknown
-
-_NO_IMAGES = "the folder holds no images. Give a folder of photos, or a manifest file."
 
 
 def read_records(
@@ -51,13 +51,26 @@ def read_rows(
     elif rows := read_folder(path):
         return "folder", rows, finder
     else:
-        raise mistake(path, 0, _NO_IMAGES)
-    rows = list(source)
+        raise mistake(path, 0, "the folder holds no images. Give a folder of photos, or a manifest file.")
+    with _without_collection():
+        rows = list(source)
     if not rows:
         raise mistake(path, 0, "the file has no rows.")
     for record in rows:
         record.image = finder.find(record.image)
     return name, rows, finder
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Records hold no cycles, yet the collector would walk the growing list again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def sugarcrepe_files(folder: Path) -> list[Path]:

@@ -92,7 +92,9 @@ def split_records(
     for cluster in clusters:
         if len(test) + len(cluster) / 2 <= target and len(test) + len(cluster) < len(records):
             test.update(cluster)
-    test = test or set(min(clusters, key=len))
+    if not test:
+        smallest = min(clusters, key=len)
+        test.update(smallest)
     return [record for i, record in enumerate(records) if i not in test], [records[i] for i in sorted(test)]
 
 

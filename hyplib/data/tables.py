@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -70,9 +70,9 @@ def text(cell: Any) -> str:
 
 def texts(cell: Any) -> tuple[str, ...]:
     """A cell that holds a text, a list of texts, or such a list written as JSON or Python."""
-    if not isinstance(cell, list | tuple):
+    if isinstance(cell, str) or not isinstance(cell, list | tuple):
         cell = text(cell)
-        if not (cell.startswith("[") and _LIST.fullmatch(cell)):
+        if not (cell[:1] == "[" and _LIST.fullmatch(cell)):
             return (cell,) if cell else ()
         try:
             cell = json.loads(cell)
@@ -127,8 +127,8 @@ def _csv_body(path: Path, skip: int, delimiter: str) -> Rows:
                     if len(cells) != len(header) and (
                         not named <= len(cells) <= width or any(map(str.strip, cells[named:]))
                     ):
-                        fix = f"Put quotes around a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
-                        raise mistake(path, row, f"{len(cells)} cells under a header of {named}. {fix}")
+                        fix = f"Quote a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
+                        raise mistake(path, row, f"expected {named} cells, found {len(cells)}. {fix}")
                     yield row, dict(zip(header, cells, strict=False))
                 row = skip + reader.line_num + 1
         except csv.Error as error:
@@ -142,7 +142,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, following in zip(keys, keys[1:], strict=False) if key == following)
+        twice = next(key for key, following in pairwise(keys) if key == following)
         raise HyplibError(f"the key {twice!r} appears twice")
     value.pop("segmentation", None)  # COCO's polygons would fill gigabytes
     return value
