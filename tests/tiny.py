@@ -1,11 +1,13 @@
-"""Tiny random models that need no download. Each function writes into `folder` and returns a name for `hyplib.load`."""
+"""Tiny random models that need no download. Each `tiny_` function fills `folder` and returns a name to load."""
 
 import io
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
 VISION = SIZES | {"image_size": 32, "patch_size": 8}
@@ -75,3 +77,39 @@ def tiny_transformers_clip(folder: Path) -> str:
     processor = CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
     config = CLIPConfig(text_config=SIZES, vision_config=VISION, projection_dim=32)
     return _save(CLIPModel, config, folder, tokenizer, processor)
+
+
+def tiny_open_clip_siglip(folder: Path) -> str:
+    """SigLIP as open_clip publishes it: a timm image tower, and a tokenizer that leaves the cleaning to open_clip."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = Tokenizer(models.BPE(unk_token="<unk>"))
+    pieces.pre_tokenizer = pre_tokenizers.Metaspace()
+    special = ["<pad>", "</s>", "<unk>"]
+    pieces.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=200, special_tokens=special, show_progress=False))
+    pieces.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", pad_token="</s>", unk_token="<unk>")
+    tokenizer.save_pretrained(folder / "tokenizer")
+    trunk = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
+    vision = {"timm_model_name": "vit_base_patch16_siglip_224", "timm_pool": "map", "timm_proj": "none"}
+    text = {"context_length": 64, "vocab_size": 200, "no_causal_mask": True, "proj_bias": True, "pool_type": "last"}
+    text |= {"hf_tokenizer_name": str(folder / "tokenizer"), "tokenizer_kwargs": {"clean": "canonicalize"}}
+    vision |= {"timm_model_kwargs": trunk}
+    return tiny_clip(folder, vision_cfg=vision, text_cfg=text, custom_text=True, init_logit_bias=-10)
+
+
+def noise_images() -> list[Image.Image]:
+    """Noise shows any shift of a crop. The sizes make the libraries round theirs differently."""
+    random = np.random.default_rng(0)
+    sizes = [(32, 32), (47, 61), (90, 41), (17, 23), (32, 35)]
+    return [Image.fromarray(random.integers(0, 256, (*size, 3), dtype=np.uint8)) for size in sizes]
+
+
+@torch.no_grad()
+def nudge(model: torch.nn.Module) -> None:
+    """Move whatever trains, as training would."""
+    random = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter += 0.05 * torch.randn(parameter.shape, generator=random)

@@ -5,22 +5,24 @@ import hashlib
 import json
 import logging
 import pickle
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import open_clip
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from open_clip.pretrained import download_pretrained, get_pretrained_cfg, list_pretrained_tags_by_model
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from hyplib.errors import HyplibError, unknown
-from hyplib.models.conversion import State, config_from_transformers, from_clip_file, from_transformers
+from hyplib.models.conversion import State, config_from_transformers, from_clip_file, from_transformers, misfits
 from hyplib.models.inputs import ImageReader, Tokenizer
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
 
 
 @dataclass
@@ -37,28 +39,32 @@ class Backbone:
         config["text_cfg"]["context_length"] = len(state.get("text.positional_embedding", range(77)))
         with torch.device("meta"):
             clip = _construct(config)
-        shapes = {key: value.shape for key, value in clip.state_dict().items()}
-        problems = [f"missing {key}" for key in shapes if key not in state]
-        problems += [f"unexpected {key}" for key in state if key not in shapes]
-        problems += [
-            f"{key} has shape {list(state[key].shape)}, not {list(shape)}"
-            for key, shape in shapes.items()
-            if key in state and state[key].shape != shape
-        ]
-        if problems:
-            shown = "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if problems[5:] else "")
+        if shown := misfits(clip, state):
             raise HyplibError(f"The weights of {self.name} do not fit: {shown}. Check the architecture and the file.")
         clip.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
         return clip
 
 
 def _construct(config: dict[str, Any]) -> Any:
-    vision, text = config["vision_cfg"], config["text_cfg"]
-    plain_vision = "siglip" in vision.get("timm_model_name", "siglip") and isinstance(vision.get("layers", 1), int)
-    plain_vision &= not vision.get("attentional_pool") and "naflex" not in vision.get("timm_model_name", "")
-    if not plain_vision or "hf_model_name" in text or text.get("text_arch", "clip") != "clip" or "multimodal_cfg" in config:
-        raise HyplibError("That architecture is not supported. Choose a ViT CLIP or a SigLIP, such as ViT-B-16.")
-    return open_clip.CustomTextCLIP(**{key: value for key, value in config.items() if key != "custom_text"})
+    try:
+        return open_clip.CustomTextCLIP(**{key: value for key, value in config.items() if key != "custom_text"})
+    except (TypeError, ValueError, AssertionError) as error:
+        raise HyplibError(f"open_clip cannot build that configuration: {error}. Correct it.") from error
+
+
+def _supported(config: dict[str, Any]) -> bool:
+    """Whether the towers are of the kinds that hyplib runs. Asked before any weights are downloaded."""
+    vision, text = config.get("vision_cfg"), config.get("text_cfg")
+    if not isinstance(vision, dict) or not isinstance(text, dict) or "multimodal_cfg" in config:
+        return False
+    trunk = vision.get("timm_model_name")
+    return (
+        (trunk is None or ("siglip" in trunk and "naflex" not in trunk))
+        and all(isinstance(vision.get(key, 1), int) for key in ("layers", "image_size"))
+        and not vision.get("attentional_pool")
+        and text.get("text_arch", "clip") == "clip"
+        and not any(text.get(key) for key in ("hf_model_name", "tokenizer_mode", "tokenizer_type"))
+    )
 
 
 def weights_digest(state: State) -> str:
@@ -91,14 +97,39 @@ def _download_failed(name: str, error: Exception) -> HyplibError:
     )
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors")) or [folder / "pytorch_model.bin"]
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
 def _download_transformers(name: str) -> Path:
+    """The model's folder in the hub's cache. The network is asked only if that is missing or unfinished."""
+    patterns = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        if _has_vocabulary(folder) and _weight_files(folder)[0].is_file():
+            return folder
     try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "*.safetensors"]))
-        if not any(folder.glob("*.safetensors")):
+        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        if not _weight_files(folder)[0].is_file():
             hf_hub_download(name, "pytorch_model.bin")
     except Exception as error:  # the hub's client raises a dozen kinds
         raise _download_failed(name, error) from error
     return folder
+
+
+def _download_open_clip(name: str, published: dict[str, Any]) -> str:
+    repository, _, file = published.get("hf_hub", "").rpartition("/")
+    for candidate in [file] if file else ["open_clip_model.safetensors", "open_clip_pytorch_model.bin"]:
+        if repository and isinstance(path := try_to_load_from_cache(repository, candidate), str):
+            return path
+    try:
+        return download_pretrained(published)
+    except Exception as error:
+        raise _download_failed(name, error) from error
 
 
 def _from_transformers(name: str) -> tuple[Backbone, State]:
@@ -114,12 +145,13 @@ def _from_transformers(name: str) -> tuple[Backbone, State]:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.model_type not in ("clip", "siglip"):
             raise ValueError(f"it is a {config.model_type}")
-        tokenizer = Tokenizer.load("transformers", str(folder))
+        if not _has_vocabulary(folder):  # transformers would make an empty tokenizer, without a word
+            raise ValueError(f"it has none of {', '.join(VOCABULARY_FILES)}")
+        tokenizer, reader = Tokenizer.load("transformers", str(folder)), _transformers_reader(folder, config)
     except (OSError, ValueError) as error:
         raise HyplibError(f"{name} is not a transformers CLIP or SigLIP with its tokenizer: {error}") from error
-    files = sorted(folder.glob("model*.safetensors")) or [folder / "pytorch_model.bin"]
+    files = _weight_files(folder)
     state = from_transformers({k: v for file in files for k, v in read_weights(file).items()}, config.model_type)
-    reader = _transformers_reader(folder, config)
     return Backbone(name, config_from_transformers(config), tokenizer, reader, not local, weights_digest(state)), state
 
 
@@ -130,8 +162,12 @@ def _transformers_reader(folder: Path, config: Any) -> ImageReader:
         if (folder / name).is_file():
             contents = json.loads((folder / name).read_text(encoding="utf-8"))
             stated |= contents.get("image_processor", contents)
+    size = config.vision_config.image_size
+    resized = stated.get("size", size)
+    if any(side not in (size, None) for side in (resized.values() if isinstance(resized, dict) else [resized])):
+        raise ValueError(f"it resizes images to {resized}, and hyplib only to the tower's own size, {size}")
     return ImageReader(
-        config.vision_config.image_size,
+        size,
         list(stated.get("image_mean", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_MEAN)),
         list(stated.get("image_std", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_STD)),
         "squash" if siglip or stated.get("do_center_crop") is False else "shortest",
@@ -141,15 +177,19 @@ def _transformers_reader(folder: Path, config: Any) -> ImageReader:
 
 
 def _architecture(arch: str) -> dict[str, Any]:
-    if not arch.endswith(".json"):
-        if arch not in open_clip.list_models():
-            raise unknown("architecture", arch, [name for name in open_clip.list_models() if name.startswith("ViT-")])
-        return open_clip.get_model_config(arch)
-    try:
-        config = json.loads(Path(arch).read_text(encoding="utf-8-sig"))
-        return config.get("model_cfg", config)
-    except (OSError, ValueError) as error:
-        raise HyplibError(f"Cannot read the open_clip configuration {arch}: {error}") from error
+    if arch.endswith(".json"):
+        try:
+            config = json.loads(Path(arch).expanduser().read_text(encoding="utf-8-sig"))
+            config = config.get("model_cfg", config)
+        except (OSError, ValueError, AttributeError) as error:
+            raise HyplibError(f"Cannot read the open_clip configuration {arch}: {error}") from error
+    elif arch in open_clip.list_models():
+        config = open_clip.get_model_config(arch)
+    else:
+        raise unknown("architecture", arch, [name for name in open_clip.list_models() if name.startswith("ViT-")])
+    if not _supported(config):
+        raise HyplibError(f"The architecture {arch} is not supported. Choose a ViT CLIP or SigLIP, such as ViT-B-16.")
+    return config
 
 
 def _open_clip_weights(name: str, arch: str, tag: str, config: dict[str, Any]) -> State:
@@ -160,16 +200,14 @@ def _open_clip_weights(name: str, arch: str, tag: str, config: dict[str, Any]) -
             return dict(_construct(config).state_dict())
     if published := get_pretrained_cfg(arch, tag):
         config["quick_gelu"] = config.get("quick_gelu") or published.get("quick_gelu", False)
-        try:
-            tag = download_pretrained(published)
-        except Exception as error:
-            raise _download_failed(name, error) from error
+        tag = _download_open_clip(name, published)
     elif not Path(tag).suffix and not Path(tag).exists():
         raise unknown(f"tag of {arch}", tag, ["random", *list_pretrained_tags_by_model(arch)])
     contents = read_weights(Path(tag).expanduser())
     state = from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
     if len(state.get("text.positional_embedding", ())) == 248 and arch in ("ViT-B-16", "ViT-B-32", "ViT-L-14"):
-        raise HyplibError(f"{tag} has Long-CLIP's 248 positions, and such models use QuickGELU: load {arch}-quickgelu:{tag}.")
+        fix = f"load {arch}-quickgelu:{tag}"
+        raise HyplibError(f"{tag} has Long-CLIP's 248 positions, and such models use QuickGELU: {fix}.")
     return state
 
 
@@ -180,7 +218,7 @@ def _from_open_clip(name: str, arch: str, tag: str) -> tuple[Backbone, State]:
     source = text.get("hf_tokenizer_name")
     try:
         tokenizer = Tokenizer.load("open_clip" if source else "clip", source, **text.get("tokenizer_kwargs") or {})
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise _download_failed(f"The tokenizer {source}", error) from error
     siglip = "timm_model_name" in config["vision_cfg"]
     reader = ImageReader(

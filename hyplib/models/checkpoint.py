@@ -34,6 +34,7 @@ def save(model: Model, folder: Path) -> None:
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
     with atomic(folder / WEIGHTS) as partial:
         save_file({key: value.clone() for key, value in state.items()}, partial)
+        (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
     description = {
         "hyplib": __version__,
         "backbone": {"name": backbone.name, "digest": backbone.digest, "downloadable": backbone.downloadable},
@@ -58,6 +59,8 @@ def _load_checkpoint(folder: Path) -> Model:
             raise HyplibError(f"{origin['name']} now has other weights than {folder} was trained on. Restore them.")
         state = original | state
     else:
+        if description["tokenizer"] != "clip" and not (folder / "tokenizer").is_dir():
+            raise HyplibError(f"{folder / 'tokenizer'} is missing. Copy the model's whole folder.")
         options = config["text_cfg"].get("tokenizer_kwargs") or {}
         tokenizer = Tokenizer.load(description["tokenizer"], str(folder / "tokenizer"), **options)
         reader = ImageReader(**description["image_reader"])
@@ -77,9 +80,14 @@ def load(name: str | Path, device: str = "auto") -> Model:
     """
     target, folder = pick_device(device), Path(name)
     if (folder / DESCRIPTION).is_file():
-        return _load_checkpoint(folder).to(target)
+        try:
+            return _load_checkpoint(folder).to(target)
+        except KeyError as error:
+            raise HyplibError(f"{folder / DESCRIPTION} is damaged: it lacks {error}. Restore it.") from error
     if folder.is_dir() and not (folder / "config.json").is_file():
         inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
-        fix = f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
+        fix = (
+            f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
+        )
         raise HyplibError(f"{folder} holds no finished model. {fix}")
     return Model(*read_backbone(str(name))).to(target)

@@ -5,20 +5,36 @@ from typing import Any
 
 import torch
 from open_clip.model import convert_to_custom_text_state_dict
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
-from hyplib.models.towers import KEPT_POSITIONS
+from hyplib.models.towers import KEPT_POSITIONS, ImageTower, TextTower, Tower
 
 State = dict[str, Tensor]
 
-_BLOCK = {"layer_norm1": "ln_1", "layer_norm2": "ln_2", "self_attn.out_proj": "attn.out_proj", "self_attn.qkv.": "attn.in_proj_", "mlp.fc1": "mlp.c_fc", "mlp.fc2": "mlp.c_proj"}  # fmt: skip
-_TIMM_BLOCK = {"layer_norm1": "norm1", "layer_norm2": "norm2", "self_attn.out_proj": "attn.proj", "self_attn.qkv.": "attn.qkv.", "mlp": "mlp"}  # fmt: skip
+_BLOCK = {
+    "layer_norm1": "ln_1",
+    "layer_norm2": "ln_2",
+    "self_attn.out_proj": "attn.out_proj",
+    "self_attn.qkv.": "attn.in_proj_",
+    "mlp.fc1": "mlp.c_fc",
+    "mlp.fc2": "mlp.c_proj",
+}
+_TIMM_BLOCK = {
+    "layer_norm1": "norm1",
+    "layer_norm2": "norm2",
+    "self_attn.out_proj": "attn.proj",
+    "self_attn.qkv.": "attn.qkv.",
+    "mlp": "mlp",
+}
 _TEXT = {
     "text_model.embeddings.token_embedding": "text.token_embedding",
     "text_model.embeddings.position_embedding.weight": "text.positional_embedding",
     "text_model.final_layer_norm": "text.ln_final",
-    **{f"text_model.encoder.layers.#.{theirs}": f"text.transformer.resblocks.#.{ours}" for theirs, ours in _BLOCK.items()},
+    **{
+        f"text_model.encoder.layers.#.{theirs}": f"text.transformer.resblocks.#.{ours}"
+        for theirs, ours in _BLOCK.items()
+    },
     "logit_": "logit_",
 }
 # The start of a transformers name -> the start of open_clip's. # is a layer number.
@@ -50,6 +66,19 @@ NAMES = {
 }
 TRANSPOSED = ("text.text_projection", "visual.proj")
 POOL = "visual.trunk.attn_pool."
+
+
+def misfits(module: nn.Module, state: State) -> str:
+    """Names the first few ways in which `state` is not exactly `module`'s. Empty if it is."""
+    shapes = {key: value.shape for key, value in module.state_dict().items()}
+    problems = [f"missing {key}" for key in shapes if key not in state]
+    problems += [f"unexpected {key}" for key in state if key not in shapes]
+    problems += [
+        f"{key} has shape {list(state[key].shape)}, not {list(shape)}"
+        for key, shape in shapes.items()
+        if key in state and state[key].shape != shape
+    ]
+    return "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if problems[5:] else "")
 
 
 def _renamed(state: State, names: dict[str, str]) -> State:
@@ -86,7 +115,7 @@ def from_transformers(state: State, kind: str) -> State:
 def to_transformers(state: State, kind: str) -> State:
     state = {key: value.T if key in TRANSPOSED else value for key, value in state.items()}
     if kind == "siglip":
-        state |= {key: state[key].reshape(1) for key in ("logit_scale", "logit_bias")}
+        state |= {key: value.reshape(1) for key, value in state.items() if key.startswith("logit_")}
         state["visual.trunk.pos_embed"] = state["visual.trunk.pos_embed"][0]
         for part in ("weight", "bias"):
             state[f"{POOL}qkv.{part}"] = torch.cat([state.pop(f"{POOL}q.{part}"), state.pop(f"{POOL}kv.{part}")])
@@ -100,8 +129,15 @@ def config_from_transformers(config: Any) -> dict[str, Any]:
     """open_clip's description of a transformers CLIP or SigLIP."""
     text, vision, siglip = config.text_config, config.vision_config, config.model_type == "siglip"
     activation = text.hidden_act
-    if activation != vision.hidden_act or activation not in ("gelu", "gelu_pytorch_tanh", *["quick_gelu"] * (not siglip)):
+    if activation != vision.hidden_act or activation not in (
+        "gelu",
+        "gelu_pytorch_tanh",
+        *["quick_gelu"] * (not siglip),
+    ):
         raise HyplibError(f"The activations {activation} and {vision.hidden_act} are not supported together.")
+
+    if siglip and vision.layer_norm_eps != 1e-6:
+        raise HyplibError(f"A SigLIP image tower must have layer_norm_eps 1e-6, not {vision.layer_norm_eps}.")
 
     def shared(tower: Any) -> dict[str, Any]:
         ratio = tower.intermediate_size / tower.hidden_size
@@ -139,6 +175,45 @@ def config_from_transformers(config: Any) -> dict[str, Any]:
     return top | {"text_cfg": text_cfg, "vision_cfg": vision_cfg | {"image_size": vision.image_size}}
 
 
+def config_to_transformers(text: TextTower, image: ImageTower, width: int) -> Any:
+    """transformers' description of two towers. It is read off the modules, as timm's names hide their sizes."""
+    from transformers import CLIPConfig, SiglipConfig
+
+    def shared(tower: Tower) -> dict[str, Any]:
+        block = tower.blocks[0]
+        widen, activation = list(block.mlp.children())[:2]
+        kind = type(activation).__name__
+        tanh = kind == "GELUTanh" or getattr(activation, "approximate", None) == "tanh"
+        if kind not in ("GELU", "GELUTanh", "QuickGELU"):
+            raise HyplibError(f"The activation {kind} does not export to transformers. Use the format open_clip.")
+        return {
+            "hidden_size": widen.in_features,
+            "intermediate_size": widen.out_features,
+            "num_hidden_layers": len(tower.blocks),
+            "num_attention_heads": block.attn.heads,
+            "hidden_act": "quick_gelu" if kind == "QuickGELU" else "gelu_pytorch_tanh" if tanh else "gelu",
+            "layer_norm_eps": (block.ln_1 if hasattr(block, "ln_1") else block.norm1).eps,
+        }
+
+    siglip = hasattr(image.inner, "trunk")
+    attention_pooled = siglip and image.inner.trunk.global_pool == "map"
+    if not (image.pooled_position == 0 if text.causal else attention_pooled):
+        raise HyplibError("transformers' CLIP and SigLIP cannot pool as this model does. Use the format open_clip.")
+    tokenizer, patches = text.read.tokenizer, image.inner.trunk.patch_embed.proj if siglip else image.inner.conv1
+    vision_config = shared(image) | {"image_size": image.read.size, "patch_size": patches.kernel_size[0]}
+    text_config = shared(text) | {
+        "vocab_size": text.inner.token_embedding.num_embeddings,
+        "max_position_embeddings": text.read.context,
+        **{name: getattr(tokenizer.inner, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")},
+    }
+    if siglip:
+        return SiglipConfig(text_config=text_config | {"projection_size": width}, vision_config=vision_config)
+    if text.read.end_id is None and text_config["eos_token_id"] != tokenizer.inner.vocab_size - 1:
+        text_config["eos_token_id"] = 2  # how transformers is told to pool at the largest id
+    size = {"projection_dim": width}
+    return CLIPConfig(text_config=text_config | size, vision_config=vision_config | size, **size)
+
+
 def from_clip_file(contents: Any, kind: str = "clip") -> State:
     """CLIP weights as people publish them: bare or wrapped, perhaps prefixed, perhaps with Long-CLIP's two tables."""
     for wrapper in ("state_dict", "model"):
@@ -152,6 +227,8 @@ def from_clip_file(contents: Any, kind: str = "clip") -> State:
     # OpenAI's files note three sizes, and SmartCLIP's hold a mask network that retrieval does not use.
     unused = ("input_resolution", "context_length", "vocab_size", "mask_net.")
     state = {key: value for key, value in state.items() if not key.startswith(unused)}
+    if strays := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise HyplibError(f"Expected CLIP weights, bare or under state_dict or model, but {strays[0]} is no tensor.")
     if "positional_embedding_res" in state and "positional_embedding" in state:
         # Despite its name the second table is no residual: it holds the positions from 20 on.
         tables = state["positional_embedding"][:KEPT_POSITIONS], state.pop("positional_embedding_res")[KEPT_POSITIONS:]

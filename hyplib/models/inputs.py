@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,14 @@ class ImageInput:
         return ImageInput(source, image_digest(source)[:32])
 
 
+@cache
+def bundled_tokenizer() -> Any:
+    """CLIP's byte-pair encoding, which ships with open_clip."""
+    from open_clip.tokenizer import SimpleTokenizer
+
+    return SimpleTokenizer()
+
+
 @dataclass
 class Tokenizer:
     """One interface over open_clip's tokenizers (`kind` "clip" and "open_clip") and transformers'."""
@@ -56,7 +65,11 @@ class Tokenizer:
             from transformers import AutoTokenizer
 
             return Tokenizer(kind, AutoTokenizer.from_pretrained(source))
-        return Tokenizer(kind, SimpleTokenizer(**options) if kind == "clip" else HFTokenizer(source, **options))
+        if kind == "clip":
+            return Tokenizer(kind, SimpleTokenizer(**options) if options else bundled_tokenizer())
+        with suppress(OSError, ValueError):  # the network is asked only for what the hub's cache lacks
+            return Tokenizer(kind, HFTokenizer(source, local_files_only=True, **options))
+        return Tokenizer(kind, HFTokenizer(source, **options))
 
     @property
     def pad_id(self) -> int:

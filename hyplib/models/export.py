@@ -1,0 +1,227 @@
+"""Writes a model that plain transformers or open_clip loads, with its lift and a model card beside it."""
+
+import copy
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from textwrap import indent
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from hyplib import __version__
+from hyplib.errors import HyplibError, unknown
+from hyplib.files import write_json
+from hyplib.models.adapters import merge_adapters
+from hyplib.models.conversion import State, config_to_transformers, misfits, to_transformers
+from hyplib.models.lift import SIDE
+from hyplib.models.model import Model
+
+LOADING = {
+    "transformers": """from transformers import AutoModel, AutoProcessor
+
+model, processor = AutoModel.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+{adjust}ids = processor.tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt").input_ids
+pixels = processor.image_processor(images, return_tensors="pt").pixel_values
+text_features = model.get_text_features(input_ids=ids).pooler_output
+image_features = model.get_image_features(pixel_values=pixels).pooler_output""",
+    "open_clip": """import open_clip
+
+model, preprocess = open_clip.create_model_from_pretrained(f"local-dir:{{folder}}")
+tokenizer = open_clip.get_tokenizer(f"local-dir:{{folder}}")
+{adjust}text_features = model.eval().encode_text(tokenizer(texts))
+image_features = model.encode_image(torch.stack([preprocess(image) for image in images]))""",
+}
+
+CARD = """---
+library_name: {format}
+tags: [hyplib, zero-shot-image-classification]
+---
+
+# A {space} image-text model
+
+Exported by hyplib {version} for {format}, with any adapters merged. It reads up to {context} tokens.
+Its embeddings have {width} dimensions. Its base model and training:
+
+{facts}
+
+## Load it
+
+`folder` is this folder, `texts` a list of strings and `images` a list of RGB PIL images.
+
+```python
+import torch
+{loading}
+```
+
+## Apply the lift
+
+The lift keeps a feature's direction and sets its length, which in a hyperbolic model is its distance from the origin.
+Scores are minus the geodesic distance at curvature -k, or cosines if `curvature` is null. Higher is closer.
+
+```python
+import json, pathlib
+
+lift = json.loads(pathlib.Path(folder, "lift.json").read_text())
+
+def embed(features, side):
+    norm = features.norm(dim=-1, keepdim=True)
+    return features / norm * side["scale"] * (norm / side["typical_norm"]) ** side["exponent"]
+
+u, v = embed(image_features, lift["image"]).double(), embed(text_features, lift["text"]).double()
+scores = torch.cosine_similarity(u[:, None], v[None], dim=-1)
+if k := lift["curvature"]:
+    a, b = k**0.5 * u.norm(dim=-1)[:, None], k**0.5 * v.norm(dim=-1)
+    scores = -((a - b).cosh() + a.sinh() * b.sinh() * (1 - scores)).clamp_min(1).acosh() / k**0.5
+```
+
+## Limits
+
+- Text past {context} tokens is cut.
+- The logit scale and bias are the base model's. After training, the library's own logits are not calibrated, and its
+  cosine ignores the lift, so it may rank differently.
+- The base model's licence, biases and limits carry over. Evaluate on your own data before you rely on it.
+"""
+
+
+def _save_weights(state: State, path: Path) -> None:
+    # Cloned because safetensors refuses tensors that share memory, as the parts of a fused layer do.
+    save_file({key: value.clone() for key, value in state.items()}, path, {"format": "pt"})
+
+
+def _save_tokenizer(model: Model, folder: Path) -> None:
+    from transformers import CLIPTokenizer
+
+    tokenizer = model.backbone.tokenizer.inner
+    if model.backbone.tokenizer.kind == "clip":
+        names = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+        vocabulary = {names.get(word, word): index for word, index in tokenizer.encoder.items()}
+        tokenizer = CLIPTokenizer(vocabulary, list(tokenizer.bpe_ranks))
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_text(encoding="utf-8")) | {"model_max_length": model.context_length}
+    if not model.text.causal:  # SigLIP attends to its padding, so a mask would change its features
+        settings["model_input_names"] = ["input_ids"]
+    path.write_text(json.dumps(settings, indent=1), encoding="utf-8")
+
+
+def _write_transformers(model: Model, folder: Path) -> None:
+    from transformers import AutoModel, CLIPImageProcessor, SiglipImageProcessor
+
+    config, reader = config_to_transformers(model.text, model.image, model.width), model.backbone.image_reader
+    state = to_transformers(model.open_clip_state(), config.model_type)
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(config)
+    if shown := misfits(skeleton, state):
+        raise HyplibError(f"transformers cannot express this model: {shown}. Use the format open_clip.")
+    config.architectures, config.dtype = [type(skeleton).__name__], "float32"
+    config.save_pretrained(folder)
+    _save_weights(state, folder / "model.safetensors")
+    _save_tokenizer(model, folder)
+    square, crop = {"height": reader.size, "width": reader.size}, reader.resize_mode != "squash"
+    (CLIPImageProcessor if model.text.causal else SiglipImageProcessor)(
+        size={"shortest_edge": reader.size} if crop else square,
+        do_center_crop=crop,
+        crop_size=square,
+        resample=2 if reader.interpolation == "bilinear" else 3,
+        image_mean=list(reader.mean),
+        image_std=list(reader.std),
+    ).save_pretrained(folder)
+
+
+def _write_open_clip(model: Model, folder: Path) -> None:
+    config, reader = copy.deepcopy(model.backbone.config) | {"custom_text": True}, model.backbone.image_reader
+    config["text_cfg"]["context_length"] = model.context_length
+    if model.backbone.tokenizer.kind != "clip":
+        config["text_cfg"]["hf_tokenizer_name"] = "."  # given any name, open_clip reads the folder's own tokenizer
+        _save_tokenizer(model, folder)
+    preprocessing = {name: getattr(reader, name) for name in ("size", "mean", "std", "resize_mode", "interpolation")}
+    contents = json.dumps({"model_cfg": config, "preprocess_cfg": preprocessing}, indent=1)
+    (folder / "open_clip_config.json").write_text(contents, encoding="utf-8")
+    _save_weights(model.open_clip_state(), folder / "open_clip_model.safetensors")
+
+
+def _adjustments(model: Model, format: str) -> str:
+    """Code for the card. The two libraries clean text and round pixels differently, and no setting says how."""
+    reader, native = model.backbone.image_reader, model.backbone.tokenizer.kind == "transformers"
+    if native == (format == "transformers"):
+        return ""
+    side, mode = reader.size, f"transforms.InterpolationMode.{reader.interpolation.upper()}"
+    resize = f"{[side] * (2 if reader.resize_mode == 'squash' else 1)}, {mode}"
+    lines = [
+        "\n# Prepare inputs exactly as the base model's library does.",
+        "from torchvision.transforms import v2 as transforms",
+        "from torchvision.transforms.v2 import functional as F",
+    ]
+    if native:
+        corner = f"(x.shape[1] - {side}) // 2, (x.shape[2] - {side}) // 2"
+        lines += [
+            "tokenizer.clean_fn = str",
+            f"images = [F.resize(F.pil_to_tensor(x), {resize}) for x in images]",
+            f"images = [F.to_pil_image(F.crop(x, {corner}, {side}, {side})) for x in images]",
+        ]
+    else:
+        default = "lower" if model.backbone.tokenizer.kind == "clip" else "whitespace"
+        clean = (model.backbone.config["text_cfg"].get("tokenizer_kwargs") or {}).get("clean", default)
+        lines += [
+            "import ftfy, html, string",
+            "texts = [html.unescape(html.unescape(ftfy.fix_text(x))) for x in texts]",
+        ]
+        if clean in ("canonicalize", "whitespace_underscore"):
+            lines += ['texts = [x.replace("_", " ") for x in texts]']
+        if clean == "canonicalize":
+            lines += ['texts = [x.translate(str.maketrans("", "", string.punctuation)) for x in texts]']
+        lower = ".lower()" if clean in ("lower", "canonicalize") else ""
+        lines += [f'texts = [" ".join(x.split()){lower} for x in texts]']
+        lines += [f"images = [F.center_crop(F.resize(x, {resize}), {side}) for x in images]"]
+    return "\n".join(lines) + "\n\n"
+
+
+def _summary(value: Any) -> Any:
+    """`value` with long lists, such as a log of every step, reduced to their length."""
+    if isinstance(value, dict):
+        return {key: _summary(item) for key, item in value.items()}
+    return f"{len(value)} entries" if isinstance(value, list) and len(value) > 8 else value
+
+
+def _write_lift_and_card(model: Model, folder: Path, format: str) -> None:
+    lift, flat = model.lift, model.curvature is None
+    terms = {"scale": lift.log_scale.exp(), "typical_norm": lift.typical_norm, "exponent": lift.exponent}
+    sides = {side: {name: 1.0 if flat else x[i].item() for name, x in terms.items()} for side, i in SIDE.items()}
+    radius = "scale * (norm(features) / typical_norm) ** exponent"
+    write_json(folder / "lift.json", {"kind": lift.kind, "curvature": model.curvature, "radius": radius, **sides})
+    facts = {"base_model": model.backbone.name, "lift": lift.kind, "training": _summary(model.history) or "none"}
+    card = CARD.format(
+        format=format,
+        space="Euclidean" if flat else "hyperbolic",
+        version=__version__,
+        context=model.context_length,
+        width=model.width,
+        # Nothing can end an indented block from inside, so users' text is never read as Markdown or HTML.
+        facts=indent(json.dumps(facts, indent=1, ensure_ascii=False, default=str), "    "),
+        loading=LOADING[format].format(adjust=_adjustments(model, format)),
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+WRITERS = {"transformers": _write_transformers, "open_clip": _write_open_clip}
+
+
+def export(model: Model, folder: Path, format: str) -> None:
+    """Merge the model's adapters, in place, and write it into a new or empty folder for the library `format`."""
+    if format not in WRITERS:
+        raise unknown("format", format, WRITERS)
+    folder = Path(folder)
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
+        merge_adapters(model)
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as partial:  # so that a failure leaves the folder empty, for another try
+            WRITERS[format](model, Path(partial))
+            _write_lift_and_card(model, Path(partial), format)
+            for file in list(Path(partial).iterdir()):
+                file.rename(folder / file.name)
+    except OSError as error:
+        raise HyplibError(f"Cannot write {folder} ({error}). Free some space, or name another folder.") from error

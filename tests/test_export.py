@@ -1,0 +1,120 @@
+"""Exports are loaded by the code in their own model cards, which imports nothing of hyplib."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import SIZES, noise_images, nudge, tiny_clip, tiny_open_clip_siglip, tiny_siglip, tiny_transformers_clip
+
+import hyplib
+from hyplib import HyplibError
+from hyplib.models.adapters import adapt
+from hyplib.models.export import export
+from hyplib.models.lift import Lift
+
+TEXTS = ["a dog", "! It’s a Red_apple &amp; no café", "the quick brown fox. " * 22, "a small blue bird. " * 90]
+IMAGES = noise_images()
+
+
+def run_code_in(page, **names):
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M))
+    with torch.no_grad():
+        exec(code, names)
+    return names
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual.float(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("format", ["transformers", "open_clip"])
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (tiny_clip, "paper"),
+        (tiny_transformers_clip, "euclidean"),
+        (tiny_siglip, "lossless"),
+        (tiny_open_clip_siglip, "fixed"),
+    ],
+)
+def test_the_card_reproduces_the_model(tmp_path, make, kind, format):
+    model = hyplib.load(make(tmp_path / "backbone"), "cpu")
+    model.text.stretch(4)
+    adapt(model.text, None, rank=2)
+    adapt(model.image, 2, rank=2)
+    model.lift = Lift(kind, model.width, curvature=0.5)
+    model.lift.typical_norm += torch.tensor([0.3, 0.7])
+    model.lift.unfreeze()
+    nudge(model)
+    assert 77 < model.token_lengths(TEXTS)[2] < model.context_length < model.token_lengths(TEXTS)[3]
+    texts, images = model.text_features(TEXTS), model.image_features(IMAGES)
+    scores = model.similarity(model.encode_image(IMAGES), model.encode_text(TEXTS, "cut"))
+
+    folder = tmp_path / "export"
+    export(model, folder, format)
+    result = run_code_in(folder / "README.md", folder=str(folder), texts=TEXTS, images=IMAGES)
+    close(result["text_features"], texts)
+    close(result["image_features"], images)
+    close(result["scores"], scores)
+    assert (result["lift"]["format"], result["lift"]["kind"]) == (1, kind)
+    if format == "transformers" and make in (tiny_siglip, tiny_open_clip_siglip):
+        assert list(result["processor"](text="a dog")) == ["input_ids"]  # a mask would change SigLIP's features
+    if format == "transformers" and kind != "fixed":  # the library's own preprocessing, where no rounding differs
+        pixels = result["processor"](images=IMAGES[0].resize((32, 32)), return_tensors="pt")
+        close(result["model"].get_image_features(**pixels).pooler_output.detach(), images[:1])
+
+
+def test_sdxl_takes_a_clip_export(tmp_path):
+    from diffusers import EulerDiscreteScheduler, StableDiffusionXLPipeline
+    from transformers import CLIPTextConfig, CLIPTextModelWithProjection, CLIPTokenizer
+
+    model = hyplib.load(tiny_clip(tmp_path / "backbone", quick_gelu=True), "cpu")
+    model.text.stretch(4)
+    folder = tmp_path / "export"
+    export(model, folder, "transformers")
+    second = CLIPTextModelWithProjection(CLIPTextConfig(**SIZES, projection_dim=16)).eval()
+    tokenizer = CLIPTokenizer.from_pretrained(folder, model_max_length=77)
+    parts = {"vae": None, "unet": None, "text_encoder": None, "tokenizer": None, "scheduler": EulerDiscreteScheduler()}
+    pipe = StableDiffusionXLPipeline(**parts, text_encoder_2=second, tokenizer_2=tokenizer)
+    run_code_in(Path(__file__).parents[1] / "docs" / "export.md", pipe=pipe, folder=folder)
+    with torch.no_grad():
+        states, _, pooled, _ = pipe.encode_prompt(TEXTS[2], do_classifier_free_guidance=False)
+    assert states.shape == (1, 248, 64) and pooled.shape == (1, 16)
+    model.text.kept_depth = 2  # SDXL reads the states below the last block
+    expected = model.text._states(model.text.read(TEXTS[2:3]))[0]
+    close(states[0, : len(expected), :32], expected)
+
+
+@pytest.mark.parametrize(
+    ("vision", "message"), [({"pool_type": "avg"}, "cannot pool"), ({"no_ln_pre": True}, "missing .*pre_layrnorm")]
+)
+def test_what_transformers_cannot_express_goes_to_open_clip(tmp_path, vision, message):
+    model, folder = hyplib.load(tiny_clip(tmp_path, vision_cfg=vision), "cpu"), tmp_path / "export"
+    with pytest.raises(HyplibError, match=message):
+        export(model, folder, "transformers")
+    export(model, folder, "open_clip")
+    result = run_code_in(folder / "README.md", folder=folder, texts=TEXTS, images=IMAGES)
+    close(result["image_features"], model.image_features(IMAGES))
+
+
+def test_wrong_folders_and_formats(tmp_path):
+    model = hyplib.load(tiny_clip(tmp_path))
+    for taken in (tmp_path, tmp_path / "tiny.json"):
+        with pytest.raises(HyplibError, match="not an empty folder"):
+            export(model, taken, "open_clip")
+    with pytest.raises(HyplibError, match="Cannot write"):
+        export(model, tmp_path / "tiny.json" / "inside", "open_clip")
+    with pytest.raises(HyplibError, match="Did you mean 'open_clip'"):
+        export(model, tmp_path / "export", "openclip")
+
+
+def test_history_stays_text_in_the_card(tmp_path):
+    model = hyplib.load(tiny_clip(tmp_path))
+    model.history = {"data": "Zoë's {photos}\n```\n# <b>bold</b>", "log": list(range(500))}
+    export(model, tmp_path / "export", "open_clip")
+    card = (tmp_path / "export" / "README.md").read_text(encoding="utf-8")
+    block = re.search(r"\n\n((?:    .*\n)+)\n", card)[1]
+    assert json.loads(block)["training"] == model.history | {"log": "500 entries"}
+    assert "<b>" not in card.replace(block, "")

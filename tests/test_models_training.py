@@ -1,0 +1,217 @@
+"""What training and use add to a backbone: adapters, checkpoints, the feature cache and windows."""
+
+import json
+import multiprocessing
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import noise_images, nudge, tiny_clip, tiny_open_clip_siglip, tiny_siglip
+
+import hyplib
+from hyplib import HyplibError
+from hyplib.models import backbones
+from hyplib.models.adapters import adapt
+from hyplib.models.cache import FeatureCache
+from hyplib.models.checkpoint import save
+from hyplib.models.inputs import ImageInput
+from hyplib.models.lift import Lift
+from hyplib.models.model import Model
+
+TEXTS = ["a dog", "a cat but no leash", "the quick brown fox jumps over the lazy dog. " * 9]
+IMAGES = noise_images()
+
+
+@pytest.fixture(scope="module", params=[tiny_clip, tiny_siglip])
+def name(request, tmp_path_factory):
+    return request.param(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def model(name):
+    return hyplib.load(name, "cpu")
+
+
+def embeddings(model):
+    return torch.cat([model.encode_text(TEXTS, "cut"), model.encode_image(IMAGES)])
+
+
+def backward(model):
+    text, image = model.text(model.text.read(TEXTS)), model.image([ImageInput.of(image) for image in IMAGES])
+    (image.pooled @ text.pooled.T).square().mean().backward()
+
+
+def trained(model):
+    model.text.stretch(2)
+    adapt(model.text, 2, rank=2)
+    adapt(model.image, 1, rank=None)
+    model.lift = Lift("lossless", model.width)
+    model.lift.unfreeze()
+    nudge(model)
+    model.history = {"recipe": "hyfl"}
+    return model
+
+
+@pytest.mark.parametrize("layers", [None, 2])
+@pytest.mark.parametrize("towers", [["text"], ["image"], ["text", "image"]], ids="+".join)
+def test_every_lora_matrix_gets_a_gradient(model, towers, layers):
+    before = embeddings(model)
+    for tower in towers:
+        adapt(getattr(model, tower), layers, rank=2)
+    torch.testing.assert_close(embeddings(model), before)
+    nudge(model)  # B starts at zero, and until it moves A has no gradient
+    backward(model.train())
+    gradients = {name: value.grad for name, value in model.named_parameters() if value.requires_grad}
+    assert len(gradients) == len(towers) * (layers or 3) * len("qkv") * len("AB")
+    for name, gradient in gradients.items():
+        assert "lora_" in name and name.split(".")[0] in towers and not (layers and "blocks.0." in name)
+        assert gradient.abs().max() > 1e-7, name
+
+
+@pytest.mark.parametrize("layers", [None, 1])
+def test_full_tuning(model, layers):
+    for tower in (model.text, model.image):
+        adapt(tower, layers, rank=None)
+    backward(model.train())
+    for tower in (model.text, model.image):
+        below = tower.stem_parameters() + [value for block in tower.blocks[:2] for value in block.parameters()]
+        for name, value in tower.named_parameters():
+            frozen = bool(layers) and any(value is other for other in below)
+            assert (value.grad is None) == frozen, name
+    with pytest.raises(HyplibError, match="the tower has 3"):
+        adapt(model.text, 4, rank=2)
+
+
+@pytest.mark.parametrize("make", [tiny_clip, tiny_siglip, tiny_open_clip_siglip])
+def test_a_copied_checkpoint_needs_nothing_else(tmp_path, monkeypatch, make):
+    monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
+    name = make(tmp_path / "backbone")
+    if name.endswith(":random"):
+        save_file(backbones.read_backbone(name)[1], tmp_path / "backbone" / "weights.safetensors")
+        name = name.removesuffix("random") + str(tmp_path / "backbone" / "weights.safetensors")
+    model = trained(hyplib.load(name, "cpu"))
+    expected = embeddings(model)
+    save(model, tmp_path / "saved")
+    shutil.copytree(tmp_path / "saved", tmp_path / "copy")
+    shutil.rmtree(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "backbone")
+    again = hyplib.load(tmp_path / "copy", "cpu")
+    torch.testing.assert_close(embeddings(again), expected)
+    assert (again.curvature, again.context_length, again.history) == (
+        model.curvature,
+        model.context_length,
+        model.history,
+    )
+
+
+def test_a_downloadable_backbone_is_not_saved_again(tmp_path, monkeypatch):
+    folder = tiny_siglip(tmp_path / "hub")
+    monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
+    monkeypatch.setattr(backbones, "snapshot_download", lambda name, **options: folder)
+    model = trained(hyplib.load("someone/siglip", "cpu"))
+    expected = embeddings(model)
+    save(model, tmp_path / "saved")
+    saved = load_file(tmp_path / "saved" / "model.safetensors")
+    assert "text.positional_embedding" in saved and "text.token_embedding.weight" not in saved
+    torch.testing.assert_close(embeddings(hyplib.load(tmp_path / "saved", "cpu")), expected)
+    weights = Path(folder, "model.safetensors")
+    save_file({key: value + 1 for key, value in load_file(weights).items()}, tmp_path / "other")
+    (tmp_path / "other").replace(weights)
+    with pytest.raises(HyplibError, match="other weights"):
+        hyplib.load(tmp_path / "saved")
+
+
+def test_checkpoints_that_cannot_be_read(tmp_path):
+    folder = tmp_path / "run" / "hyfl"
+    save(hyplib.load(tiny_siglip(tmp_path / "backbone")), folder)
+    description = json.loads((folder / "hyplib.json").read_text())
+    with pytest.raises(HyplibError, match=r"Choose one inside it: .*hyfl"):
+        hyplib.load(folder.parent)
+    shutil.rmtree(folder / "tokenizer")
+    for contents, message in [
+        (description, "tokenizer is missing"),
+        (description | {"format": 2}, "has format 2"),
+        ({"format": 1}, "lacks 'backbone'"),
+    ]:
+        (folder / "hyplib.json").write_text(json.dumps(contents))
+        with pytest.raises(HyplibError, match=message):
+            hyplib.load(folder)
+
+
+def test_the_cache_serves_a_second_model(name, model, monkeypatch):
+    expected, second = embeddings(model), hyplib.load(name, "cpu")
+    for tower in (second.text, second.image):
+        monkeypatch.setattr(tower, "stem", lambda items: pytest.fail("encoded again"))
+    assert torch.equal(embeddings(second), expected)
+
+
+@pytest.mark.parametrize("change", ["text weights", "image weights", "pixels", "context", "preprocessing"])
+@pytest.mark.parametrize("kept_depth", [0, 2])
+def test_the_cache_misses_after_a_change(name, model, tmp_path, change, kept_depth):
+    def encode(model):
+        model.text.kept_depth = model.image.kept_depth = kept_depth
+        return torch.cat([model.text_features(TEXTS), model.image_features(tmp_path / "a.png")])
+
+    IMAGES[0].save(tmp_path / "a.png")
+    before = encode(model)
+    if change.endswith("weights"):
+        getattr(model, change.split()[0]).blocks[0].attn.v.weight.mul_(2)
+    elif change == "pixels":
+        IMAGES[0].rotate(90).save(tmp_path / "a.png")
+    elif change == "context":
+        model.text.stretch(2)
+    else:
+        reader = replace(model.backbone.image_reader, mean=[0.1] * 3)
+        model = Model(replace(model.backbone, image_reader=reader), backbones.read_backbone(name)[1])
+    after = encode(model)
+    model.text.cache = model.image.cache = FeatureCache(limit=0)
+    torch.testing.assert_close(after, encode(model))
+    assert (after - before).abs().max() > 1e-3
+
+
+def test_the_cache_keeps_its_limit(tmp_path):
+    cache, keys = FeatureCache(tmp_path, limit=200_000), [str(i) for i in range(100)]
+    cache.put({key: torch.ones(10, 256) for key in keys})
+    held = cache.holds(keys)
+    assert held == sorted(held) and 10 < sum(held) < 20
+    assert (tmp_path / "features-v1.sqlite").stat().st_size < 220_000
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="spawning imports torch twice more")
+def test_two_processes_share_the_cache(tmp_path):
+    cache = FeatureCache(tmp_path)
+
+    def fill(start):
+        for i in range(start, start + 20):
+            cache.put({str(i): torch.full((1, 4), float(i))})
+            assert cache.get([str(i)])[0][0, 0] == i
+
+    workers = [multiprocessing.get_context("fork").Process(target=fill, args=(start,)) for start in (0, 10)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(60)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert torch.cat(cache.get([str(i) for i in range(30)]))[:, 0].tolist() == list(range(30))
+
+
+@pytest.mark.parametrize("kind", ["euclidean", "paper", "lossless"])
+def test_windows(model, kind):
+    model.lift = Lift(kind, model.width)
+    # Two of these do not fit in one window, so each window is known.
+    first, second, third = (f"{word} " * 44 + "dog." for word in ("the", "a", "of"))
+    texts = ["a dog", f"{first} {second} {second}", f"{first} {second} {third}"]
+    cut, whole = model.encode_text(texts, "cut"), model.encode_text(texts, "windows")
+    assert torch.equal(whole[0], cut[0])
+    assert torch.equal(cut[1], cut[2]) and (whole[1] - whole[2]).abs().max() > 1e-3
+    torch.testing.assert_close(whole[2].norm(), model.encode_text([first, second, third]).norm(dim=-1).mean())
+    with pytest.warns(UserWarning, match="2 of 3 texts were cut"):
+        assert torch.equal(model.encode_text(texts), cut)
