@@ -206,6 +206,8 @@ def test_wrong_names(name, message):
 def test_wrong_configurations(tmp_path):
     with pytest.raises(HyplibError, match="widht"):
         load(tiny_clip(tmp_path / "typo", text_cfg={"widht": 3}))
+    with pytest.raises(HyplibError, match="does not end texts with id 2"):
+        load(tiny_clip(tmp_path / "end", text_cfg={"pool_type": "eos", "eos_id": 2})).encode_text("a dog")
     folder = Path(tiny_siglip(tmp_path / "siglip"))
     shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("spiece.model"))
     with pytest.raises(HyplibError, match=r"none of tokenizer\.json"):

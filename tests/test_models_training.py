@@ -26,8 +26,8 @@ IMAGES = noise_images()
 
 
 @pytest.fixture(scope="module", params=[tiny_clip, tiny_siglip])
-def name(request, tmp_path_factory):
-    return request.param(tmp_path_factory.mktemp("backbone"))
+def source(request, tmp_path_factory):
+    return backbones.read_backbone(request.param(tmp_path_factory.mktemp("backbone")))
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +36,9 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def model(name):
-    return hyplib.load(name, "cpu")
+def model(source):
+    backbone, state = source
+    return Model(backbone, {key: value.clone() for key, value in state.items()})
 
 
 def embeddings(model):
@@ -146,8 +147,8 @@ def test_checkpoints_that_cannot_be_read(tmp_path):
             hyplib.load(folder)
 
 
-def test_the_cache_serves_a_second_model(name, model, monkeypatch):
-    expected, second = embeddings(model), hyplib.load(name, "cpu")
+def test_the_cache_serves_a_second_model(source, model, monkeypatch):
+    expected, second = embeddings(model), Model(*source)
     for tower in (second.text, second.image):
         monkeypatch.setattr(tower, "stem", lambda items: pytest.fail("encoded again"))
     assert torch.equal(embeddings(second), expected)
@@ -155,7 +156,7 @@ def test_the_cache_serves_a_second_model(name, model, monkeypatch):
 
 @pytest.mark.parametrize("change", ["text weights", "image weights", "pixels", "context", "preprocessing"])
 @pytest.mark.parametrize("kept_depth", [0, 2])
-def test_the_cache_misses_after_a_change(name, model, tmp_path, change, kept_depth):
+def test_the_cache_misses_after_a_change(source, model, tmp_path, change, kept_depth):
     def encode(model):
         model.text.kept_depth = model.image.kept_depth = kept_depth
         return torch.cat([model.text_features(TEXTS), model.image_features(tmp_path / "a.png")])
@@ -170,7 +171,7 @@ def test_the_cache_misses_after_a_change(name, model, tmp_path, change, kept_dep
         model.text.stretch(2)
     else:
         reader = replace(model.backbone.image_reader, mean=[0.1] * 3)
-        model = Model(replace(model.backbone, image_reader=reader), backbones.read_backbone(name)[1])
+        model = Model(replace(model.backbone, image_reader=reader), source[1])
     after = encode(model)
     model.text.cache = model.image.cache = FeatureCache(limit=0)
     torch.testing.assert_close(after, encode(model))

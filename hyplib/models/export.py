@@ -131,7 +131,8 @@ def _write_transformers(model: Model, folder: Path) -> None:
 
 
 def _write_open_clip(model: Model, folder: Path) -> None:
-    config, reader = copy.deepcopy(model.backbone.config) | {"custom_text": True}, model.backbone.image_reader
+    config, reader = copy.deepcopy(model.backbone.config), model.backbone.image_reader
+    config["custom_text"] = True  # the weights are named as CustomTextCLIP names them
     config["text_cfg"]["context_length"] = model.context_length
     if model.backbone.tokenizer.kind != "clip":
         config["text_cfg"]["hf_tokenizer_name"] = "."  # given any name, open_clip reads the folder's own tokenizer

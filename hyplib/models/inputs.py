@@ -105,6 +105,8 @@ class TextReader:
     def _fit(self, whole: list[int]) -> TextInput:
         ids = whole if len(whole) <= self.context else [*whole[: self.context - 1], whole[-1]]
         if self.causal:  # nothing after the pooled position can change it
+            if self.end_id is not None and self.end_id not in ids:
+                raise HyplibError(f"The tokenizer does not end texts with id {self.end_id}. Use the model's own one.")
             ids = ids[: ids.index(max(ids) if self.end_id is None else self.end_id) + 1]
         else:
             ids = ids + [self.tokenizer.pad_id] * (self.context - len(ids))
