@@ -10,6 +10,7 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
+RowRecipe = Literal["pretrained", "hyfl", "hanclip", "absence", "contrastive"]
 Perturbation = Literal["drop30", "drop50", "no_first", "shuffle", "keep2", "keep3"]
 TaskName = Literal[
     "retrieval", "long-retrieval", "text-retrieval", "mcq", "hard-negatives", "negation-pairs",
@@ -138,7 +139,21 @@ class HANCLIP(Recipe):
 
 
 class Absence(HANCLIP):
-    pass
+    # Turning a noun's vector round is no low-rank change, so the last layer trains in full.
+    tuning: Literal["lora", "full"] = "full"
+    layers: Count | None = 1
+    rows: Count | None = 96
+    epochs: Count = 10
+    lr: Positive = 4e-4
+    warmup_steps: Annotated[int, Field(ge=0)] = 10
+    text_to_image_weight: Weight = 0.1
+    image_to_text_weight: Weight = 0.1
+    text_to_text_weight: Weight = 0.1
+    alpha: Weight = 0.1
+    choice_weight: Weight = 3.0
+    meaning_weight: Weight = 20.0
+    distill_weight: Weight = 100.0
+    choice_temperature: Positive = 0.03
 
 
 RECIPE_SETTINGS: dict[str, type[Recipe]] = dict(zip(RECIPE_NAMES, (HyFL, HANCLIP, Absence, Recipe), strict=True))
@@ -162,7 +177,7 @@ class Cell(Section):
     """One row of a table. Any other key is a setting of its recipe."""
 
     model_config = ConfigDict(extra="allow")
-    recipe: Literal["pretrained", "hyfl", "hanclip", "absence", "contrastive"] | None = None  # by default the study's
+    recipe: RowRecipe | None = None  # by default the study's
     backbone: str | None = None
     scorer: Literal["plain", "clauses", "entailment"] | None = None
     overflow: Literal["cut", "windows"] | None = None
@@ -178,7 +193,7 @@ class Study(Section):
     """One table: models as rows, benchmarks as columns."""
 
     question: str = ""
-    recipe: Literal["pretrained", "hyfl", "hanclip", "absence", "contrastive"] = "pretrained"
+    recipe: RowRecipe = "pretrained"
     benchmarks: list[str] = Field(min_length=1)
     set: dict[str, Any] = {}  # settings for every cell of the study's recipe
     cells: dict[str, Cell] = {}
@@ -193,7 +208,9 @@ class Study(Section):
         rows = {}
         for label, cell in cells.items():
             recipe = cell.recipe or self.recipe
-            rows[label] = Cell(**(self.set if recipe == self.recipe else {}) | cell.model_dump(exclude_unset=True) | {"recipe": recipe})
+            rows[label] = Cell.model_validate(
+                (self.set if recipe == self.recipe else {}) | cell.model_dump(exclude_unset=True) | {"recipe": recipe}
+            )
         return rows
 
 
@@ -229,7 +246,12 @@ QUICK_STUDIES = {
     },
 }
 QUICK_BENCHMARKS = {
-    "long": {"task": "long-retrieval", "path": "test.jsonl", "perturbations": ["drop50", "no_first"], "perturbation_seeds": 1},
+    "long": {
+        "task": "long-retrieval",
+        "path": "test.jsonl",
+        "perturbations": ["drop50", "no_first"],
+        "perturbation_seeds": 1,
+    },
     "short": {"task": "retrieval", "path": "test.jsonl"},
     "pairs": {"task": "negation-pairs", "path": "test.jsonl"},
     "mcq": {"task": "mcq", "path": "mcq.csv"},
@@ -239,8 +261,8 @@ QUICK_BENCHMARKS = {
 
 
 class Ablations(Section):
-    seeds: list[Annotated[int, Field(ge=0)]] | None = Field(None, min_length=1)  # None: `seed` alone
-    studies: dict[Name, Study] = Field(QUICK_STUDIES, validate_default=True)  # type: ignore[assignment]
+    seeds: list[Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=1)  # None: `seed` alone
+    studies: dict[Name, Study] = Field(default=QUICK_STUDIES, validate_default=True)  # type: ignore[assignment]
     other_runs: list[str] = []  # run folders to tabulate beside this one
 
 
@@ -262,7 +284,7 @@ class Config(Section):
     force: bool = False
     notebooks: list[Annotated[int, Field(ge=1, le=7)]] = [1, 2, 3, 4, 5, 6, 7]
     data: Data = Data()
-    benchmarks: dict[Name, Benchmark] = Field(QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
+    benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
     hyfl: HyFL = HyFL()
     hanclip: HANCLIP = HANCLIP()
     absence: Absence = Absence()

@@ -1,8 +1,9 @@
-"""Writing that a kill cannot leave half done, and reading of versioned files."""
+"""Output: writing that a kill cannot leave half done, versioned JSON, and remarks to the user."""
 
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,3 +50,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def digest(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def say(message: str) -> None:
+    """A remark on standard error, which leaves standard output to results. Of several processes the first speaks."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=sys.stderr)

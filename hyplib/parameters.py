@@ -31,19 +31,20 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def integer_or_text(self, node: Any) -> int | str:
+        return node.value if len(node.value) > 1 and node.value[0] == "0" else self.construct_yaml_int(node)
+
 
 # YAML reads 010 as 8, 007 as 7 and 2026-01-01 as a date. Left as text, each becomes what its parameter needs.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: node.value if len(node.value) > 1 and node.value[0] == "0" else loader.construct_yaml_int(node),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer_or_text)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        # A file's studies replace those that it inherits: nobody wants to run another file's grid as well.
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict) and key != "studies"
         merged[key] = _merged(base[key], value) if nested else value
     return merged
 
@@ -53,7 +54,9 @@ def _find(name: str, beside: Path) -> Path:
         for path in (folder / name, folder / f"{name}.yaml"):
             if path.is_file():
                 return path
-    names = [path.relative_to(shipped("params")).with_suffix("").as_posix() for path in shipped("params").rglob("*.yaml")]
+    names = [
+        path.relative_to(shipped("params")).with_suffix("").as_posix() for path in shipped("params").rglob("*.yaml")
+    ]
     raise unknown("parameter file", name, sorted(names))
 
 
@@ -117,7 +120,9 @@ def validated(values: dict[str, Any]) -> Config:
         chain = [name]
         while (start := getattr(config, chain[-1]).start_from) is not None:
             if start not in RECIPE_NAMES or start in chain:
-                raise HyplibError(f"{chain[-1]}.start_from is {start!r}. Name another recipe, or give a folder as backbone.")
+                raise HyplibError(
+                    f"{chain[-1]}.start_from is {start!r}. Name another recipe, or give a folder as backbone."
+                )
             chain.append(start)
     for name, study in config.ablations.studies.items():
         for benchmark in study.benchmarks:
@@ -138,13 +143,8 @@ def validated(values: dict[str, Any]) -> Config:
     return config
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """A parameter file, or the name of one that ships, with `key.path=value` overrides."""
-    path = _find(str(name), Path())
-    values = _read(path, ())
-    if not overrides:
-        return validated(values)
-    values = validated(values).model_dump()
+def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Apply each `key.path=value` to `values`, in place."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -160,4 +160,10 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
                 section[parent] = {}
             section = section[parent]
         section[last] = value
-    return validated(values)
+    return values
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """A parameter file, or the name of one that ships, with `--set` overrides."""
+    config = validated(_read(_find(str(name), Path()), ()))
+    return validated(overridden(config.model_dump(), overrides)) if overrides else config

@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from hyplib.data.captions import with_article
 from hyplib.data.negation import as_clause
@@ -33,13 +32,6 @@ _THING = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Statement:
-    text: str
-    affirmed: str = ""
-    denied: str = ""
-
-
 def things(record: Record) -> tuple[str, ...]:
     """What is in the image: its object labels, or else the nouns that end its captions' noun phrases."""
     return record.objects or tuple(dict.fromkeys(_THING.findall(". ".join(record.captions).lower())))
@@ -63,23 +55,21 @@ def _filled(forms: Sequence[str], noun: str, rng: random.Random) -> str:
     return rng.choice(forms).format(view=rng.choice(VIEWS), noun=noun, a=with_article(noun))
 
 
-def statement(affirmed: str, denied: str, rng: random.Random) -> Statement:
+def statement(affirmed: str, denied: str, rng: random.Random) -> str:
     """A sentence that affirms one thing, denies one, or does both, in either order."""
     if not (affirmed and denied):
-        text = _filled(AFFIRMATIONS if affirmed else DENIALS, affirmed or denied, rng)
-    elif rng.random() < 0.7:
-        text = f"{_filled(AFFIRMATIONS, affirmed, rng)}, {_filled(AFTERTHOUGHTS, denied, rng)}"
-    else:
-        text = f"{_filled(DENIALS, denied, rng)}, but {_filled(AFFIRMATIONS[-4:-1], affirmed, rng)}"
-    return Statement(text, affirmed, denied)
+        return _filled(AFFIRMATIONS if affirmed else DENIALS, affirmed or denied, rng)
+    if rng.random() < 0.7:
+        return f"{_filled(AFFIRMATIONS, affirmed, rng)}, {_filled(AFTERTHOUGHTS, denied, rng)}"
+    return f"{_filled(DENIALS, denied, rng)}, but {_filled(AFFIRMATIONS[-4:-1], affirmed, rng)}"
 
 
-def choices(present: str, absent: str, rng: random.Random) -> list[Statement]:
+def choices(present: str, absent: str, rng: random.Random) -> list[str]:
     """One true statement, of any of the three kinds, and then the false one of each kind."""
     true = rng.choice([(present, ""), ("", absent), (present, absent)])
     return [statement(*nouns, rng) for nouns in (true, (absent, ""), ("", present), (absent, present))]
 
 
 def with_denial(caption: str, absent: str, rng: random.Random) -> str:
-    """ "A kitchen." -> "a kitchen, with no chair"."""
+    """A true caption that denies something, as in: a kitchen, with no chair."""
     return f"{as_clause(caption)}, {_filled(AFTERTHOUGHTS, absent, rng)}"

@@ -148,7 +148,9 @@ def write_scenes(folder: Path, train: int, test: int, seed: int = 0) -> None:
                 questions.append([image, "0", *scene.question(kind, rng), kind])
                 denial = rng.choice(wording.denial).format(listed(map(with_article, scene.objects)), scene.absent[0])
                 files["negated"].append({"image": image, "caption": denial})
-                files["far"].append({"image": image, "long_caption": " ".join([preamble, *scene.details(wording, rng)])})
+                files["far"].append(
+                    {"image": image, "long_caption": " ".join([preamble, *scene.details(wording, rng)])}
+                )
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     with (folder / "mcq.csv").open("w", newline="", encoding="utf-8") as file:

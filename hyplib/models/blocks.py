@@ -21,7 +21,9 @@ class Layout:
         index = torch.tensor([0, *accumulate(lengths)][:-1])[:, None] + steps.minimum(sizes - 1)
         index = index if rows is None else torch.tensor(rows)[index]  # (n, longest)
         spots = torch.arange(index.numel())
-        first = spots.new_zeros(int(index.max()) + 1).scatter_reduce(0, index.flatten(), spots, "amin", include_self=False)
+        first = spots.new_zeros(int(index.max()) + 1).scatter_reduce(
+            0, index.flatten(), spots, "amin", include_self=False
+        )
         self.index, self.first, self.valid = index.to(device), first.to(device), (steps < sizes).to(device)
 
     def pad(self, x: Tensor) -> Tensor:

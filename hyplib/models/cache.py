@@ -68,5 +68,7 @@ class FeatureCache:
             for row in rows:
                 database.execute("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", row)
                 while database.execute(used + "pragma_page_size").fetchone()[0] > self.limit:
-                    if not database.execute("DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)").rowcount:
+                    if not database.execute(
+                        "DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)"
+                    ).rowcount:
                         break

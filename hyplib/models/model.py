@@ -14,8 +14,9 @@ from tqdm import tqdm
 from hyplib import geometry
 from hyplib.data.captions import windows
 from hyplib.errors import HyplibError, unknown
+from hyplib.files import digest
 from hyplib.geometry.scores import similarity
-from hyplib.models.backbones import Backbone
+from hyplib.models.backbones import Backbone, weights_digest
 from hyplib.models.blocks import SplitAttention
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
@@ -41,9 +42,13 @@ class Model(nn.Module):
         self.width: int = config["embed_dim"]
         # Context length is left out: the position table's digest covers it, and a stretch changes it.
         text_config = {key: value for key, value in config["text_cfg"].items() if key != "context_length"}
-        text, vision = (json.dumps([part, config.get("quick_gelu")], sort_keys=True) for part in (text_config, config["vision_cfg"]))
+        text, vision = (
+            json.dumps([part, config.get("quick_gelu")], sort_keys=True) for part in (text_config, config["vision_cfg"])
+        )
         self.text = TextTower(clip.text, backbone.tokenizer, text)
-        self.image = (TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower)(clip.visual, backbone.image_reader, vision)
+        self.image = (TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower)(
+            clip.visual, backbone.image_reader, vision
+        )
         self.lift = Lift("euclidean", self.width)
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
@@ -100,6 +105,12 @@ class Model(nn.Module):
         sources = [images] if isinstance(images, ImageSource) else images
         return self.encode_batches(self.image, [ImageInput.of(source) for source in sources])[:, 0]
 
+    def region_features(self, images: Iterable[ImageSource]) -> Tensor:
+        """(n, views, d) before the lift: the whole image and, where the tower pools by attention, parts of it."""
+        return self.encode_batches(
+            self.image, [ImageInput.of(source) for source in images], "regions", self.image.regions
+        )
+
     def text_features(self, texts: Iterable[str] | str) -> Tensor:
         """The backbone's features before the lift, of texts cut at the context length: (m, d)."""
         return self.encode_batches(self.text, self.text.read([texts] if isinstance(texts, str) else list(texts)))[:, 0]
@@ -111,7 +122,7 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def encode_text(self, texts: Iterable[str] | str, overflow: str | None = None) -> Tensor:
-        """Texts -> (m, d). Past the context length a text is read in "windows" or "cut"; by default cut, with a warning."""
+        """Texts -> (m, d). A text past the context is read in "windows" or "cut"; by default cut, with a warning."""
         if overflow not in (None, "cut", "windows"):
             raise unknown("overflow", overflow, ("cut", "windows"))
         texts = [texts] if isinstance(texts, str) else list(texts)
@@ -119,7 +130,10 @@ class Model(nn.Module):
         too_long = [i for i, item in enumerate(items) if item.length > self.context_length]
         if too_long and overflow is None:
             advice = 'Pass overflow="windows" to read them whole, or overflow="cut" to accept this.'
-            warnings.warn(f"{len(too_long)} of {len(texts)} texts were cut at {self.context_length} tokens. {advice}", stacklevel=3)
+            warnings.warn(
+                f"{len(too_long)} of {len(texts)} texts were cut at {self.context_length} tokens. {advice}",
+                stacklevel=3,
+            )
         if overflow != "windows" or not too_long:
             return self.lift(self.encode_batches(self.text, items)[:, 0], "text")
         pieces = [[text] for text in texts]
@@ -141,6 +155,30 @@ class Model(nn.Module):
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
         """(n, d), (m, d) -> (n, m); higher is closer. Minus the geodesic distance, or a Euclidean model's cosine."""
         return similarity(images, texts, self.curvature)
+
+    def index_vectors(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
+        """Vectors for any vector index: their inner product with `query_vectors` ranks as `similarity` does."""
+        return self.lift.ranking_vectors(self.encode_image(images), query=False)
+
+    def query_vectors(self, texts: Iterable[str] | str, overflow: str = "windows") -> Tensor:
+        return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
+
+    def fingerprint(self) -> str:
+        """Equal for two models that give the same embeddings, wherever they were loaded from."""
+        return digest(
+            [
+                weights_digest({k: v.cpu() for k, v in self.state_dict().items()}),
+                self.lift.kind,
+                self.text.description,
+                self.image.description,
+            ]
+        )
+
+    def keep_states(self, layers: int | None, towers: str = "text") -> None:
+        """Cache the hidden states under the top `layers` blocks, to share them with models that train only those."""
+        for name, tower in (("text", self.text), ("vision", self.image)):
+            trained = layers if towers in (name, "both") else 0
+            tower.kept_depth = tower.shared_depth = 0 if trained is None else max(0, len(tower.blocks) - trained)
 
     def open_clip_state(self) -> dict[str, Tensor]:
         """All weights under open_clip's names, with q, k and v fused again. Adapters must have been merged."""

@@ -1,6 +1,7 @@
 """One adapter for each kind of tower. Each reads as stem, blocks, head; what is frozen is encoded once."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -52,6 +53,7 @@ class Tower(nn.Module):
         self.stem_names, self.description = stem_names, description
         self.cache = FeatureCache()
         self.kept_depth = 0  # hidden states are cached after this many blocks, which must be frozen
+        self.shared_depth = 0  # a lower depth, at which other models cache theirs: ours go on from there
         self.checkpointing = False
         self.run_block: Callable[..., Tensor] = run_block
         self._digests: dict[Tensor, tuple[Any, bytes]] = {}
@@ -96,11 +98,13 @@ class Tower(nn.Module):
         adapter_scales = [block.attn.q.scaling for block in self.blocks if hasattr(block.attn.q, "scaling")]
         return self._prefix(f"{stage} {adapter_scales}", self.parameters())
 
-    def states_prefix(self) -> str:
-        below = [parameter for block in self.blocks[: self.kept_depth] for parameter in block.parameters()]
+    def states_prefix(self, depth: int) -> str:
+        below = [parameter for block in self.blocks[:depth] for parameter in block.parameters()]
         return self._prefix("states", self.stem_parameters() + below)
 
-    def cached(self, prefix: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]) -> list[Tensor]:
+    def cached(
+        self, prefix: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]
+    ) -> list[Tensor]:
         """A matrix for each item, computing only those that the cache lacks."""
         unique = {prefix + item.key: item for item in items}
         found = {key: x for key, x in zip(unique, self.cache.get(list(unique)), strict=True) if x is not None}
@@ -119,18 +123,23 @@ class Tower(nn.Module):
             x = run(block, x, layout, self.causal, only if block is blocks[-1] else None)
         return x
 
-    def _states(self, items: Sequence[Any]) -> list[Tensor]:
-        x, layout = self.stem(items)
-        padded = layout.pad(self._run(x, layout, self.blocks[: self.kept_depth]))
-        return [row[:length] for row, length in zip(padded, layout.lengths, strict=True)]
+    def _at_depth(self, items: Sequence[Any], depth: int) -> tuple[Tensor, Layout]:
+        """The packed input of block `depth`. Above the stem it comes through the cache."""
+
+        def compute(missing: list[Any]) -> list[Tensor]:
+            start = self.shared_depth if self.shared_depth < depth else 0
+            x, layout = self._at_depth(missing, start)
+            padded = layout.pad(self._run(x, layout, self.blocks[start:depth]))
+            return [row[:length] for row, length in zip(padded, layout.lengths, strict=True)]
+
+        if depth == 0:
+            return self.stem(items)
+        states = self.cached(self.states_prefix(depth), items, compute)
+        return torch.cat(states), Layout([len(state) for state in states], self.device)
 
     def hidden(self, items: Sequence[Any], pooled_only: bool = False) -> Tensor:
         """The last block's output: (n, length, width), or (n, 1, width) if the pooled token is all that is needed."""
-        if self.kept_depth:
-            states = self.cached(self.states_prefix(), items, self._states)
-            x, layout = torch.cat(states), Layout([len(state) for state in states], self.device)
-        else:
-            x, layout = self.stem(items)
+        x, layout = self._at_depth(items, self.kept_depth)
         blocks = self.blocks[self.kept_depth :]
         if not pooled_only or self.pooled_position is None:
             return layout.pad(self._run(x, layout, blocks))
@@ -170,7 +179,11 @@ class TextTower(Tower):
     def __init__(self, inner: Any, tokenizer: Tokenizer, description: str) -> None:
         super().__init__(inner, inner.transformer.resblocks, ("token_embedding", "positional_embedding"), description)
         self.causal = inner.attn_mask is not None
-        if inner.cls_emb is not None or inner.use_pad_mask or inner.pool_type not in (("argmax", "eos") if self.causal else ("last",)):
+        if (
+            inner.cls_emb is not None
+            or inner.use_pad_mask
+            or inner.pool_type not in (("argmax", "eos") if self.causal else ("last",))
+        ):
             raise HyplibError("Only text towers that pool as CLIP's or SigLIP's does are supported.")
         inner.attn_mask = None  # `run_block` masks by itself, at any length
         end_id = inner.eos_id if inner.pool_type == "eos" else None
@@ -215,6 +228,7 @@ class ImageTower(Tower):
     class_tokens = 1
 
     def __init__(self, inner: Any, read: ImageReader, description: str) -> None:
+        stem: tuple[str, ...]
         if hasattr(inner, "trunk"):
             blocks, stem = inner.trunk.blocks, ("trunk.patch_embed", "trunk.pos_embed", "trunk.norm_pre")
         else:
@@ -235,6 +249,10 @@ class ImageTower(Tower):
     def head(self, x: Tensor) -> Tensor:
         return (self.inner.ln_post(x[:, 0]) if x.shape[1] == 1 else self.inner._pool(x)[0]) @ self.inner.proj
 
+    def regions(self, items: Sequence[ImageInput]) -> Tensor:
+        """(n, views, d), the whole image first. A class token cannot be aimed at a region, so here it is alone."""
+        return self.pooled_rows(items)
+
     def token_mask(self, items: Sequence[ImageInput], length: int) -> Tensor:
         return (torch.arange(length) >= self.class_tokens).expand(len(items), -1)
 
@@ -250,3 +268,13 @@ class TimmImageTower(ImageTower):
 
     def head(self, x: Tensor) -> Tensor:
         return self.inner.head(self.inner.trunk.forward_head(self.inner.trunk.norm(x)))
+
+    def regions(self, items: Sequence[ImageInput]) -> Tensor:
+        """The whole image, then the pooling head run on each square of a coarse grid and of a fine one."""
+        x = self.hidden(items)
+        side = math.isqrt(x.shape[1])
+        grid, views = x.unflatten(1, (side, side)), [self.head(x)[:, None]]
+        for size, stride in ((max(1, 3 * side // 7), max(1, 2 * side // 7)), (max(1, side // 7),) * 2):
+            squares = grid.unfold(1, size, stride).unfold(2, size, stride).flatten(-2).flatten(0, 2).mT
+            views.append(self.head(squares).unflatten(0, (len(x), -1)))
+        return torch.cat(views, dim=1).float()

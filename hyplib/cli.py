@@ -1,0 +1,308 @@
+"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import hyplib
+from hyplib.errors import HyplibError
+from hyplib.files import say
+
+if TYPE_CHECKING:
+    from hyplib.config import Config
+
+app = typer.Typer(
+    help=hyplib.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Params = Annotated[str, Argument(help="A parameter file, or the name of one that ships, such as quick.")]
+ModelName = Annotated[str, Argument(help="A trained model's folder, a hub id or folder, ARCH:TAG or ARCH:FILE.")]
+Data = Annotated[str, Argument(help="A manifest, a benchmark's own file, or a folder.")]
+Set = Annotated[list[str] | None, Option("--set", help="Override a parameter, as in hyfl.lr=1e-4. Repeatable.")]
+Out = Annotated[str | None, Option(help="The run folder. By default runs/NAME.")]
+Force = Annotated[bool, Option("--force", help="Train again, replacing what the folder holds.")]
+Images = Annotated[str | None, Option(help="The folder under which image paths are found.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
+
+
+def _config(params: str, overrides: list[str] | None, out: str | None = None, force: bool = False) -> "Config":
+    from hyplib.parameters import load_config
+
+    config = load_config(params, overrides or [])
+    return config.model_copy(update={"out": out or config.out, "force": force or config.force})
+
+
+def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    with redirect_stdout(sys.stderr):  # whatever a library prints stays out of the result
+        answer = work()
+    print(json.dumps(answer, allow_nan=False) if as_json else describe(answer))
+
+
+@app.command()
+def run(
+    params: Params,
+    only: Annotated[str | None, Option(help="Notebook numbers, as in 02,03.")] = None,
+    overrides: Set = None,
+    out: Out = None,
+    force: Force = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what is missing, and where to get it.")] = False,
+) -> None:
+    """Execute the notebooks through Papermill, and write the run folder with its report."""
+    chosen = [f"notebooks={json.dumps([part.strip().split('_')[0] for part in only.split(',')])}"] if only else []
+    config = _config(params, [*(overrides or []), *chosen], out, force)
+    from hyplib import runner
+
+    if dry_run:
+        planned = runner.Run(config)
+        jobs, benchmarks, backbones = runner.needs(planned)
+        print(f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.")
+        print(f"Models for each seed: {len(set(map(repr, jobs)))}. Benchmarks: {', '.join(benchmarks) or 'none'}.")
+        print("\n".join(runner.missing_inputs(planned)) or "No file is missing.")
+    else:
+        print(runner.run_notebooks(config))
+
+
+@app.command()
+def train(
+    params: Params,
+    recipe: Annotated[str, Argument(help="hyfl, hanclip, absence or contrastive.")],
+    overrides: Set = None,
+    out: Out = None,
+    force: Force = False,
+    variation: Annotated[str | None, Option(hidden=True)] = None,  # how a notebook hands a grid's cell to a launcher
+) -> None:
+    """Train one recipe into OUT/RECIPE, or resume it. Also under `accelerate launch` or `torchrun`."""
+    config = _config(params, overrides, out, force)
+    from hyplib.run import Run
+    from hyplib.runner import check_job
+
+    current = Run(config)
+    job = current.job(recipe, **json.loads(variation or "{}"))
+    check_job(current, job)
+    if variation is None:
+        current.record((recipe,))
+    say(f"The model is in {current.train(job)}")
+
+
+@app.command()
+def cell(
+    params: Params,
+    index: Annotated[int | None, Argument(help="The cell's number. Without it the cells are listed.")] = None,
+    overrides: Set = None,
+    out: Out = None,
+    force: Force = False,
+) -> None:
+    """Train and score one cell of the ablation grid, as one job of a Slurm array does."""
+    config = _config(params, overrides, out, force)
+    from hyplib.run import Run
+    from hyplib.studies import grid_cells, run_cell
+
+    cells = grid_cells(config)
+    if index is None:
+        print("\n".join(f"{number}\t{study}\t{row}\tseed {seed}" for number, (study, row, seed) in enumerate(cells)))
+    elif not 0 <= index < len(cells):
+        raise HyplibError(f"There is no cell {index}. The grid's cells are 0 to {len(cells) - 1}.")
+    else:
+        study, row, seed = cells[index]
+        current = Run(config)
+        for name in config.ablations.studies[study].benchmarks:
+            current.items(name)
+        results = run_cell(current, config.ablations.studies[study], row, seed)
+        print(json.dumps({name: result.metrics for name, result in results.items()}, indent=1))
+
+
+@app.command("eval")
+def evaluate(
+    model: ModelName,
+    task: Annotated[
+        str,
+        Argument(
+            help="retrieval, long-retrieval, text-retrieval, mcq, hard-negatives, negation-pairs, "
+            "classification, composed or sketch."
+        ),
+    ],
+    data: Data,
+    images: Images = None,
+    scorer: Annotated[str, Option(help="plain, clauses or entailment.")] = "plain",
+    overflow: Annotated[str, Option(help="Text past the context is cut, or read in windows.")] = "cut",
+    perturb: Annotated[str | None, Option(help="all, or some of drop30,drop50,no_first,shuffle,keep2,keep3.")] = None,
+    overrides: Annotated[
+        list[str] | None, Option("--set", help="Any other setting of a benchmark, as in protocol=docci or limit=100.")
+    ] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Score a model on a task, with 95% intervals."""
+    from hyplib.config import Benchmark
+    from hyplib.data.captions import PERTURBATIONS
+    from hyplib.parameters import explained, overridden
+
+    perturbations = list(PERTURBATIONS) if perturb == "all" else perturb.split(",") if perturb else []
+    given = {
+        "task": task,
+        "path": data,
+        "images": images,
+        "scorer": scorer,
+        "overflow": overflow,
+        "perturbations": perturbations,
+    }
+    with explained():
+        benchmark = Benchmark.model_validate(overridden(given, overrides or []))
+
+    def work() -> dict[str, Any]:
+        from hyplib.evaluation import benchmark as scoring
+
+        items = scoring.read_benchmark(benchmark)
+        return scoring.evaluate(hyplib.load(model, device), benchmark, items).summary()
+
+    def describe(answer: dict[str, Any]) -> str:
+        lines = [
+            "{:24} {:6.1f}  [{:.1f}, {:.1f}]".format(k, value, *answer["intervals"][k])
+            for k, value in answer["metrics"].items()
+        ]
+        return "\n".join(
+            [*lines, "", *(f"{key}: {value}" for key, value in answer["protocol"].items() if value is not None)]
+        )
+
+    _answer(work, as_json, describe)
+
+
+@app.command()
+def check(
+    data: Data,
+    images: Images = None,
+    model: Annotated[
+        str | None, Option(help="Count tokens with this model's tokenizer and context, not CLIP's.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a manifest or folder holds, what is wrong with it, and which recipes it can feed."""
+    from hyplib.data import check as checking
+
+    def token_lengths(texts: list[str]) -> list[int]:
+        from hyplib.models.inputs import Tokenizer
+
+        return Tokenizer.load("clip").lengths(texts)
+
+    def work() -> dict[str, Any]:
+        loaded = hyplib.load(model) if model else None
+        counting = (loaded.token_lengths, loaded.context_length) if loaded else (token_lengths, 77)
+        return checking.check(data, images, *counting)
+
+    _answer(work, as_json, checking.describe)
+
+
+@app.command()
+def fetch(params: Params, overrides: Set = None) -> None:
+    """Download the weights and tokenizers of a parameter file, for machines without a network."""
+    config = _config(params, overrides)
+    from hyplib.run import Run
+    from hyplib.runner import needs
+
+    for name in dict.fromkeys([config.backbone, *needs(Run(config))[2]]):
+        hyplib.load(name, "cpu")
+        print(f"{name} is ready")
+
+
+@app.command()
+def embed(
+    model: ModelName,
+    data: Data,
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    images: Images = None,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Leave out, and list, unreadable photos.")
+    ] = False,
+    device: Device = "auto",
+) -> None:
+    """Write the photos' vectors and ids for any inner-product index. Run it again to resume or update."""
+    from hyplib.data.readers import read_records
+    from hyplib.data.sources import check_images
+
+    paths = [record.image for record in read_records(data, images)]
+    if not skip_unreadable:
+        check_images(paths, "Repair them, or pass --skip-unreadable.")
+    from hyplib import search as searching
+
+    index = searching.embed(hyplib.load(model, device), paths, folder, skip_unreadable)
+    print(f"{len(index.images)} vectors are in {folder / 'vectors.npy'}, in the order of {folder / 'ids.txt'}")
+
+
+@app.command()
+def search(
+    model: ModelName,
+    folder: Annotated[
+        Path, Argument(help="A folder of photos, or one that `hyplib embed` wrote.", exists=True, file_okay=False)
+    ],
+    query: str,
+    top: Annotated[int, Option(min=1)] = 10,
+    scorer: Annotated[str, Option(help="clauses reads negation; plain does not.")] = "clauses",
+    page: Annotated[Path | None, Option(help="Also write the results as a page of thumbnails.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Rank photos for a long or negated query. Only new or changed photos are encoded."""
+
+    def work() -> dict[str, Any]:
+        from hyplib.search import Index, results_page
+
+        answer = Index.open(hyplib.load(model, device), folder).search(query, top, scorer)
+        if page:
+            page.parent.mkdir(parents=True, exist_ok=True)
+            page.write_text(results_page(answer), encoding="utf-8", errors="replace")
+        return answer
+
+    def describe(answer: dict[str, Any]) -> str:
+        return "\n".join(
+            [f"Read as {answer['reading']}", *(f"{r['score']:8.4f}  {r['image']}" for r in answer["results"])]
+        )
+
+    _answer(work, as_json, describe)
+
+
+@app.command()
+def export(
+    model: ModelName,
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    library: Annotated[str, Option("--format", help="transformers or open_clip.")] = "transformers",
+) -> None:
+    """Write a model that loads without hyplib, with its tokenizer, lift and model card."""
+    from hyplib.models import export as exporting
+
+    exporting.export(hyplib.load(model, "cpu"), folder, library)
+    print(folder)
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Copy the notebooks and parameter files into a folder of your own. No file is overwritten."""
+    from hyplib.parameters import shipped
+
+    for kind, pattern in (("notebooks", "*.ipynb"), ("params", "**/*.yaml")):
+        for source in sorted(shipped(kind).glob(pattern)):
+            target = folder / kind / source.relative_to(shipped(kind))
+            if target.exists():
+                say(f"Kept your {target}")
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+    print(f"In {folder}, run `jupyter lab notebooks` or `hyplib run params/quick.yaml`.")
+
+
+def main() -> None:
+    try:
+        app(prog_name="hyplib")
+    except (HyplibError, OSError) as error:
+        sys.exit(f"Error: {error}")

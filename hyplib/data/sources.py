@@ -1,0 +1,113 @@
+"""From a source in a parameter file to checked data."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hyplib.config import Source
+from hyplib.data.guided import read_guided
+from hyplib.data.images import image_digest, image_problem, open_image
+from hyplib.data.protocols import PROTOCOLS, Protocol
+from hyplib.data.questions import read_questions
+from hyplib.data.readers import read_records
+from hyplib.data.records import GuidedSet
+from hyplib.errors import HyplibError, unknown
+
+AnySource = TypeVar("AnySource", bound=Source)
+PATH_FIELDS = ("path", "images", "gallery", "calibration")
+# Up to so many images are opened ahead of the work and identified by their bytes. More would delay the first step.
+SMALL_SET = 20_000
+
+
+def rooted(source: AnySource, root: Path) -> AnySource:
+    paths = {field: getattr(source, field, None) for field in PATH_FIELDS}
+    return source.model_copy(update={k: str(root / Path(path).expanduser()) for k, path in paths.items() if path})
+
+
+def protocol_of(source: Source) -> Protocol:
+    if source.protocol is not None and source.protocol not in PROTOCOLS:
+        raise unknown("protocol", source.protocol, PROTOCOLS)
+    return PROTOCOLS.get(source.protocol or "", Protocol(None, None, None, ""))
+
+
+def missing(source: Source) -> list[str]:
+    """A line for each file or folder that is not there, with where to get it."""
+    origin = protocol_of(source).source
+    paths = [getattr(source, field, None) for field in PATH_FIELDS]
+    return [
+        f"{path} is missing" + (f": get it from {origin}" if origin else "")
+        for path in paths
+        if path and not Path(path).exists()
+    ]
+
+
+def read_source(source: Source, kind: str = "records", need_images: bool = True) -> list[Any]:
+    """Records, questions or guided sets, in the number that the source's protocol demands."""
+    if absent := missing(source):
+        raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")
+    protocol = protocol_of(source)
+    items: list[Any]
+    split = source.split or protocol.split
+    if kind == "guided":
+        items = read_guided(source.path, source.images, gallery=getattr(source, "gallery", None))
+    elif kind == "questions":
+        items = read_questions(source.path, source.images, split=split, held_back=source.held_back)
+    else:
+        items = read_records(
+            source.path, source.images, split=split, held_back=source.held_back, need_images=need_images
+        )
+    found = sum(len(one.queries) for one in items) if kind == "guided" else len(items)
+    if (expected := source.count or protocol.count) not in (None, found):
+        raise HyplibError(
+            f"{source.path} gives {found:,} rows, but {source.protocol or 'its count'} expects {expected:,}. "
+            f"Complete the data, or set count to {found} to use it as it is."
+        )
+    if kind == "guided":
+        return [GuidedSet(one.name, one.queries[: source.limit], one.gallery) for one in items]
+    return items[: source.limit]
+
+
+def image_paths(items: Sequence[Any]) -> list[str]:
+    if items and isinstance(items[0], GuidedSet):
+        return list(dict.fromkeys(p for one in items for p in [*one.gallery, *(query.image for query in one.queries)]))
+    return list(dict.fromkeys(item.image for item in items))
+
+
+def check_images(paths: Sequence[str], advice: str) -> None:
+    """Refuse unreadable images before long work: by decoding them if that is quick, or else by their headers."""
+    if len(paths) > SMALL_SET:
+        return
+
+    def decoding_problem(path: str) -> str | None:
+        try:
+            open_image(path)
+        except HyplibError as error:
+            return str(error)
+        return None
+
+    quick = sum(Path(path).stat().st_size for path in paths) < 200e6
+    with ThreadPoolExecutor() as pool:
+        problems = list(pool.map(decoding_problem if quick else image_problem, paths))
+    if broken := [(path, problem) for path, problem in zip(paths, problems, strict=True) if problem]:
+        path, problem = broken[0]
+        first = problem if path in problem else f"{path}: {problem}"
+        raise HyplibError(f"{len(broken)} of {len(paths)} images cannot be read. {first.rstrip('.')}. {advice}")
+
+
+def data_digest(items: Sequence[Any]) -> str:
+    """Changes with the texts and the images, but not with the folder that they lie in."""
+    small = len(items) <= SMALL_SET
+
+    def identity(path: str) -> str:
+        return image_digest(path) if small and Path(path).is_file() else path.replace("\\", "/").rpartition("/")[2]
+
+    digest = hashlib.sha256()
+    for item in items:
+        if isinstance(item, GuidedSet):
+            digest.update(f"{data_digest(item.queries)} {[Path(path).name for path in item.gallery]}".encode())
+        else:
+            fields = [getattr(item, name) for name in item.__slots__ if name not in ("image", "row")]
+            digest.update(f"{identity(item.image)} {fields}".encode(errors="replace"))
+    return digest.hexdigest()[:16]

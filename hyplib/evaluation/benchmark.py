@@ -1,0 +1,51 @@
+"""One model on one benchmark."""
+
+from typing import Any
+
+from hyplib.config import Benchmark
+from hyplib.data.readers import read_records
+from hyplib.data.sources import check_images, image_paths, protocol_of, read_source
+from hyplib.errors import HyplibError
+from hyplib.evaluation.scorers import Scorer
+from hyplib.evaluation.statistics import Result
+from hyplib.evaluation.tasks import TASKS
+from hyplib.models.model import Model
+
+
+def read_benchmark(benchmark: Benchmark) -> list[Any]:
+    task = TASKS[benchmark.task]
+    if benchmark.scorer != "plain" and not task.any_scorer:
+        raise HyplibError(f"The task {benchmark.task} has only the plain scorer. Leave the scorer out.")
+    if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
+        raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
+    needs_images = benchmark.task != "text-retrieval"
+    items = read_source(benchmark, task.reads, needs_images)
+    if needs_images:
+        check_images(image_paths(items), "Repair or remove them: a test set is never made smaller silently.")
+    return items
+
+
+def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None) -> Result:
+    """Score `model`. `items` spares reading the benchmark again."""
+    published = protocol_of(benchmark)
+    bank = [record.image for record in read_records(benchmark.calibration)] if benchmark.calibration else None
+    scorer = Scorer(model, benchmark.scorer, benchmark.overflow, bank)
+    settings = benchmark.model_copy(update={"captions": benchmark.captions or published.captions})
+    result = TASKS[benchmark.task].run(scorer, read_benchmark(benchmark) if items is None else items, settings)
+    changes = (
+        benchmark.count,
+        benchmark.limit,
+        benchmark.held_back,
+        benchmark.split,
+        benchmark.captions,
+        benchmark.prompts,
+    )
+    unchanged = not any(changes) and (benchmark.scorer, benchmark.overflow) == ("plain", "cut")
+    result.protocol |= {"task": benchmark.task, "published_protocol": benchmark.protocol if unchanged else None}
+    if benchmark.calibration:
+        result.protocol["calibration_source"] = benchmark.calibration
+    return result
+
+
+def headline_metrics(benchmark: Benchmark) -> list[str]:
+    return benchmark.show or [*TASKS[benchmark.task].headline, *(f"{name}_r1" for name in benchmark.perturbations)]

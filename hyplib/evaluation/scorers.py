@@ -1,0 +1,93 @@
+"""Ways to score texts against images: by similarity, by entailment, or clause by clause."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hyplib import geometry
+from hyplib.errors import HyplibError
+from hyplib.evaluation.clause_scores import ClauseChoices, ClauseRanking
+from hyplib.evaluation.ranking import Products, Scores
+from hyplib.models.model import Model
+
+
+class ExteriorAngles:
+    """Minus the angle by which an image lies off the axis of a text's cone."""
+
+    def __init__(self, texts: Tensor, images: Tensor, curvature: float) -> None:
+        self.cosines = Products(F.normalize(texts, dim=-1), F.normalize(images, dim=-1))
+        self.text_radii, self.image_radii = texts.norm(dim=-1), images.norm(dim=-1)
+        self.curvature, self.shape = curvature, self.cosines.shape
+
+    def _score(self, text_radii: Tensor, image_radii: Tensor, cosines: Tensor) -> Tensor:
+        # Two points and the origin span a plane, so two coordinates stand in for all d.
+        parent = torch.stack([text_radii, torch.zeros_like(text_radii)], dim=-1)
+        child = image_radii[..., None] * torch.stack([cosines, (1 - cosines.square()).clamp_min(0).sqrt()], dim=-1)
+        return -geometry.exterior_angle(parent, child, self.curvature)
+
+    def block(self, rows: slice, columns: slice) -> Tensor:
+        return self._score(self.text_radii[rows, None], self.image_radii[columns], self.cosines.block(rows, columns))
+
+    def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self._score(self.text_radii[rows], self.image_radii[columns], self.cosines.pairs(rows, columns))
+
+
+@dataclass
+class Scorer:
+    """A model, and how it is to read and score texts."""
+
+    model: Model
+    name: str = "plain"
+    overflow: str = "cut"
+    calibration: Sequence[str] | None = None  # images for the clause scorer; by default those being scored
+
+    def __post_init__(self) -> None:
+        if self.name == "entailment" and self.model.curvature is None:
+            raise HyplibError("The entailment scorer needs a hyperbolic model, and this one is Euclidean.")
+
+    def text_vectors(self, texts: Sequence[str]) -> Tensor:
+        return self.model.query_vectors(texts, self.overflow)
+
+    def _detail_vectors(self, images: Sequence[str]) -> Tensor:
+        with torch.no_grad():
+            return self.model.lift.ranking_vectors(self.model.lift(self.model.region_features(images), "image"), False)
+
+    def ranking(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
+        """Scores for ranking a gallery."""
+        if self.name == "entailment":
+            embedded = self.model.encode_text(texts, self.overflow)
+            return ExteriorAngles(embedded, self.model.encode_image(images), self.model.curvature or 1.0)
+        gallery = self.model.index_vectors(images)
+        if self.name == "plain":
+            return Products(self.text_vectors(texts), gallery)
+        bank = gallery if self.calibration is None else self.model.index_vectors(self.calibration)
+        return ClauseRanking(texts, gallery, bank, self.text_vectors)
+
+    def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores | ClauseChoices:
+        """Scores for choosing among each question's options, which stand in rows one question after another."""
+        if self.name != "clauses":
+            return self.ranking([text for group in options for text in group], images)
+        views = self._detail_vectors(images)
+        bank = views if self.calibration is None else self._detail_vectors(self.calibration)
+        return ClauseChoices(options, views, bank, self.text_vectors)
+
+    def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
+        """What a reader needs in order to compare a score with another."""
+        context = self.model.context_length
+        over = 100 * sum(length > context for length in self.model.token_lengths(texts)) / max(1, len(texts))
+        described = {
+            "gallery": len(images),
+            "texts": len(texts),
+            "context_length": context,
+            "overflow": self.overflow,
+            "truncated_percent": round(over, 2) if self.overflow == "cut" else 0.0,
+            "scorer": self.name,
+        }
+        if self.name == "clauses":
+            source = "the images being scored" if self.calibration is None else "the images given as calibration"
+            described["calibration"] = f"{len(self.calibration or images)} images, without labels: {source}"
+        return described

@@ -1,0 +1,197 @@
+"""The tasks. Each takes a scorer, data and the benchmark's settings, and gives one value an image for each metric."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hyplib.config import Benchmark
+from hyplib.data.captions import normalised, perturb
+from hyplib.data.negation import HELD_OUT_TEMPLATES, can_negate, negated_positive, negative
+from hyplib.data.records import GuidedSet, Question, Record
+from hyplib.data.splits import match_ids
+from hyplib.errors import HyplibError
+from hyplib.evaluation.prompts import class_embeddings
+from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions, to_beat
+from hyplib.evaluation.scorers import Scorer
+from hyplib.evaluation.statistics import Result, by_image, relative_drop
+
+SHUFFLES = 10
+
+
+def require(records: Sequence[Record], has: Callable[[Record], Any], what: str, benchmark: Benchmark) -> None:
+    if lacking := [record for record in records if not has(record)]:
+        raise HyplibError(
+            f"{benchmark.path}: {len(lacking)} of {len(records)} images have no {what}, which the task "
+            f"{benchmark.task} needs. The first is {lacking[0].image} (row {lacking[0].row})."
+        )
+
+
+def _captions(records: Sequence[Record], benchmark: Benchmark) -> tuple[list[str], list[int]]:
+    """The texts and the index of each one's image. A file with one kind of caption serves either retrieval task."""
+    long = (
+        any(r.long_captions for r in records)
+        if benchmark.task == "long-retrieval"
+        else not any(r.captions for r in records)
+    )
+    field = "long_captions" if long else "captions"
+    require(records, lambda record: getattr(record, field), field.replace("_", " ")[:-1], benchmark)
+    pairs = [(text, i) for i, record in enumerate(records) for text in getattr(record, field)[: benchmark.captions]]
+    return [text for text, _ in pairs], [owner for _, owner in pairs]
+
+
+def _right_pairs(records: Sequence[Record], texts: list[str], owners: list[int], strict: bool) -> torch.Tensor:
+    """(2, pairs) of text and image. Beside its own image a text matches those of its group and of an equal caption."""
+    if strict:
+        return torch.tensor([range(len(texts)), owners])
+    groups, members, groups_of = match_ids(records), defaultdict(list), defaultdict(set)
+    for image, group in enumerate(groups):
+        members[group].append(image)
+    for text, owner in zip(texts, owners, strict=True):
+        groups_of[normalised(text)].add(groups[owner])
+    pairs = [
+        (i, image) for i, text in enumerate(texts) for group in groups_of[normalised(text)] for image in members[group]
+    ]
+    return torch.tensor(pairs).T
+
+
+def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    texts, owners = _captions(records, benchmark)
+    images = [record.image for record in records]
+    rows, columns = _right_pairs(records, texts, owners, strict=benchmark.protocol is not None)
+
+    def recalls(queries: list[str]) -> dict[str, Any]:
+        t2i, i2t = first_hit_ranks(scorer.ranking(queries, images), rows, columns)
+        values = {f"i2t_r{k}": by_image(i2t < k, range(len(images)), len(images)) for k in (1, 5, 10)}
+        values |= {f"t2i_r{k}": by_image(t2i < k, owners, len(images)) for k in (1, 5, 10)}
+        return values | {"rsum": sum(values.values()), "r1": (values["i2t_r1"] + values["t2i_r1"]) / 2}
+
+    values, protocol = recalls(texts), scorer.protocol(texts, images)
+    for name in benchmark.perturbations:
+        runs = [recalls([perturb(text, name, seed) for text in texts]) for seed in range(benchmark.perturbation_seeds)]
+        values |= {
+            f"{name}_{metric}": np.mean([run[metric] for run in runs], 0) for metric in ("i2t_r1", "t2i_r1", "r1")
+        }
+        if values["r1"].any():
+            values[f"{name}_relative_drop"] = relative_drop(values["r1"], values[f"{name}_r1"])
+        protocol["perturbation_seeds"] = benchmark.perturbation_seeds
+    return Result(values, protocol)
+
+
+def text_retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    """An image's first caption is the query, and its others are the right answers among all the texts."""
+    texts, owners = _captions(records, benchmark)
+    require(records, lambda r: max(len(r.captions), len(r.long_captions)) > 1, "second caption", benchmark)
+    starts = np.flatnonzero(np.diff([-1, *owners, -1])).tolist()
+    embedded, vectors = scorer.model.encode_text(texts, scorer.overflow), scorer.model.lift.ranking_vectors
+    scores = Products(vectors(embedded[starts[:-1]], query=True), vectors(embedded, query=False))
+    targets = [range(start + 1, stop) for start, stop in pairwise(starts)]
+    positions = list(target_positions(scores, targets, starts[:-1]))
+    values = {
+        "map": 100 * np.array([average_precision(found) for found in positions]),
+        "precision_at_r": 100 * np.array([(found <= len(found)).double().mean().item() for found in positions]),
+    }
+    return Result(values, scorer.protocol(texts, texts))
+
+
+def multiple_choice(scorer: Scorer, questions: list[Question], benchmark: Benchmark) -> Result:
+    """The true option must beat every other. With shuffled images the score shows what wording alone gives away."""
+    index = {image: i for i, image in enumerate(dict.fromkeys(question.image for question in questions))}
+    owners = torch.tensor([index[question.image] for question in questions])
+    sizes = torch.tensor([len(question.options) for question in questions])
+    asked, first = torch.arange(len(questions)).repeat_interleave(sizes), sizes.cumsum(0) - sizes
+    scores = scorer.choices([question.options for question in questions], list(index))
+
+    def correct(shown: torch.Tensor) -> np.ndarray:
+        score = scores.pairs(torch.arange(len(asked)), shown[asked]).cpu()
+        return (asked[score < to_beat(score[first])[asked]].bincount(minlength=len(sizes)) == sizes - 1).numpy()
+
+    right = correct(owners)
+    values = {"accuracy": by_image(right, owners, len(index))}
+    for kind in sorted({question.kind for question in questions if question.kind}):
+        chosen = np.array([question.kind == kind for question in questions])
+        values[kind] = by_image(right[chosen], owners[chosen], len(index))
+    if len(index) > 1:
+        offsets = torch.randint(1, len(index), (SHUFFLES, len(owners)), generator=torch.Generator().manual_seed(0))
+        shuffled = np.mean([correct((owners + offset) % len(index)) for offset in offsets], axis=0)
+        values["shuffled_images"] = by_image(shuffled, owners, len(index))
+        values["above_shuffled"] = values["accuracy"] - values["shuffled_images"]
+    texts = [text for question in questions for text in question.options]
+    return Result(values, scorer.protocol(texts, list(index)) | {"questions": len(questions)})
+
+
+def held_out_triplet(record: Record) -> tuple[str, str, str]:
+    """P, P' and N for a test image. P' is in wording that training never uses."""
+    caption = record.captions[0]
+    rng = random.Random(caption)
+    return caption, negated_positive(caption, rng, HELD_OUT_TEMPLATES), negative(record, caption, rng)
+
+
+def negation_pairs(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    """How often the true P' outranks the false N."""
+    require(records, can_negate, "caption with a negative_caption or objects", benchmark)
+    return multiple_choice(scorer, [Question(r.image, held_out_triplet(r)[1:]) for r in records], benchmark)
+
+
+def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    require(records, lambda record: record.label, "label", benchmark)
+    labels = {label: i for i, label in enumerate(sorted({str(record.label) for record in records}))}
+    embedded, prompts = class_embeddings(scorer.model, list(labels), benchmark.prompts)
+    images = [record.image for record in records]
+    scores = Products(scorer.model.lift.ranking_vectors(embedded, query=True), scorer.model.index_vectors(images))
+    _, ranks = first_hit_ranks(
+        scores, torch.tensor([labels[str(r.label)] for r in records]), torch.arange(len(records))
+    )
+    values = {f"top{k}": 100.0 * (ranks < k).double().numpy() for k in (1, 5)}
+    return Result(values, scorer.protocol(prompts, images) | {"classes": len(labels)})
+
+
+def guided_retrieval(scorer: Scorer, sets: list[GuidedSet], benchmark: Benchmark) -> Result:
+    """Zero-shot: the query is the image's embedding, joined with its text's if it has one. Sets count equally."""
+    model, total, start = scorer.model, sum(len(one.queries) for one in sets), 0
+    values: dict[str, Any] = defaultdict(float)
+    for one in sets:
+        queries = model.encode_image([query.image for query in one.queries])
+        if any(query.text for query in one.queries):
+            modifiers = model.encode_text([query.text or "" for query in one.queries], scorer.overflow)
+            queries = model.join(torch.stack([queries, modifiers], dim=1))
+        scores = Products(model.lift.ranking_vectors(queries, query=True), scorer.model.index_vectors(one.gallery))
+        outcomes = defaultdict(list)
+        for found in target_positions(scores, [q.targets for q in one.queries], [q.excluded for q in one.queries]):
+            outcomes["map"].append(average_precision(found))
+            for k in (1, 5, 10, 50):
+                outcomes[f"r{k}"].append(float(found[0] <= k))
+                outcomes[f"map{k}"].append(average_precision(found, k))
+        for metric, outcome in outcomes.items():
+            share = by_image(outcome, range(start, start + len(outcome)), total)
+            values[metric] += share / len(sets)
+            if len(sets) > 1:
+                values[f"{one.name}_{metric}"] = share
+        start += len(one.queries)
+    texts = [query.text for one in sets for query in one.queries if query.text]
+    protocol = scorer.protocol(texts, [image for one in sets for image in one.gallery])
+    return Result(dict(values), protocol | {"queries": total, "fusion": "zero-shot"})
+
+
+class Task(NamedTuple):
+    run: Callable[[Scorer, Any, Benchmark], Result]
+    reads: str  # records, questions or guided
+    headline: tuple[str, ...]
+    any_scorer: bool = True
+
+
+TASKS = {
+    "retrieval": Task(retrieval, "records", ("i2t_r1", "t2i_r1")),
+    "long-retrieval": Task(retrieval, "records", ("i2t_r1", "t2i_r1")),
+    "text-retrieval": Task(text_retrieval, "records", ("map", "precision_at_r"), any_scorer=False),
+    "mcq": Task(multiple_choice, "questions", ("accuracy", "affirmed", "negated", "hybrid", "shuffled_images")),
+    "hard-negatives": Task(multiple_choice, "questions", ("accuracy", "shuffled_images")),
+    "negation-pairs": Task(negation_pairs, "records", ("accuracy", "shuffled_images")),
+    "classification": Task(classification, "records", ("top1",), any_scorer=False),
+    "composed": Task(guided_retrieval, "guided", ("r10", "map10"), any_scorer=False),
+    "sketch": Task(guided_retrieval, "guided", ("map",), any_scorer=False),
+}

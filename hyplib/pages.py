@@ -1,0 +1,28 @@
+"""HTML pages. Every value is escaped unless its template says otherwise."""
+
+import base64
+import io
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hyplib.data.images import open_image
+from hyplib.errors import HyplibError
+
+
+def thumbnail(path: str) -> str:
+    """A small JPEG as a data address, so that a page needs no other file."""
+    try:
+        image = open_image(path)
+    except HyplibError:  # stored vectors outlive their photos; the page then shows the name alone
+        return ""
+    image.thumbnail((224, 224))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("hyplib"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    return environment.get_template(template).render(thumbnail=thumbnail, **values)

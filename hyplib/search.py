@@ -1,0 +1,162 @@
+"""Stored vectors for a set of photos, and search over them."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from hyplib.data.clauses import read_query
+from hyplib.data.images import list_images, open_image
+from hyplib.errors import HyplibError, unknown
+from hyplib.evaluation.clause_scores import ClauseRanking
+from hyplib.files import atomic, digest, read_json, say, write_json
+from hyplib.models.cache import FeatureCache
+from hyplib.models.model import Model
+from hyplib.pages import render
+
+INDEX = "index.json"
+CHUNK = 64
+
+
+def _encode_readable(model: Model, paths: list[str], skipped: dict[str, str]) -> dict[str, Tensor]:
+    try:
+        return dict(zip(paths, model.index_vectors(paths).cpu().split(1), strict=True))
+    except HyplibError:
+        for path in paths:
+            try:
+                open_image(path)
+            except HyplibError as error:
+                skipped[path] = str(error)
+    readable = [path for path in paths if path not in skipped]
+    return dict(zip(readable, model.index_vectors(readable).cpu().split(1), strict=False))
+
+
+@dataclass
+class Index:
+    model: Model
+    images: list[str]
+    vectors: Tensor  # as `Model.index_vectors` gives them
+    skipped: dict[str, str] = field(default_factory=dict)  # unreadable photo -> why
+
+    @staticmethod
+    def build(
+        model: Model, images: Sequence[str], store: FeatureCache | None = None, skip_unreadable: bool = False
+    ) -> "Index":
+        """Encode the photos that `store` does not know by their path, size and time of change."""
+        store, prefix = store or model.image.cache, model.fingerprint()
+        stats = {path: Path(path).stat() for path in images}
+        keys = {
+            path: prefix + digest([path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+            for path, stat in stats.items()
+        }
+        found = {path: x for path, x in zip(keys, store.get(list(keys.values())), strict=True) if x is not None}
+        new, skipped = [path for path in keys if path not in found], dict[str, str]()
+        if new:
+            say(f"Encoding {len(new)} new or changed photos of {len(keys)}.")
+        for start in tqdm(range(0, len(new), CHUNK), desc="photos", unit_scale=CHUNK, delay=5, disable=None):
+            fresh = _encode_readable(model, new[start : start + CHUNK], skipped)
+            store.put({keys[path]: vector for path, vector in fresh.items()})
+            found |= fresh
+            if skipped and not skip_unreadable:
+                raise HyplibError(f"{next(iter(skipped.values()))} Or pass --skip-unreadable.")
+        for reason in skipped.values():
+            say(f"Left out: {reason}")
+        if not found:
+            raise HyplibError("There is no readable photo. Name a folder of JPEG, PNG or WebP files.")
+        kept = [path for path in keys if path in found]
+        return Index(model, kept, torch.cat([found[path] for path in kept]), skipped)
+
+    @staticmethod
+    def open(model: Model, folder: str | Path) -> "Index":
+        """A folder of photos, or one that `embed` wrote."""
+        folder = Path(folder)
+        if not ((folder / INDEX).is_file() and (folder / "vectors.npy").is_file()):
+            return Index.build(model, list_images(folder), skip_unreadable=True)
+        stored = read_json(folder / INDEX)
+        if stored["model_fingerprint"] != model.fingerprint():
+            raise HyplibError(f"{folder} was embedded by another model. Search with that one, or embed again.")
+        return Index(model, stored["ids"], torch.from_numpy(np.load(folder / "vectors.npy", allow_pickle=False)))
+
+    def search(self, query: str, top: int = 10, scorer: str = "clauses") -> dict[str, Any]:
+        """The best photos for a query of any length, with how the query was read."""
+        if scorer not in ("plain", "clauses"):
+            raise unknown("scorer", scorer, ("plain", "clauses"))
+        if not query.strip():
+            raise HyplibError("The query is empty. Describe the photo that you want.")
+
+        def encode(texts: Sequence[str]) -> Tensor:
+            return self.model.query_vectors(texts).cpu()
+
+        self.model.token_lengths([query])  # refuses a query past the limit before it is parsed
+        reading = read_query(query)
+        by_clause = scorer == "clauses" and reading.negated
+        if by_clause:
+            scores = ClauseRanking([query], self.vectors, self.vectors, encode).block(slice(None), slice(None))[0]
+        else:
+            scores = self.vectors @ encode([query])[0]
+        best, where = scores.topk(min(top, len(scores)))
+        if self.model.curvature is not None:
+            best = -(-best).clamp_min(1).acosh() / math.sqrt(self.model.curvature)
+        return {
+            "query": query,
+            "reading": str(reading) if by_clause else "one description, with nothing denied",
+            "calibration": f"the {len(self.images)} photos being searched" if by_clause and reading.denied else None,
+            "results": [
+                {"image": self.images[i], "score": score}
+                for i, score in zip(where.tolist(), best.tolist(), strict=True)
+            ],
+            "skipped": list(self.skipped),
+        }
+
+
+def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bool = False) -> Index:
+    """Write vectors.npy, ids.txt and index.json. After a stop, the same call goes on where it was."""
+    progress = folder / ".progress"
+    if (folder / INDEX).is_file():
+        if read_json(folder / INDEX)["model_fingerprint"] != model.fingerprint():
+            raise HyplibError(f"{folder} holds another model's vectors. Choose another folder.")
+    elif not progress.is_dir() and any((folder / name).exists() for name in ("vectors.npy", "ids.txt")):
+        raise HyplibError(f"{folder} holds vectors that hyplib did not write. Choose another folder.")
+    index = Index.build(model, images, FeatureCache(progress, math.inf), skip_unreadable)
+    (folder / INDEX).unlink(missing_ok=True)  # written last, so that it never describes other vectors
+    with atomic(folder / "vectors.npy") as partial, partial.open("wb") as file:
+        np.save(file, index.vectors.numpy())
+    with atomic(folder / "ids.txt") as partial:
+        partial.write_text("".join(f"{path}\n" for path in index.images), encoding="utf-8", errors="surrogateescape")
+    described = {"model_fingerprint": model.fingerprint(), "curvature": model.curvature, "metric": "inner product"}
+    write_json(folder / INDEX, described | {"skipped": index.skipped, "ids": index.images})
+    shutil.rmtree(progress)
+    return index
+
+
+def results_page(answer: dict[str, Any], whole_page: bool = True) -> str:
+    return render("results.html", answer=answer, whole_page=whole_page)
+
+
+def query_box(index: Index, query: str = "", top: int = 5) -> Any:
+    """A live search box for JupyterLab."""
+    import html
+
+    import ipywidgets
+
+    box = ipywidgets.Text(
+        placeholder="Describe a photo, then press Enter", continuous_update=False, layout={"width": "95%"}
+    )
+    results = ipywidgets.HTML()
+
+    def update(change: Any) -> None:
+        try:
+            results.value = results_page(index.search(box.value, top), whole_page=False)
+        except HyplibError as error:
+            results.value = html.escape(str(error))
+
+    box.observe(update, "value")
+    box.value = query
+    return ipywidgets.VBox([box, results])

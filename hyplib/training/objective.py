@@ -1,0 +1,143 @@
+"""The gradient of one whole batch, however many micro-batches and processes it is spread over."""
+
+import inspect
+import math
+import runpy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from hyplib.config import OwnLoss
+from hyplib.errors import HyplibError, unknown
+from hyplib.models.model import Model
+from hyplib.training.batches import MicroBatch, stable_id
+from hyplib.training.recipes import Contrastive, Outputs
+
+
+def load_own_loss(loss: OwnLoss) -> Callable[..., Tensor]:
+    file, _, name = loss.function.rpartition(":")
+    if not Path(file).is_file():
+        raise HyplibError(f"The loss file {file} is missing. Its path starts at the folder that you run from.")
+    try:
+        defined = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
+    except Exception as error:
+        raise HyplibError(f"{file} fails when it is imported: {type(error).__name__}: {error}") from error
+    if name not in defined:
+        raise unknown(f"function in {file}:", name, defined)
+    try:
+        inspect.signature(defined[name]).bind("batch", "curvature", **loss.settings)
+    except TypeError as error:
+        raise HyplibError(f"{loss.function} must take (batch, curvature) and its settings: {error}.") from error
+    return partial(defined[name], **loss.settings)
+
+
+@dataclass
+class Objective:
+    recipe: Contrastive
+    model: Model
+    teacher: Model
+    accelerator: Accelerator
+    bf16: bool = False
+
+    def __post_init__(self) -> None:
+        own = self.recipe.settings.losses
+        if taken := own.keys() & {*self.recipe.weights(), "loss", "step", "lr", "curvature"}:
+            raise HyplibError(f"The name {taken.pop()!r} is taken. Give your loss another.")
+        self.own_losses = {name: load_own_loss(loss) for name, loss in own.items()}
+        self.weights = self.recipe.weights() | {name: loss.weight for name, loss in own.items()}
+        self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def _constants(self, part: MicroBatch) -> Outputs:
+        with torch.no_grad(), self.autocast():
+            found = {f"teacher_{role}": self.teacher.text(items).pooled for role, items in part.teacher_texts.items()}
+            if "image" in self.recipe.teacher_roles:
+                found["teacher_image"] = self.teacher.image(part.images).pooled
+        return found | {name: value.to(self.model.device) for name, value in part.constants.items()}
+
+    def _outputs(self, part: MicroBatch, seed: str) -> Outputs:
+        torch.manual_seed(stable_id(seed))  # the second pass, and a resumed run, draw the same dropout masks
+        with self.autocast():
+            return self.recipe.outputs(self.model, part.images, part.texts)
+
+    def _terms(self, batch: Outputs) -> Outputs:
+        terms = self.recipe.terms(batch, self.model.lift)
+        for name, function in self.own_losses.items():
+            try:
+                terms[name] = function(dict(batch), self.model.lift.curvature).reshape(())
+            except Exception as error:
+                raise HyplibError(
+                    f"Your loss {name} failed ({type(error).__name__}: {error}). It must return a tensor of one "
+                    f"number, and its batch holds: {', '.join(batch)}."
+                ) from error
+        return terms
+
+    def backward(self, parts: Sequence[MicroBatch], step: int, seed: int) -> dict[str, float]:
+        """Leave the batch's exact gradient on the parameters, and return what there is to log.
+
+        This is gradient caching (Gao et al., 2021): embed every row without a graph, differentiate the loss
+        with respect to the embeddings of all processes, then embed each micro-batch again and pass its share back.
+        """
+        rank, processes = self.accelerator.process_index, self.accelerator.num_processes
+        seeds = [f"{seed} {step} {rank} {index}" for index in range(len(parts))]
+        self.model.zero_grad()
+        pieces = []
+        for part, part_seed in zip(parts, seeds, strict=True):
+            constants = self._constants(part)
+            with torch.set_grad_enabled(part is parts[-1]):  # the last one's graph is kept, which spares its repeat
+                outputs = self._outputs(part, part_seed)
+            pieces.append({name: value.detach() for name, value in outputs.items()} | constants)
+        batch = self.accelerator.gather({name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]})
+        for name, value in outputs.items():
+            batch[name].requires_grad_(value.requires_grad)
+
+        terms = self._terms(batch)
+        loss = torch.stack([self.weights[name] * term for name, term in terms.items()]).sum()
+        logged = dict(zip([*terms, "loss"], torch.stack([*terms.values(), loss]).tolist(), strict=True))
+        if broken := [name for name, value in logged.items() if not math.isfinite(value)]:
+            raise HyplibError(
+                f"At step {step + 1} the loss term {broken[0]} is {logged[broken[0]]}. Lower lr, or raise temperature."
+            )
+        loss.backward()
+        for parameter in self.parameters.values():
+            # Every process has the loss's direct gradient, as for the curvature, and they are summed below.
+            if parameter.grad is not None:
+                parameter.grad /= processes
+
+        end = (rank + 1) * sum(len(part.images) for part in parts)
+        for part, part_seed in zip(reversed(parts), reversed(seeds), strict=True):
+            outputs = outputs if part is parts[-1] else self._outputs(part, part_seed)
+            names = [name for name in outputs if batch[name].grad is not None]
+            start = end - len(part.images)
+            torch.autograd.backward([outputs[name] for name in names], [batch[name].grad[start:end] for name in names])
+            end = start
+        self._sum_gradients()
+        return logged | self._diagnostics(batch)
+
+    def _sum_gradients(self) -> None:
+        if self.accelerator.num_processes > 1:
+            # Once a step and by hand: DistributedDataParallel expects one backward pass for each forward pass.
+            gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+            for start in range(0, len(gradients), 32):
+                bucket = gradients[start : start + 32]
+                total = self.accelerator.reduce(torch.cat([gradient.flatten() for gradient in bucket]), "sum")
+                for gradient, summed in zip(bucket, total.split([g.numel() for g in bucket]), strict=True):
+                    gradient.copy_(summed.view_as(gradient))
+
+    def _diagnostics(self, batch: Outputs) -> dict[str, float]:
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        found = {"gradient_norm": torch.nn.utils.get_total_norm(gradients)}
+        if self.model.lift.curvature is not None:
+            found["curvature"] = self.model.lift.curvature
+            found["image_radius"] = batch["image"].norm(dim=-1).mean()
+            found["text_radius"] = batch[self.recipe.main_role].norm(dim=-1).mean()
+        if "text_saturated" in batch:
+            found["saturated_cones"] = (batch["text_saturated"] + batch["image_saturated"]).mean() / 2
+        return {name: value.item() for name, value in found.items()}

@@ -1,0 +1,19 @@
+"""Settings for `pytest --nbval notebooks`."""
+
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # An empty folder for runs, so that every model is trained afresh.
+    runs = tempfile.TemporaryDirectory(prefix="hyplib-nbval-")
+    config.add_cleanup(runs.cleanup)
+    os.environ["HYPLIB_RUNS"] = runs.name
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    # A figure's numbers differ in their last digits between processors, and standard error holds progress bars.
+    if hasattr(collector, "skip_compare"):
+        collector.skip_compare += ("application/vnd.plotly.v1+json", "stderr")

@@ -1,0 +1,18 @@
+# HANCLIP on CLIP B/16, with the paper's settings.
+extends: hanclip_clip_b32
+name: hanclip_clip_b16
+backbone: ViT-B-16-quickgelu:openai
+
+ablations:
+  studies:
+    negbench:
+      question: Is negation understood?
+      benchmarks: [negated, mcq, voc-mcq, ccneg]
+      cells: &models
+        base: {published: CLIP B/16}
+        HANCLIP: {recipe: hanclip, published: HANCLIP on CLIP B/16}
+        Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
+    forgetting:
+      question: Are classification and plain retrieval kept?
+      benchmarks: [imagenet, cifar10, cifar100, coco, flickr30k, urban1k, sharegpt4v]
+      cells: *models

@@ -1,0 +1,61 @@
+import gc
+import os
+
+import pytest
+import torch
+from tiny import tiny_clip
+
+from hyplib.parameters import validated
+from hyplib.run import Run
+
+
+def pytest_collection_finish():
+    torch.set_num_threads(1)  # tiny models gain nothing from more, and a test that forks needs one
+    gc.freeze()  # or each collection walks all that torch and transformers have imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYPLIB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setitem(os.environ, "HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return tiny_clip(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    from hyplib.data.scenes import write_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, train=16, test=9)
+    return folder
+
+
+@pytest.fixture
+def parameters(backbone, scenes, tmp_path):
+    """Parameters for a tiny random model on a few scenes."""
+    small = {"batch_size": 8, "steps": 2, "layers": 1, "rows": None, "variants": 1}
+    recipes = {name: dict(small) for name in ("hyfl", "hanclip", "absence", "contrastive")}
+    return {
+        "backbone": backbone,
+        "device": "cpu",
+        "out": str(tmp_path / "run"),
+        "data": {"root": str(scenes)},
+        **recipes,
+    }
+
+
+@pytest.fixture
+def make_run(parameters):
+    def make(**changes):
+        merged = {
+            key: parameters.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()
+        }
+        return Run(validated(parameters | merged))
+
+    return make

@@ -1,0 +1,113 @@
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hyplib import HyplibError
+from hyplib.data import absence, negation
+from hyplib.data.captions import PERTURBATIONS, perturb, sentences, windows
+from hyplib.data.clauses import read_query
+from hyplib.data.questions import read_questions
+from hyplib.data.readers import read_records
+from hyplib.data.records import Record
+from hyplib.data.scenes import write_scenes
+from hyplib.models.inputs import Tokenizer
+
+PARTS = ["Dr. Lee holds a 2.5 kg cat.", 'A sign reads "Stop!"', "Is it raining?", "The end"]
+TEXT = " ".join(PARTS)
+
+
+def test_sentences():
+    assert sentences(TEXT) == PARTS
+
+
+def test_perturbations():
+    assert perturb(TEXT, "no_first") == " ".join(PARTS[1:])
+    assert sorted(perturb(TEXT, "shuffle").split()) == sorted(TEXT.split())
+    assert len({perturb(TEXT, "shuffle", seed) for seed in range(9)}) > 1
+    for count in (2, 3):
+        kept = sentences(perturb(TEXT, f"keep{count}"))
+        assert len(kept) == count and kept == [part for part in PARTS if part in kept]
+    for share in (30, 50):
+        assert len(perturb("word " * 4000, f"drop{share}").split()) == pytest.approx(40 * (100 - share), abs=100)
+
+
+@pytest.mark.parametrize("name", PERTURBATIONS)
+def test_a_perturbation_is_repeatable_and_never_empty(name):
+    assert perturb(TEXT, name, 3) == perturb(TEXT, name, 3)
+    assert {perturb("cat", name, seed) for seed in range(9)} == {"cat"}
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("ab .!\n", min_size=1), st.integers(1, 20))
+def test_windows_fit_and_lose_nothing(text, size):
+    pieces = windows(text, lambda piece: len(piece) <= size)
+    assert all(len(piece) <= size for piece in pieces)
+    assert "".join("".join(pieces).split()) == "".join(text.split())
+
+
+def test_windows_do_linear_work():
+    def work(count):
+        seen = []
+        windows("A short sentence. " * count, lambda piece: seen.append(len(piece)) or len(piece) < 200)
+        return sum(seen)
+
+    assert work(1000) < 11 * work(100)
+
+
+def test_negative_comes_from_the_data_or_denies_a_named_object():
+    rng = random.Random(0)
+    assert negation.negative(Record("a", negative_captions=("no cat",), objects=("dog",)), "x", rng) == "no cat"
+    made = negation.negative(Record("a", objects=("bench", "dog")), "A dog in a park.", rng)
+    assert read_query(made).denied in (("dog",), ("a dog",))
+
+
+def test_templates_from_a_file(tmp_path):
+    (path := tmp_path / "templates.txt").write_text("\ufeffNot {not} {caption}!\r\n\r\n", encoding="utf-8")
+    assert (
+        negation.negated_positive("A {0} cat.", random.Random(), negation.read_templates(path))
+        == "Not {not} a {0} cat!"
+    )
+    path.write_text("{caption}\nnothing here\n")
+    with pytest.raises(HyplibError, match="line 2"):
+        negation.read_templates(path)
+
+
+def test_only_the_first_absence_statement_is_true():
+    def said(text):  # the clause reader is an independent witness
+        reading = read_query(text)
+        return tuple(
+            " ".join(noun for noun in ("dog", "chair") if noun in " ".join(side))
+            for side in (reading.affirmed, reading.denied)
+        )
+
+    rng = random.Random(0)
+    questions = [list(map(said, absence.choices("dog", "chair", rng))) for _ in range(50)]
+    assert {options[0] for options in questions} == {("dog", ""), ("", "chair"), ("dog", "chair")}
+    assert all(options[1:] == [("chair", ""), ("", "dog"), ("chair", "dog")] for options in questions)
+
+
+def test_things_come_from_captions_when_there_are_no_labels():
+    kitchen = Record("a", ("A tall man standing in a kitchen.", "The man with an apron"))
+    assert absence.things(kitchen) == ("man", "kitchen", "apron")
+    others = [kitchen, Record("b", ("A man on a horse.",))]
+    assert absence.absent_thing(kitchen, others, random.Random(0)) == "horse"
+
+
+def test_scenes_are_seeded_and_tested_in_other_words(scenes, tmp_path):
+    write_scenes(tmp_path, train=16, test=9)
+    for name in ("train.jsonl", "mcq.csv", "images/test_0003.png"):
+        assert (tmp_path / name).read_bytes() == (scenes / name).read_bytes()
+    train, test = (read_records(scenes / f"{name}.jsonl") for name in ("train", "test"))
+    said = [{part for r in side for part in (*r.captions, *sentences(r.long_captions[0]))} for side in (train, test)]
+    assert not said[0] & said[1]
+    assert all(name in r.long_captions[0] for r in train + test for name in r.objects)
+    assert {question.kind for question in read_questions(scenes / "mcq.csv")} == {"affirmed", "negated", "hybrid"}
+
+
+def test_far_captions_name_their_objects_after_token_300(scenes):
+    far, test = (read_records(scenes / f"{name}.jsonl") for name in ("far", "test"))
+    for record, known in zip(far, test, strict=True):
+        text = record.long_captions[0]
+        assert Tokenizer.load("clip").lengths([text[: min(text.index(f" {name}.") for name in known.objects)]])[0] > 300

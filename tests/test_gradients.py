@@ -1,0 +1,68 @@
+"""A batch's gradient must not depend on how the batch is cut up."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from gradients import CASES, collected, gradients, prepared
+from safetensors.torch import load_file
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert found.keys() == expected.keys()
+    # The lift's few numbers are compared apart, or the towers' many would hide an error in them.
+    for part in ("text.", "image.", "lift."):
+        if names := [name for name in expected if name.startswith(part)]:
+            a, b = (torch.cat([source[name].flatten() for name in names]) for source in (found, expected))
+            assert (a - b).norm() <= tolerance * b.norm() and b.norm() > 0, part
+
+
+def plain_backward(objective, parts):
+    """Every graph kept, and one backward pass: nothing is cached or replayed."""
+    pieces = [objective._constants(part) | objective._outputs(part, f"0 0 0 {i}") for i, part in enumerate(parts)]
+    terms = objective._terms({name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]})
+    objective.model.zero_grad()
+    sum(objective.weights[name] * term for name, term in terms.items()).backward()
+    return collected(objective)
+
+
+@pytest.fixture(scope="module")
+def expected(backbone, scenes):
+    return {name: plain_backward(*prepared(backbone, scenes, name)) for name in CASES}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_gradient_caching(backbone, scenes, expected, name, micro_batch_size):
+    assert_same(gradients(backbone, scenes, name, micro_batch_size=micro_batch_size), expected[name])
+
+
+def test_two_processes(backbone, scenes, expected, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run(
+        [*launcher, Path(__file__).with_name("gradients.py"), backbone, scenes, tmp_path], check=True, timeout=600
+    )
+    for name in CASES:
+        for rank in (0, 1):
+            assert_same(load_file(tmp_path / f"{name}{rank}.safetensors"), expected[name])
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_dropout_masks_are_replayed(backbone, scenes, expected, checkpointing):
+    objective, parts = prepared(backbone, scenes, "hanclip", lora_dropout=0.25, micro_batch_size=3)
+    with_dropout = plain_backward(objective, parts)
+    objective.model.text.checkpointing = objective.model.image.checkpointing = checkpointing
+    objective.backward(parts, step=0, seed=0)
+    assert_same(collected(objective), with_dropout)
+    with pytest.raises(AssertionError):
+        assert_same(with_dropout, expected["hanclip"], tolerance=1e-3)
+
+
+def test_bf16_towers_keep_float32_geometry(backbone, scenes, expected):
+    objective, parts = prepared(backbone, scenes, "hyfl", micro_batch_size=3)
+    objective.bf16 = True
+    assert {value.dtype for value in objective._outputs(parts[0], "").values()} == {torch.float32}
+    objective.backward(parts, step=0, seed=0)
+    assert_same(collected(objective), expected["hyfl"], tolerance=0.2)

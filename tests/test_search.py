@@ -1,0 +1,84 @@
+import shutil
+
+import faiss
+import numpy as np
+import pytest
+import torch
+
+from hyplib import HyplibError, search
+from hyplib.data.images import list_images
+from hyplib.search import Index, embed, query_box, results_page
+
+
+@pytest.fixture
+def model(make_run):
+    return make_run().model("hyfl", lift="paper", curvature=0.5, steps=0)  # radii vary, so cosine would rank otherwise
+
+
+@pytest.fixture
+def photos(scenes, tmp_path):
+    return shutil.copytree(scenes / "images", tmp_path / "photos")
+
+
+@pytest.fixture
+def encoded(model, monkeypatch):
+    """The photos that the model is asked to encode."""
+    seen, original = [], model.index_vectors
+    monkeypatch.setattr(model, "index_vectors", lambda paths: seen.extend(paths) or original(paths))
+    return seen
+
+
+def test_faiss_gives_the_geodesic_ranking(model, photos, tmp_path):
+    embed(model, list_images(photos), tmp_path / "out")
+    vectors, ids = np.load(tmp_path / "out/vectors.npy"), (tmp_path / "out/ids.txt").read_text().splitlines()
+    index = faiss.IndexFlatIP(vectors.shape[1])
+    index.add(vectors)
+    found = index.search(model.query_vectors(["a red bus"]).numpy(), 5)[1][0]
+    expected = model.similarity(model.encode_image(ids), model.encode_text(["a red bus"]))[:, 0].topk(5)
+    assert found.tolist() == expected.indices.tolist()
+    results = Index.open(model, tmp_path / "out").search("a red bus", 5)["results"]
+    assert [result["image"] for result in results] == [ids[i] for i in found]
+    assert torch.allclose(torch.tensor([result["score"] for result in results]), expected.values, atol=1e-4)
+
+
+def test_embed_resumes_and_refuses_another_model(model, make_run, photos, tmp_path, encoded, monkeypatch):
+    monkeypatch.setattr(search, "CHUNK", 4)
+    paths, last = list_images(photos), photos / "train_0015.png"
+    whole = last.read_bytes()
+    last.write_bytes(whole[:50])
+    with pytest.raises(HyplibError, match="train_0015"):
+        embed(model, paths, tmp_path / "out")
+    last.write_bytes(whole)
+    encoded.clear()
+    assert embed(model, paths, tmp_path / "out").images == paths and encoded == paths[24:]
+    with pytest.raises(HyplibError, match="another model"):
+        embed(make_run().pretrained(), paths, tmp_path / "out")
+
+
+def test_search_encodes_only_new_or_changed_photos(model, photos, encoded):
+    Index.open(model, photos)
+    encoded.clear()
+    shutil.copy(photos / "test_0000.png", photos / "test_0001.png")
+    (photos / "test_0002.png").rename(photos / "new.PNG")
+    index = Index.open(model, photos)
+    assert encoded == [str(photos / "new.PNG"), str(photos / "test_0001.png")] and len(index.images) == 25
+
+
+def test_search_names_what_it_leaves_out(model, photos, capsys):
+    (photos / "broken.jpg").write_text("no")
+    assert Index.open(model, photos).search("a dog")["skipped"] == [str(photos / "broken.jpg")]
+    assert "broken.jpg" in capsys.readouterr().err
+
+
+def test_the_page_and_the_box_show_the_reading_as_text(model, photos):
+    index = Index.open(model, photos)
+    query = "a <script>alert(1)</script> dog without a cat"
+    box, results = query_box(index).children
+    box.value = query
+    for page in (results_page(index.search(query)), results.value):
+        assert (
+            "<script>" not in page
+            and "&lt;script&gt;" in page
+            and "without: a cat" in page
+            and "data:image/jpeg" in page
+        )

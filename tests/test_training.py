@@ -1,0 +1,204 @@
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import hyplib
+from hyplib import HyplibError
+from hyplib.config import Cell
+from hyplib.training import loop
+from hyplib.training.objective import Objective
+
+
+def weights(run, recipe, **settings):
+    return load_file(run.train(run.job(recipe, **settings)) / "model.safetensors")
+
+
+def assert_equal(found, expected, tolerance=0.0):
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("recipe", ["hyfl", "hanclip", "absence", "contrastive"])
+@pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])
+def test_each_recipe_learns(make_run, recipe, geometry):
+    log = make_run().log(recipe, geometry=geometry, steps=6, rows=8, lr=2e-3, temperature=0.07)
+    assert log[-1]["loss"] < log[0]["loss"]
+    assert ("curvature" in log[0]) == (geometry == "hyperbolic")
+
+
+def test_hyfl_logs_its_terms_and_its_control_lacks_two(make_run):
+    run = make_run()
+    step, control = run.log("hyfl")[0], run.log("hyfl", geometry="euclidean")[0]
+    assert step["loss"] == pytest.approx(
+        step["long"] + 0.1 * (step["short"] + step["entailment"] + step["entropy"]) + 0.05 * step["distill"]
+    )
+    assert set(step) - set(control) == {
+        "entailment",
+        "entropy",
+        "curvature",
+        "image_radius",
+        "text_radius",
+        "saturated_cones",
+    }
+    assert control["long"] == pytest.approx(step["long"], rel=0.05)  # the temperatures are matched
+
+
+def test_the_lossless_lift_starts_by_ranking_as_its_teacher(make_run):
+    run = make_run()
+    images, texts = zip(*((record.image, record.captions[0]) for record in run.items("short")), strict=True)
+    models = run.pretrained(), run.model("hyfl", steps=0, stretch=1)
+    first, second = (m.similarity(m.encode_image(images), m.encode_text(texts)).argsort() for m in models)
+    assert torch.equal(first, second)
+
+
+def test_a_continued_model_keeps_its_context_and_lift(make_run):
+    run = make_run()
+    parent, child = run.model("hyfl"), run.model("hanclip", start_from="hyfl")
+    assert (child.context_length, child.curvature, child.lift.kind) == (134, parent.curvature, "lossless")
+    assert not torch.equal(child.encode_text("a dog"), parent.encode_text("a dog"))
+
+
+def test_the_schedule():
+    settings = hyplib.config.Recipe(lr=1, warmup_steps=2)
+    assert [loop.learning_rate(settings, step, 6) for step in range(6)] == pytest.approx(
+        [0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4
+    )
+
+
+def train_until_killed(run, moment, count):
+    """Dies without any clean-up: within a step, or with a checkpoint half written."""
+    owner, name = (Objective, "_sum_gradients") if moment == "step" else (loop, "save_file")
+    original, calls = getattr(owner, name), iter(range(count, -1, -1))
+
+    def doomed(*arguments):
+        original(*arguments)
+        if next(calls) == 0:
+            if moment == "save":
+                os.truncate(arguments[1], 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(owner, name, doomed)
+    run.train(run.job("hanclip"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_run_resumes_to_the_same_weights(make_run, tmp_path):
+    settings = {
+        "hanclip": {"steps": 12, "lora_dropout": 0.25, "lift": "lossless", "micro_batch_size": 5, "variants": None},
+        "trainer": {"save_every": 2},
+    }
+    expected, rng = weights(make_run(**settings, out=str(tmp_path / "alone")), "hanclip"), random.Random(0)
+    for moment, count in (("save", 1), ("step", rng.randint(2, 4)), ("save", 0)):
+        child = multiprocessing.get_context("fork").Process(
+            target=train_until_killed, args=(make_run(**settings), moment, count)
+        )
+        child.start()
+        child.join(120)
+        assert child.exitcode == -signal.SIGKILL
+    run = make_run(**settings)
+    assert (run.folder / "hanclip" / loop.RESUME).is_file()
+    with pytest.raises(HyplibError, match=r"lr was 0\.\d+ and is now 0\.5"):
+        make_run(hanclip=settings["hanclip"] | {"lr": 0.5}).model("hanclip")
+    assert_equal(weights(run, "hanclip"), expected)
+    assert [row["step"] for row in run.log("hanclip")] == list(range(1, 13))
+
+
+def test_a_parameter_starts_several_processes(make_run, tmp_path):
+    run = make_run(trainer={"processes": 2})
+    assert run.model("hanclip").history["processes"] == 2
+    alone = make_run(out=str(tmp_path / "alone")).log("hanclip")
+    assert [row["loss"] for row in run.log("hanclip")] == pytest.approx([row["loss"] for row in alone], rel=1e-4)
+
+
+def test_workers_and_a_cold_cache_change_nothing(make_run, tmp_path, monkeypatch):
+    expected = weights(make_run(), "hyfl")
+    monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
+    assert_equal(weights(make_run(trainer={"workers": 1}, out=str(tmp_path / "other")), "hyfl"), expected, 1e-4)
+
+
+def test_a_finished_model_is_reused_even_from_a_copy_of_the_folder(make_run, tmp_path, capsys):
+    scenes = {"root": None, "scenes": {"train": 8, "test": 3}}
+    first = make_run(data=scenes).model("hyfl").history
+    shutil.move(tmp_path / "run", tmp_path / "copy")
+    assert make_run(data=scenes, out=str(tmp_path / "copy")).model("hyfl").history == first
+    assert "Using the finished hyfl" in capsys.readouterr().err
+    assert (
+        make_run(data=scenes, out=str(tmp_path / "copy"), force=True).model("hyfl").history["seconds"]
+        != first["seconds"]
+    )
+
+
+@pytest.fixture
+def own_scenes(scenes, tmp_path):
+    return shutil.copytree(scenes, tmp_path / "scenes")
+
+
+def test_changed_data_trains_again_and_keeps_the_old_model(make_run, own_scenes, tmp_path):
+    first = weights(make_run(data={"root": str(own_scenes)}), "contrastive")
+    shutil.copy(own_scenes / "images/test_0000.png", own_scenes / "images/train_0001.png")
+    run = make_run(data={"root": str(own_scenes)})
+    assert run.score(Cell(recipe="contrastive"), 0, "short").protocol["shared_with_training"] == 1
+    (earlier,) = (tmp_path / "run").glob("contrastive.earlier-*")
+    assert_equal(load_file(earlier / "model.safetensors"), first)
+
+
+def test_a_folder_of_other_files_is_left_alone(make_run, tmp_path):
+    (folder := tmp_path / "run" / "hyfl").mkdir(parents=True)
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(HyplibError, match="did not train"):
+        make_run(force=True).model("hyfl")
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_unreadable_images_are_skipped_only_on_request_and_never_in_a_test_set(make_run, own_scenes):
+    for name in ("train_0002.png", "test_0002.png"):
+        (own_scenes / "images" / name).write_bytes(b"not a picture")
+    with pytest.raises(HyplibError, match=r"train_0002\.png.*skip_unreadable"):
+        make_run(data={"root": str(own_scenes)}).model("hyfl")
+    (own_scenes / "images" / "train_0005.png").unlink()
+    run = make_run(data={"root": str(own_scenes), "skip_unreadable": True})
+    assert [path[-8:] for path in run.model("hyfl").history["skipped_images"]] == ["0002.png", "0005.png"]
+    with pytest.raises(HyplibError, match=r"test_0002\.png"):
+        run.items("short")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return batch['image'].sum() / 0", "At step 1 the loss term mine is"),
+        ("return (batch['caption'] * 0).sum().sqrt()", "At step 1 the gradient is not finite"),
+        ("return batch['typo']", "KeyError.*batch holds: image, caption"),
+        ("return batch['image']", "one number"),
+    ],
+)
+def test_a_broken_loss_is_named(make_run, tmp_path, body, message):
+    (tmp_path / "mine.py").write_text(f"def loss(batch, curvature):\n    {body}\n")
+    with pytest.raises(HyplibError, match=message):
+        make_run().model("contrastive", losses={"mine": {"function": f"{tmp_path / 'mine.py'}:loss"}})
+
+
+def test_validation_and_tensorboard(make_run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = make_run(
+        data={"validation": "test.jsonl"}, trainer={"validate_every": 2, "tracker": "tensorboard"}, hyfl={"steps": 3}
+    )
+    log = run.log("hyfl")
+    assert ["validation_t2i_r1" in row for row in log] == [False, True, True]
+    assert log[-1]["validation_t2i_r1"] == pytest.approx(run.score(Cell(recipe="hyfl"), 0, "long").metrics["t2i_r1"])
+    events = EventAccumulator(str(run.folder / "hyfl" / "logs" / "hyplib")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in log])
+
+
+def test_a_newer_format_is_refused(make_run):
+    folder = make_run().train(make_run().job("contrastive", steps=0))
+    (folder / "training.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(HyplibError, match="Upgrade hyplib"):
+        make_run().model("contrastive", steps=0)
