@@ -167,8 +167,8 @@ class Trainer(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto: bf16 on a GPU that has it
     compile: bool = False
     activation_checkpointing: bool = False
-    keep_states: bool = True  # cache baselines' hidden states too, which pays when the data is small
-    save_every: Count = 200
+    shared_layers: Count | None = 2  # every model caches the states under so many top layers; it pays on small data
+    save_every: Count = 10
     validate_every: Count = 200
     tracker: Literal["tensorboard", "wandb"] | None = None
 

@@ -141,8 +141,8 @@ class Run:
 
     def _load(self, name: str | Path) -> Model:
         model = load(name, self.config.device)
-        if self.config.trainer.keep_states:
-            model.keep_states(self.config.hyfl.layers, self.config.hyfl.towers)
+        if layers := self.config.trainer.shared_layers:
+            model.share_states(layers)
         return model
 
     def _kept(self, slot: str, key: Any, name: str | Path) -> Model:

@@ -49,7 +49,7 @@ def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
     config = run.config
     jobs = [run.job(recipe) for number in config.notebooks for recipe in NEEDS.get(number, ([], []))[0]]
     benchmarks = [name for number in config.notebooks for name in NEEDS.get(number, ([], []))[1]]
-    benchmarks += [name for name in ("far", "flickr") if 6 in config.notebooks and name in config.benchmarks]
+    benchmarks += [name for name in ("far", "coco", "flickr") if 6 in config.notebooks and name in config.benchmarks]
     backbones = [config.backbone] if set(config.notebooks) - {1, 4} else []
     for study in config.ablations.studies.values() if 4 in config.notebooks else ():
         benchmarks += study.benchmarks

@@ -1,1 +1,78 @@
+# The notebooks on real photos: a cut of COCO with NegBench's questions. docs/results.md describes the folder.
+#   hyplib run photos --set data.root=FOLDER
 name: photos
+
+data:
+  root: data
+  train: {path: coco/objects_train.csv, images: coco}
+  long_train: coco/long_train.jsonl
+
+benchmarks:
+  long: {task: long-retrieval, path: coco/long_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 2}
+  short: {task: retrieval, path: coco/annotations/captions_test.json, images: coco, captions: 1}
+  coco: {task: retrieval, path: coco/annotations/captions_test.json, images: coco}
+  flickr: {task: retrieval, path: flickr8k/Flickr8k.token.txt}
+  pairs: {task: negation-pairs, path: negbench/COCO_val_retrieval.csv, images: coco, limit: 200}
+  mcq: {task: mcq, path: negbench/COCO_val_mcq_llama3.1_rephrased.csv, images: coco}
+  negated:
+    task: retrieval
+    path: negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv
+    images: coco
+    captions: 2
+
+# Only the last text layer trains, so that a grid of three seeds fits on a processor.
+hyfl: {layers: 1, lr: 5.0e-3, epochs: 3, temperature: 0.01}
+hanclip: {layers: 1, lr: 5.0e-3, epochs: 2, rows: 800}  # the other training photos served to choose settings
+absence: {rows: 800, epochs: 5}
+
+ablations:
+  seeds: [0, 1, 2]
+  studies:
+    hyfl_terms:
+      question: Does each of HyFL's terms help, and does the geometry?
+      recipe: hyfl
+      benchmarks: [long, short]
+      cells:
+        HyFL: {}
+        stretched only: {steps: 0, geometry: euclidean}
+        no long: {long_weight: 0}
+        no short: {short_weight: 0}
+        no distill: {distill_weight: 0}
+        no entailment: {entailment_weight: 0}
+        no entropy: {entropy_weight: 0}
+        hyperbolic twin: {entailment_weight: 0, entropy_weight: 0}
+        Euclidean control: {geometry: euclidean, against: hyperbolic twin}
+    lifts:
+      question: Which lift is better, and do narrower cones matter under the paper's?
+      recipe: hyfl
+      benchmarks: [long, short]
+      cells:
+        lossless: {}
+        paper, untrained: {lift: paper, steps: 0}
+        paper: {lift: paper}
+        paper, K 0.1: {lift: paper, cone_constant: 0.1, against: paper}
+        paper, no entailment: {lift: paper, entailment_weight: 0, against: "paper, K 0.1"}
+        paper, neither: {lift: paper, entailment_weight: 0, entropy_weight: 0, against: "paper, no entailment"}
+    robustness:
+      question: What makes long captions robust?
+      recipe: hyfl
+      benchmarks: [long]
+      cells:
+        HyFL: {}
+        active cones: {cone_constant: 0.1, radius: 2.0}
+        sampled short caption: {short_caption: sampled}
+        sampled, Euclidean: {short_caption: sampled, geometry: euclidean, against: sampled short caption}
+        perturbed training: {perturb: [drop50]}
+        perturbed, Euclidean: {perturb: [drop50], geometry: euclidean, against: perturbed training}
+    hanclip_terms:
+      question: Does each of HANCLIP's terms help, and does the geometry?
+      recipe: hanclip
+      benchmarks: [pairs, mcq, short]
+      cells:
+        HANCLIP: {}
+        pretrained: {recipe: pretrained}
+        no text to image: {text_to_image_weight: 0}
+        no image to text: {image_to_text_weight: 0}
+        no text to text: {text_to_text_weight: 0}
+        no angular: {alpha: 0}
+        Euclidean control: {geometry: euclidean}

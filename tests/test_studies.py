@@ -31,7 +31,7 @@ def shrunk(name, backbone, layouts):
         "backbone": backbone,
         "out": str(layouts / name.split("_")[0]),
         "device": "cpu",
-        "trainer": {"keep_states": False},
+        "trainer": {"shared_layers": None},
     }
     values["data"]["root"] = str(layouts)
     values[name.split("_")[0]] |= {"batch_size": 4, "micro_batch_size": 2, "steps": 1}

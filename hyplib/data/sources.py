@@ -48,8 +48,8 @@ def read_source(source: Source, kind: str = "records", need_images: bool = True)
     if absent := missing(source):
         raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")
     protocol = protocol_of(source)
-    items: list[Any]
     split = source.split or protocol.split
+    items: Any
     if kind == "guided":
         items = read_guided(source.path, source.images, gallery=getattr(source, "gallery", None))
     elif kind == "questions":

@@ -174,11 +174,12 @@ class Model(nn.Module):
             ]
         )
 
-    def keep_states(self, layers: int | None, towers: str = "text") -> None:
-        """Cache the hidden states under the top `layers` blocks, to share them with models that train only those."""
-        for name, tower in (("text", self.text), ("vision", self.image)):
-            trained = layers if towers in (name, "both") else 0
-            tower.kept_depth = tower.shared_depth = 0 if trained is None else max(0, len(tower.blocks) - trained)
+    def share_states(self, layers: int) -> None:
+        """Cache hidden states, so that models which differ only in the text tower's top `layers` share the rest."""
+        self.image.kept_depth = len(self.image.blocks)
+        self.text.shared_depth = max(0, len(self.text.blocks) - layers)
+        tuned = self.history.get("settings", {}).get("layers") or layers
+        self.text.kept_depth = max(self.text.shared_depth, len(self.text.blocks) - tuned)
 
     def open_clip_state(self) -> dict[str, Tensor]:
         """All weights under open_clip's names, with q, k and v fused again. Adapters must have been merged."""

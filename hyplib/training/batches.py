@@ -70,13 +70,16 @@ class Batches(Dataset):
     def __len__(self) -> int:
         return self.steps * self.per_step
 
-    def __getitem__(self, index: int) -> MicroBatch | HyplibError:
+    def rows(self, index: int) -> list[int]:
         step, part = divmod(index, self.per_step)
         epoch, position = divmod(step, self.steps_per_epoch)
         order = _order(self.seed, epoch, len(self.recipe.records))
-        rows = order.take(position * self.batch_size + self.spots[part], mode="wrap")  # fills an epoch's last batch
+        return order.take(position * self.batch_size + self.spots[part], mode="wrap").tolist()  # fills the last batch
+
+    def __getitem__(self, index: int) -> MicroBatch | HyplibError:
+        epoch = index // self.per_step // self.steps_per_epoch
         try:
-            return self.load(rows.tolist(), epoch % (self.recipe.settings.variants or epoch + 1))
+            return self.load(self.rows(index), epoch % (self.recipe.settings.variants or epoch + 1))
         except HyplibError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
 

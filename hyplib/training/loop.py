@@ -90,7 +90,7 @@ def uses_bf16(trainer: Trainer, device: torch.device) -> bool:
     return trainer.precision == "bf16" or (trainer.precision == "auto" and capable)
 
 
-def _stream(objective: Objective, batches: Batches, start: int, workers: int) -> Callable[[], list[MicroBatch]]:
+def stream(objective: Objective, batches: Batches, start: int, workers: int) -> Callable[[], list[MicroBatch]]:
     image = objective.model.image
     with objective.autocast():  # workers leave an image undecoded if its features are cached under this key
         batches.cached_as = (
@@ -135,7 +135,7 @@ def fit(
         tower.run_block = torch.compile(run_block, dynamic=True) if trainer.compile else run_block
     optimiser = make_optimiser(objective)
     progress = _restore(folder / RESUME, objective, optimiser) if (folder / RESUME).is_file() else Progress()
-    next_step = _stream(objective, batches, progress.step, trainer.workers)
+    next_step = stream(objective, batches, progress.step, trainer.workers)
     bar = tqdm(desc=folder.name, total=batches.steps, initial=progress.step, disable=not main, mininterval=2)
 
     with bar:

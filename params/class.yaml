@@ -1,0 +1,19 @@
+# For a classroom: fewer scenes and steps, so that each notebook takes a few minutes. See docs/teaching.md.
+extends: quick
+name: class
+
+data:
+  scenes: {train: 64, test: 36}
+
+benchmarks:
+  long: {task: long-retrieval, path: test.jsonl, perturbations: [drop50], perturbation_seeds: 1}
+  short: {task: retrieval, path: test.jsonl}
+  pairs: {task: negation-pairs, path: test.jsonl}
+  mcq: {task: mcq, path: mcq.csv}
+  negated: {task: retrieval, path: negated.jsonl}
+  far: {task: long-retrieval, path: far.jsonl, limit: 16}
+
+hyfl: {layers: 1, batch_size: 16, epochs: 2}
+hanclip: {layers: 1, batch_size: 16, epochs: 3}
+absence: {rows: 24, batch_size: 12, epochs: 10, warmup_steps: 4}
+contrastive: {layers: 1, batch_size: 16, epochs: 8}
