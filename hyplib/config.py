@@ -100,9 +100,9 @@ class Recipe(Section):
     variants: Count | None = 1  # how many epochs draw fresh captions before they repeat; None for always
     batch_size: Annotated[int, Field(ge=2)] = 32
     micro_batch_size: Count | None = None
-    epochs: Count = 2
+    epochs: Count = 4
     steps: Annotated[int, Field(ge=0)] | None = None  # in place of epochs; 0 leaves the model untrained
-    lr: Positive = 2e-3
+    lr: Positive = 5e-3
     weight_decay: Weight = 0.025
     warmup_steps: Annotated[int, Field(ge=0)] = 2
     temperature: Positive = 0.01
@@ -111,7 +111,9 @@ class Recipe(Section):
 
 class HyFL(Recipe):
     stretch: Annotated[int, Field(ge=1, le=16)] = 2
-    epochs: Count = 3
+    layers: Count | None = 1
+    lr: Positive = 1e-2
+    temperature: Positive = 0.03
     short_caption: Literal["given", "first", "sampled"] = "given"
     perturb: list[Perturbation] = []  # also train on long captions disturbed in these ways
     long_weight: Weight = 1.0
@@ -129,7 +131,7 @@ class HANCLIP(Recipe):
     lift: Literal["lossless", "paper", "fixed"] = "fixed"
     radius: Annotated[float, Field(gt=0, le=20)] = 2.0
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
-    epochs: Count = 3
+    layers: Count | None = 1
     weight_decay: Weight = 0.05
     templates: str | None = None  # a text file of P' templates
     text_to_image_weight: Weight = 1.0
@@ -141,7 +143,6 @@ class HANCLIP(Recipe):
 class Absence(HANCLIP):
     # Turning a noun's vector round is no low-rank change, so the last layer trains in full.
     tuning: Literal["lora", "full"] = "full"
-    layers: Count | None = 1
     rows: Count | None = 96
     epochs: Count = 10
     lr: Positive = 4e-4

@@ -132,7 +132,12 @@ def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each name that the parameters cell lacks
     try:
         papermill.execute_notebook(
-            source, target, parameters, kernel_name="python3", progress_bar={"desc": source.stem, "disable": None}
+            source,
+            target,
+            parameters,
+            kernel_name="python3",
+            extra_arguments=["--log-level=ERROR"],
+            progress_bar={"desc": source.stem, "disable": None},
         )
     except PapermillExecutionError as error:
         raise HyplibError(

@@ -13,7 +13,7 @@ benchmarks:
   negated: {task: retrieval, path: negated.jsonl}
   far: {task: long-retrieval, path: far.jsonl, limit: 16}
 
-hyfl: {layers: 1, batch_size: 16, epochs: 2}
-hanclip: {layers: 1, batch_size: 16, epochs: 3}
+hyfl: {batch_size: 16, epochs: 2}
+hanclip: {batch_size: 16}
 absence: {rows: 24, batch_size: 12, epochs: 10, warmup_steps: 4}
 contrastive: {layers: 1, batch_size: 16, epochs: 8}

@@ -20,9 +20,9 @@ benchmarks:
     images: coco
     captions: 2
 
-# Only the last text layer trains, so that a grid of three seeds fits on a processor.
-hyfl: {layers: 1, lr: 5.0e-3, epochs: 3, temperature: 0.01}
-hanclip: {layers: 1, lr: 5.0e-3, epochs: 2, rows: 800}  # the other training photos served to choose settings
+# As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
+hyfl: {epochs: 2}
+hanclip: {epochs: 2, rows: 800}  # the other training photos served to choose settings
 absence: {rows: 800, epochs: 5}
 
 ablations:

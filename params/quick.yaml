@@ -11,17 +11,17 @@ data:
 hyfl:
   stretch: 2  # 64 positions become 107
   lift: lossless
-  layers: 2  # adapters on the text tower's top layers; all below is encoded once
+  layers: 1  # adapters on the text tower's top layer; all below is encoded once
   lora_rank: 8
   batch_size: 32
-  epochs: 3
-  lr: 2.0e-3
-  temperature: 0.01
+  epochs: 4
+  lr: 1.0e-2
+  temperature: 0.03
 
 hanclip:
-  layers: 2
+  layers: 1
   lora_rank: 8
   batch_size: 32
-  epochs: 3
-  lr: 2.0e-3
+  epochs: 4
+  lr: 5.0e-3
   alpha: 1.0

@@ -47,7 +47,7 @@ class Wording:
 
 TRAIN_WORDING = Wording(
     short=("A drawing of {}.", "Icons of {}.", "A cartoon with {}.", "Clip art showing {}."),
-    opening=("A drawing of {0} on a {1} background.", "This cartoon on a {1} page begins with {0}."),
+    opening=("A drawing of {} and more.", "This cartoon begins with {}."),
     filler=(
         "Every shape has a thick black outline and flat colour inside it.",
         "The style is simple and cheerful, like the icons on a phone.",
@@ -60,7 +60,7 @@ TRAIN_WORDING = Wording(
 )
 TEST_WORDING = Wording(
     short=("An illustration of {}.", "Emoji of {}.", "Stickers that depict {}."),
-    opening=("An illustration on a {1} backdrop, featuring {0}.", "Against plain {1}, this graphic presents {0}."),
+    opening=("An illustration featuring {}.", "This graphic presents {}."),
     filler=(
         "Bold dark strokes trace each figure, and the fills are solid.",
         "Its mood is playful, much as in a book for young children.",
@@ -102,12 +102,12 @@ class Scene:
         return [rng.choice(wording.detail).format(with_article(name), at) for name, at in self.objects.items()]
 
     def row(self, wording: Wording, rng: random.Random) -> dict[str, object]:
-        """The manifest row. Its long caption names one object early, and the others around token 64 and later."""
+        """The manifest row. Its long caption names one object early, and the others after token 64."""
         names = [with_article(name) for name in self.objects]
-        opening = rng.choice(wording.opening).format(names[0], self.background)
+        opening = rng.choice(wording.opening).format(names[0])
         return {
             "caption": rng.choice(wording.short).format(listed(names)),
-            "long_caption": " ".join([opening, *rng.sample(wording.filler, 3), *self.details(wording, rng)[1:]]),
+            "long_caption": " ".join([opening, *rng.sample(wording.filler, 5), *self.details(wording, rng)[1:]]),
             "negative_caption": rng.choice(wording.denial).format(listed(names[:-1]), list(self.objects)[-1]),
             "objects": list(self.objects),
             "absent_objects": list(self.absent),
@@ -127,10 +127,10 @@ def write_scenes(folder: Path, train: int, test: int, seed: int = 0) -> None:
     """
     (folder / "images").mkdir(parents=True, exist_ok=True)
     font_file = str(get_openmoji_font_data() / "glyf_colr0.ttf")
-    font = ImageFont.truetype(font_file, 100, layout_engine=ImageFont.Layout.BASIC)
+    font = ImageFont.truetype(font_file, 90, layout_engine=ImageFont.Layout.BASIC)
     files: dict[str, list[dict[str, object]]] = {"train": [], "test": [], "negated": [], "far": []}
     questions = [["image_path", "correct_answer", *(f"caption_{i}" for i in range(4)), "correct_answer_template"]]
-    preamble = " ".join(TEST_WORDING.filler * 5)
+    preamble = " ".join(TEST_WORDING.filler * 6)
     seen = set()
     for split, count, wording in (("test", test, TEST_WORDING), ("train", train, TRAIN_WORDING)):
         rng = random.Random(f"{seed} {split}")
