@@ -1,12 +1,7 @@
 """A run is a folder. Ask it for a model or a score, and it trains or measures only what it does not hold yet."""
 
-import json
-import os
 import platform
-import subprocess
-import sys
 from contextlib import nullcontext
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,53 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
-from filelock import FileLock
 
 from hyplib import __version__
-from hyplib.config import RECIPE_NAMES, Benchmark, Cell, Config, Source
+from hyplib.config import RECIPE_NAMES, Cell, Config
 from hyplib.data.records import Record
-from hyplib.data.scenes import write_scenes
-from hyplib.data.sources import check_images, data_digest, image_paths, read_source, rooted
-from hyplib.data.splits import shared_images
 from hyplib.errors import HyplibError, unknown
-from hyplib.evaluation.benchmark import evaluate, read_benchmark
+from hyplib.evaluation.benchmark import evaluate
 from hyplib.evaluation.statistics import Result
 from hyplib.evaluation.tasks import TASKS
 from hyplib.files import FORMAT, atomic, digest, read_json, say, write_json
 from hyplib.models.checkpoint import DESCRIPTION, load
 from hyplib.models.model import Model, pick_device
 from hyplib.parameters import explained
+from hyplib.run_data import RunData
 from hyplib.training.folder import TRAINING_CODE, claim, code_digest, file_digest, forced_since, refuse_other_settings
-from hyplib.training.job import Job, train, training_rows
+from hyplib.training.job import Job, train
+from hyplib.training.launch import launch
 from hyplib.training.loop import make_accelerator
-from hyplib.training.recipes import RECIPES
 
 LIBRARIES = ("torch", "open_clip_torch", "transformers", "peft", "accelerate")
 
 
-def default_folder(name: str) -> Path:
-    # JupyterLab starts a kernel in notebooks/, and should find the same runs as the command line does.
-    here = Path("..") if Path.cwd().name == "notebooks" else Path()
-    return Path(os.environ.get("HYPLIB_RUNS") or here / "runs") / name
-
-
-class Run:
+class Run(RunData):
     def __init__(self, config: Config) -> None:
-        self.config = config
-        self.folder = Path(config.out).expanduser() if config.out else default_folder(config.name)
+        super().__init__(config)
         self.device = pick_device(config.device)
         self._stale_before = forced_since() if config.force else None
-        self._known: dict[Any, Any] = {}
         self._loaded: dict[str, tuple[Any, Model]] = {}
-
-    def _once(self, key: Any, compute: Any) -> Any:
-        if key not in self._known:
-            self._known[key] = compute()
-        return self._known[key]
-
-    def lock(self, name: str) -> FileLock:
-        (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / ".locks" / name)
 
     def record(self, recipes: tuple[str, ...] = RECIPE_NAMES) -> None:
         """Write down the resolved parameters and the machine, unless the folder's `recipes` had other settings."""
@@ -81,56 +56,8 @@ class Run:
         }
         write_json(self.folder / "environment.json", environment)
 
-    # Data
-
-    @cached_property
-    def root(self) -> Path:
-        if self.config.data.root is not None:
-            return Path(self.config.data.root).expanduser()
-        scenes, folder = self.config.data.scenes, self.folder / "scenes"
-        wanted = {**scenes.model_dump(), "code": code_digest("data/scenes.py")}
-        with self.lock("scenes"):
-            if not (folder / "scenes.json").is_file() or read_json(folder / "scenes.json") != wanted:
-                write_scenes(folder, scenes.train, scenes.test)
-                write_json(folder / "scenes.json", wanted)
-        return folder
-
-    def benchmark(self, name: str) -> Benchmark:
-        if name not in self.config.benchmarks:
-            raise unknown("benchmark", name, self.config.benchmarks)
-        return rooted(self.config.benchmarks[name], self.root)
-
-    def items(self, benchmark: str) -> list[Any]:
-        """A benchmark's records, questions or guided sets."""
-        return self._once(("items", benchmark), lambda: read_benchmark(self.benchmark(benchmark)))
-
-    def training_source(self, recipe: str) -> Source:
-        data = self.config.data
-        return rooted((data.long_train if recipe == "hyfl" else None) or data.train, self.root)
-
-    def validation(self, recipe: str) -> Benchmark | None:
-        if (source := self.config.data.validation) is None:
-            return None
-        return Benchmark.model_validate(
-            rooted(source, self.root).model_dump() | {"task": RECIPES[recipe].validation_task}
-        )
-
-    def _training_data(self, job: Job) -> tuple[list[Record], str]:
-        source, skip = self.training_source(job.recipe), self.config.data.skip_unreadable
-
-        def read() -> tuple[list[Record], str]:
-            everything = self._once(source.model_dump_json(), lambda: read_source(source, need_images=not skip))
-            records = training_rows(job.recipe, job.settings, everything, source.path)
-            if not skip:
-                check_images(image_paths(records), "Repair them, or set data.skip_unreadable to true.")
-            return records, data_digest(records)
-
-        return self._once((job.recipe, job.settings.rows, job.settings.sample_rows), read)
-
     def training_records(self, recipe: str, **settings: Any) -> list[Record]:
-        return self._training_data(self.job(recipe, **settings))[0]
-
-    # Models
+        return self.training_data(self.job(recipe, **settings))[0]
 
     def job(self, recipe: str, seed: int | None = None, backbone: str | None = None, **settings: Any) -> Job:
         if recipe not in RECIPE_NAMES:
@@ -177,7 +104,7 @@ class Run:
             raise HyplibError(f"{absent[0]} is missing. Its path starts at the folder that you run from.")
         return {
             "settings": self._settings(job),
-            "data": digest([self._training_data(job)[1], inherited["data"]]),
+            "data": digest([self.training_data(job)[1], inherited["data"]]),
             "code": digest([code_digest(*TRAINING_CODE), file_digest(*job.own_files()), inherited["code"]]),
         }
 
@@ -187,35 +114,6 @@ class Run:
             return self.folder / job.recipe
         return self.folder / "cells" / f"{job.recipe}-{digest(self._settings(job))[:10]}"
 
-    def _launch(self, job: Job) -> None:
-        """Train in several processes, which a notebook's own process cannot become."""
-        parameters = self.folder / ".locks" / f"launch-{os.getpid()}.yaml"
-        parameters.write_text(yaml.safe_dump(self.config.model_dump()), encoding="utf-8")
-        launcher = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            f"--nproc-per-node={self.config.trainer.processes}",
-        ]
-        variation = json.dumps({"seed": job.seed, "backbone": job.backbone, **job.settings.model_dump()})
-        command = [
-            "-m",
-            "hyplib",
-            "train",
-            str(parameters),
-            job.recipe,
-            "--out",
-            str(self.folder),
-            "--variation",
-            variation,
-        ]
-        force = {"HYPLIB_STARTED": str(self._stale_before)} if self._stale_before else {}
-        if subprocess.run(
-            [*launcher, *command, *["--force"] * bool(force)], env=os.environ | force, check=False
-        ).returncode:
-            raise HyplibError(f"Training {job.recipe} in several processes failed. Their own message stands above.")
-
     def train(self, job: Job) -> Path:
         """The folder of the job's finished model. Under a launcher every process calls this."""
         return self._once(("trained", repr(job)), lambda: self._train(job))
@@ -224,7 +122,7 @@ class Run:
         parent, identity, folder = job.parent(self.config), self._identity(job), self.model_folder(job)
         start = self.train(parent) if parent else job.backbone
         accelerator = make_accelerator(self.device)
-        launch = self.config.trainer.processes > 1 and accelerator.num_processes == 1 and job.settings.steps != 0
+        elsewhere = self.config.trainer.processes > 1 and accelerator.num_processes == 1 and job.settings.steps != 0
         # Two jobs of a cluster may want the same model. One trains it, and the other waits.
         with self.lock(folder.name) if accelerator.is_main_process else nullcontext():
             with accelerator.main_process_first():
@@ -233,12 +131,12 @@ class Run:
             if (folder / DESCRIPTION).is_file():
                 say(f"Using the finished {folder.name}: its settings, data and training code are the same.")
                 return folder
-            if not launch:
+            if not elsewhere:
                 teacher = self._load(start) if parent else self.pretrained(job.backbone)
-                records = self._training_data(job)[0]
+                records = self.training_data(job)[0]
                 train(job, self._load(start), teacher, records, self.config, folder, self.validation(job.recipe))
                 return folder
-        self._launch(job)
+        launch(job, self.config, self.folder, self._stale_before)
         return folder
 
     def model(self, recipe: str, **settings: Any) -> Model:
@@ -248,8 +146,6 @@ class Run:
     def log(self, recipe: str, **settings: Any) -> list[dict[str, float]]:
         """That model's training log, a row a step, without loading its weights."""
         return read_json(self.train(self.job(recipe, **settings)) / DESCRIPTION)["history"].get("log", [])
-
-    # Scores
 
     def score(self, cell: Cell, seed: int, name: str) -> Result:
         """One row's result on one benchmark. It is stored with the model, and goes when the model does."""
@@ -264,8 +160,7 @@ class Run:
         )
         key = [
             self.config.benchmarks[name].model_dump(exclude={"show"}) | changes,
-            self._once(("digest", name), lambda: data_digest(items)),
-            benchmark.calibration and data_digest(read_source(Source(path=benchmark.calibration))),
+            self.benchmark_digest(name),
             code_digest("evaluation/*.py", "data/clauses.py", "data/english.py", *TRAINING_CODE),
         ]
         path = folder / "scores" / f"{name}-{digest(key)[:10]}.json"
@@ -274,16 +169,8 @@ class Run:
                 self._kept("trained", folder, folder) if job else self.pretrained(backbone), benchmark, items
             )
             if job and TASKS[benchmark.task].reads != "guided" and benchmark.task != "text-retrieval":
-                result.protocol["shared_with_training"] = self._shared(job, name)
+                result.protocol["shared_with_training"] = self.shared_with_training(job, name)
             values = {metric: np.round(x, 6).tolist() for metric, x in result.values.items()}
             write_json(path, {"protocol": result.protocol, "values": values}, indent=None)
         stored = read_json(path)
         return Result({metric: np.array(x) for metric, x in stored["values"].items()}, stored["protocol"])
-
-    def _shared(self, job: Job, name: str) -> int:
-        records, data = self._training_data(job)
-        shared = self._once(("shared", data, name), lambda: shared_images(records, self.items(name)))
-        if shared:
-            say(f"{len(shared)} images of {name} are also in {job.recipe}'s training data, such as {shared[0]}.")
-        parent = job.parent(self.config)
-        return max(len(shared), self._shared(parent, name) if parent else 0)

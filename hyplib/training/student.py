@@ -1,9 +1,10 @@
 """Makes a loaded model ready to train: its context, what in it learns, and its lift."""
 
 import torch
+from torch import Tensor
 
+from hyplib import geometry
 from hyplib.config import Recipe
-from hyplib.geometry.scores import similarity
 from hyplib.models.adapters import adapt
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
@@ -21,6 +22,14 @@ def prepare_towers(model: Model, settings: Recipe, seed: int) -> None:
             adapt(tower, settings.layers, rank, settings.lora_scale, settings.lora_dropout)
 
 
+def slope_on_cosine(images: Tensor, texts: Tensor, curvature: Tensor) -> Tensor:
+    """The median, over all pairs, of how fast distance falls as the cosine rises at fixed radii."""
+    root = curvature.sqrt()
+    sinh_image, sinh_text = ((root * x.norm(dim=-1)).sinh() for x in (images, texts))
+    sinh_distance = (root * geometry.pairwise_distance(images, texts, curvature)).sinh()
+    return (sinh_image[:, None] * sinh_text / (root * sinh_distance)).median()
+
+
 @torch.no_grad()
 def prepare_lift(model: Model, settings: Recipe, batches: Batches) -> None:
     """Give the model its lift, measuring on the first rows what the lift needs. A hyperbolic model keeps its own."""
@@ -28,21 +37,15 @@ def prepare_lift(model: Model, settings: Recipe, batches: Batches) -> None:
     fresh = lift.curvature is None
     if fresh:
         lift = Lift(settings.lift, model.width, settings.radius, settings.curvature).to(model.device)
-    if batches.steps if control else fresh and settings.lift == "lossless":
+    needs_norms = fresh and settings.lift == "lossless"
+    if batches.steps > 0 if control else needs_norms:
         sample = batches.load(list(range(min(CALIBRATION_ROWS, len(batches.recipe.records)))), variant=0)
         images = model.encode_batches(model.image, sample.images)[:, 0]
         texts = model.encode_batches(model.text, sample.texts[batches.recipe.main_role])[:, 0]
-        if fresh and settings.lift == "lossless":
+        if needs_norms:
             lift.typical_norm.copy_(torch.stack([images.norm(dim=-1).mean(), texts.norm(dim=-1).mean()]))
         if control:
-            cosine = similarity(images, texts, None)
-            # The local slope of -distance on cosine. A regression across pairs would mistake radius for angle.
-            a, b = (
-                x.norm(dim=-1) * lift.log_curvature.exp().sqrt() for x in (lift(images, "image"), lift(texts, "text"))
-            )
-            cosh = a.cosh()[:, None] * b.cosh() - a.sinh()[:, None] * b.sinh() * cosine
-            slopes = a.sinh()[:, None] * b.sinh() / (cosh.square() - 1).sqrt() / lift.log_curvature.exp().sqrt()
-            lift.slope.copy_(slopes.nanmedian())
+            lift.slope.copy_(slope_on_cosine(lift(images, "image"), lift(texts, "text"), lift.log_curvature.exp()))
     if control:
         lift.kind = "euclidean"
     elif settings.lift != "fixed":

@@ -1,0 +1,27 @@
+"""Training in several processes, which a notebook's own process cannot become."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+
+from hyplib.config import Config
+from hyplib.errors import HyplibError
+from hyplib.training.job import Job
+
+
+def launch(job: Job, config: Config, run_folder: Path, stale_before: float | None) -> None:
+    """Run `hyplib train` under torchrun."""
+    with TemporaryDirectory() as temporary:
+        parameters = Path(temporary) / "params.yaml"
+        parameters.write_text(yaml.safe_dump(config.model_dump() | {"out": str(run_folder)}), encoding="utf-8")
+        variation = json.dumps({"seed": job.seed, "backbone": job.backbone, **job.settings.model_dump()})
+        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={config.trainer.processes}"]
+        train = ["-m", "hyplib", "train", str(parameters), job.recipe, "--variation", variation]
+        environment = os.environ | {"HYPLIB_STARTED": str(stale_before or "")}
+        if subprocess.run([sys.executable, *torchrun, *train], env=environment, check=False).returncode:
+            raise HyplibError(f"Training {job.recipe} in several processes failed. Their own message stands above.")
