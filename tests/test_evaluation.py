@@ -12,7 +12,7 @@ import hyplib
 from hyplib import HyplibError, geometry
 from hyplib.config import Benchmark
 from hyplib.data.records import GuidedQuery, GuidedSet, Question, Record
-from hyplib.evaluation.benchmark import evaluate
+from hyplib.evaluation.benchmark import evaluate, read_benchmark
 from hyplib.evaluation.prompts import class_embeddings, class_names
 from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions
 from hyplib.evaluation.scorers import ExteriorAngles, Scorer
@@ -260,3 +260,11 @@ def test_a_protocol_checks_its_count_and_a_score_carries_its_conditions(backbone
         100,
         None,
     ]
+
+
+@pytest.mark.parametrize(
+    ("task", "lack"), [("classification", "label"), ("text-retrieval", "second caption"), ("negation-pairs", "objects")]
+)
+def test_data_that_cannot_serve_a_task_is_refused_when_it_is_read(scenes, task, lack):
+    with pytest.raises(HyplibError, match=f"9 of 9 images have no .*{lack}"):
+        read_benchmark(Benchmark(task=task, path=str(scenes / "negated.jsonl")))

@@ -8,7 +8,7 @@ from hyplib.data.sources import check_images, image_paths, protocol_of, read_sou
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
-from hyplib.evaluation.tasks import TASKS
+from hyplib.evaluation.tasks import TASKS, check_records
 from hyplib.models.model import Model
 
 
@@ -20,6 +20,8 @@ def read_benchmark(benchmark: Benchmark) -> list[Any]:
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
     needs_images = benchmark.task != "text-retrieval"
     items = read_source(benchmark, task.reads, needs_images)
+    if task.reads == "records":
+        check_records(items, benchmark)
     if needs_images:
         check_images(image_paths(items), "Repair or remove them: a test set is never made smaller silently.")
     return items

@@ -23,7 +23,21 @@ from hyplib.evaluation.statistics import Result, by_image, relative_drop
 SHUFFLES = 10
 
 
-def require(records: Sequence[Record], has: Callable[[Record], Any], what: str, benchmark: Benchmark) -> None:
+def _caption_field(records: Sequence[Record], benchmark: Benchmark) -> str:
+    """A file with one kind of caption serves either retrieval task."""
+    kinds = ["long_captions", "captions"] if benchmark.task == "long-retrieval" else ["captions", "long_captions"]
+    return kinds[0] if any(getattr(record, kinds[0]) for record in records) else kinds[1]
+
+
+def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
+    """Refuse records that lack what the task needs, since leaving them out would shrink the test."""
+    field = _caption_field(records, benchmark)
+    needs: dict[str, tuple[str, Callable[[Record], Any]]] = {
+        "text-retrieval": ("second caption", lambda record: getattr(record, field)[1 : benchmark.captions]),
+        "negation-pairs": ("caption with a negative_caption or objects", can_negate),
+        "classification": ("label", lambda record: record.label),
+    }
+    what, has = needs.get(benchmark.task, ("caption", lambda record: getattr(record, field)))
     if lacking := [record for record in records if not has(record)]:
         raise HyplibError(
             f"{benchmark.path}: {len(lacking)} of {len(records)} images have no {what}, which the task "
@@ -32,14 +46,8 @@ def require(records: Sequence[Record], has: Callable[[Record], Any], what: str, 
 
 
 def _captions(records: Sequence[Record], benchmark: Benchmark) -> tuple[list[str], list[int]]:
-    """The texts and the index of each one's image. A file with one kind of caption serves either retrieval task."""
-    long = (
-        any(r.long_captions for r in records)
-        if benchmark.task == "long-retrieval"
-        else not any(r.captions for r in records)
-    )
-    field = "long_captions" if long else "captions"
-    require(records, lambda record: getattr(record, field), field.replace("_", " ")[:-1], benchmark)
+    """The texts and the index of each one's image."""
+    field = _caption_field(records, benchmark)
     pairs = [(text, i) for i, record in enumerate(records) for text in getattr(record, field)[: benchmark.captions]]
     return [text for text, _ in pairs], [owner for _, owner in pairs]
 
@@ -85,7 +93,6 @@ def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
 def text_retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     """An image's first caption is the query, and its others are the right answers among all the texts."""
     texts, owners = _captions(records, benchmark)
-    require(records, lambda r: max(len(r.captions), len(r.long_captions)) > 1, "second caption", benchmark)
     starts = np.flatnonzero(np.diff([-1, *owners, -1])).tolist()
     embedded, vectors = scorer.model.encode_text(texts, scorer.overflow), scorer.model.lift.ranking_vectors
     scores = Products(vectors(embedded[starts[:-1]], query=True), vectors(embedded, query=False))
@@ -133,12 +140,10 @@ def held_out_triplet(record: Record) -> tuple[str, str, str]:
 
 def negation_pairs(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     """How often the true P' outranks the false N."""
-    require(records, can_negate, "caption with a negative_caption or objects", benchmark)
     return multiple_choice(scorer, [Question(r.image, held_out_triplet(r)[1:]) for r in records], benchmark)
 
 
 def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
-    require(records, lambda record: record.label, "label", benchmark)
     labels = {label: i for i, label in enumerate(sorted({str(record.label) for record in records}))}
     embedded, prompts = class_embeddings(scorer.model, list(labels), benchmark.prompts)
     images = [record.image for record in records]
