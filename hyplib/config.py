@@ -54,8 +54,8 @@ class Benchmark(Source):
 
 
 class Scenes(Section):
-    train: Annotated[int, Field(ge=2, le=50_000)] = 192
-    test: Annotated[int, Field(ge=3, le=50_000)] = 96
+    train: Annotated[int, Field(ge=2, le=50_000)] = 128
+    test: Annotated[int, Field(ge=3, le=50_000)] = 64
 
 
 class Data(Section):
@@ -112,6 +112,7 @@ class Recipe(Section):
 class HyFL(Recipe):
     stretch: Annotated[int, Field(ge=1, le=16)] = 2
     layers: Count | None = 1
+    epochs: Count = 5
     lr: Positive = 1e-2
     temperature: Positive = 0.03
     short_caption: Literal["given", "first", "sampled"] = "given"
@@ -143,8 +144,8 @@ class HANCLIP(Recipe):
 class Absence(HANCLIP):
     # Turning a noun's vector round is no low-rank change, so the last layer trains in full.
     tuning: Literal["lora", "full"] = "full"
-    rows: Count | None = 96
-    epochs: Count = 10
+    rows: Count | None = 64
+    epochs: Count = 12
     lr: Positive = 4e-4
     warmup_steps: Annotated[int, Field(ge=0)] = 10
     text_to_image_weight: Weight = 0.1
@@ -257,7 +258,7 @@ QUICK_BENCHMARKS = {
     "pairs": {"task": "negation-pairs", "path": "test.jsonl"},
     "mcq": {"task": "mcq", "path": "mcq.csv"},
     "negated": {"task": "retrieval", "path": "negated.jsonl"},
-    "far": {"task": "long-retrieval", "path": "far.jsonl", "limit": 48},
+    "far": {"task": "long-retrieval", "path": "far.jsonl", "limit": 32},
 }
 
 

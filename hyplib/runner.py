@@ -34,6 +34,9 @@ NEEDS = {
     6: (["hyfl", "hanclip", "absence"], ["long", "short", "mcq", "negated"]),
 }
 
+# glibc hands each large tensor back to the system when it is freed. Keeping them makes a processor a fifth faster.
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "1000000000"}
+
 
 def notebook_path(number: int) -> Path:
     """The user's own copy in ./notebooks, or else the one that ships."""
@@ -129,6 +132,7 @@ def preflight(run: Run) -> None:
 def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
     # The kernel named python3 must be this interpreter, whatever else is on the PATH.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    os.environ.update(REUSE_MEMORY | dict(os.environ))
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each name that the parameters cell lacks
     try:
         papermill.execute_notebook(

@@ -3,7 +3,7 @@ extends: quick
 name: class
 
 data:
-  scenes: {train: 64, test: 36}
+  scenes: {train: 48, test: 30}
 
 benchmarks:
   long: {task: long-retrieval, path: test.jsonl, perturbations: [drop50], perturbation_seeds: 1}

@@ -6,7 +6,7 @@ seed: 0
 
 data:
   root: null  # generated scenes
-  scenes: {train: 192, test: 96}
+  scenes: {train: 128, test: 64}
 
 hyfl:
   stretch: 2  # 64 positions become 107
@@ -14,7 +14,7 @@ hyfl:
   layers: 1  # adapters on the text tower's top layer; all below is encoded once
   lora_rank: 8
   batch_size: 32
-  epochs: 4
+  epochs: 5
   lr: 1.0e-2
   temperature: 0.03
 
