@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -130,8 +129,6 @@ def preflight(run: Run) -> None:
 
 
 def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
-    # The kernel named python3 must be this interpreter, whatever else is on the PATH.
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     os.environ.update(REUSE_MEMORY | dict(os.environ))
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each name that the parameters cell lacks
     try:

@@ -5,12 +5,14 @@ import tempfile
 
 import pytest
 
+from hyplib.runner import REUSE_MEMORY
+
 
 def pytest_configure(config: pytest.Config) -> None:
     # An empty folder for runs, so that every model is trained afresh.
     runs = tempfile.TemporaryDirectory(prefix="hyplib-nbval-")
     config.add_cleanup(runs.cleanup)
-    os.environ["HYPLIB_RUNS"] = runs.name
+    os.environ.update(REUSE_MEMORY, HYPLIB_RUNS=runs.name)
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:

@@ -23,7 +23,7 @@ benchmarks:
 # As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
 hyfl: {epochs: 2}
 hanclip: {epochs: 2, rows: 800}  # the other training photos served to choose settings
-absence: {rows: 800, epochs: 5}
+absence: {rows: 400, epochs: 8}
 
 ablations:
   seeds: [0, 1, 2]
