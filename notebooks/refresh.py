@@ -49,7 +49,7 @@ def adopt(executed: Path) -> None:
 
 
 if __name__ == "__main__":
-    config = load_config("quick", [f"notebooks=[{', '.join(sys.argv[1:])}]"] if sys.argv[1:] else [])
-    folder = run_notebooks(config.model_copy(update={"force": True})).parent
+    config = load_config("quick", ["force=true", *sys.argv[1:]])  # arguments are overrides, such as notebooks=[2]
+    folder = run_notebooks(config).parent
     for number in config.notebooks:
         adopt(next((folder / "notebooks").glob(f"{number:02}_*.ipynb")))

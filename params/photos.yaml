@@ -8,7 +8,7 @@ data:
   long_train: coco/long_train.jsonl
 
 benchmarks:
-  long: {task: long-retrieval, path: coco/long_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 2}
+  long: {task: long-retrieval, path: coco/long_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 1}
   short: {task: retrieval, path: coco/annotations/captions_test.json, images: coco, captions: 1}
   coco: {task: retrieval, path: coco/annotations/captions_test.json, images: coco}
   flickr: {task: retrieval, path: flickr8k/Flickr8k.token.txt}
@@ -18,12 +18,12 @@ benchmarks:
     task: retrieval
     path: negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv
     images: coco
-    captions: 2
+    captions: 1
 
 # As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
 hyfl: {epochs: 2}
-hanclip: {epochs: 2, rows: 800}  # the other training photos served to choose settings
-absence: {rows: 400, epochs: 8}
+hanclip: {epochs: 1, rows: 800}  # the other training photos served to choose settings
+absence: {rows: 320, epochs: 8}
 
 ablations:
   seeds: [0, 1, 2]

@@ -16,7 +16,7 @@ from hyplib.evaluation.benchmark import evaluate, read_benchmark
 from hyplib.evaluation.prompts import class_embeddings, class_names
 from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions
 from hyplib.evaluation.scorers import ExteriorAngles, Scorer
-from hyplib.evaluation.statistics import by_image, interval, relative_drop, verdict
+from hyplib.evaluation.statistics import by_image, interval, relative_drop, score_interval, verdict
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 
@@ -237,6 +237,7 @@ def test_intervals_agree_with_a_bootstrap_over_images():
     values = by_image(outcomes, owners, 300)
     assert values.mean() == pytest.approx(100 * outcomes.mean())
     assert interval(values) == pytest.approx(reference.confidence_interval, abs=0.5)
+    assert score_interval("above_shuffled", -values)[1] < 0
     assert relative_drop(values, 0.8 * values).mean() == pytest.approx(20)
     assert [verdict(*ends) for ends in ((1, 2), (-1, 2), (-2, -1), (0, 0))] == [
         "higher",
