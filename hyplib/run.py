@@ -26,6 +26,7 @@ from hyplib.training.folder import TRAINING_CODE, claim, code_digest, file_diges
 from hyplib.training.job import Job, train
 from hyplib.training.launch import launch
 from hyplib.training.loop import make_accelerator
+from hyplib.training.recipes import RECIPES
 
 LIBRARIES = ("torch", "open_clip_torch", "transformers", "peft", "accelerate")
 
@@ -133,8 +134,9 @@ class Run(RunData):
                 return folder
             if not elsewhere:
                 teacher = self._load(start) if parent else self.pretrained(job.backbone)
-                records = self.training_data(job)[0]
-                train(job, self._load(start), teacher, records, self.config, folder, self.validation(job.recipe))
+                recipe = RECIPES[job.recipe](job.settings, self.training_data(job)[0])
+                recipe.earlier = self.training_data(parent)[0] if parent else ()
+                train(job, self._load(start), teacher, recipe, self.config, folder, self.validation(job.recipe))
                 return folder
         launch(job, self.config, self.folder, self._stale_before)
         return folder

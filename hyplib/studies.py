@@ -63,7 +63,8 @@ def _summary(results: list[Result], metric: str, baseline: list[Result] | None) 
     summary = {"value": values.mean(), "low": low, "high": high, "seeds": len(values), "seed_sd": spread}
     if baseline and all(metric in result.values for result in baseline):
         differences = values - stacked(baseline, metric)  # paired by image, and by seed
-        low, high = interval(differences)
+        most = np.inf if metric.endswith(("rsum", "relative_drop", "above_shuffled")) else 100
+        low, high = np.clip(interval(differences), -most, most)
         summary |= {
             "difference": differences.mean(),
             "difference_low": low,

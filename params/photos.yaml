@@ -53,17 +53,6 @@ ablations:
         paper, K 0.1: {lift: paper, cone_constant: 0.1, against: paper}
         paper, no entailment: {lift: paper, entailment_weight: 0, against: "paper, K 0.1"}
         paper, neither: {lift: paper, entailment_weight: 0, entropy_weight: 0, against: "paper, no entailment"}
-    robustness:
-      question: What makes long captions robust?
-      recipe: hyfl
-      benchmarks: [long]
-      cells:
-        HyFL: {}
-        active cones: {cone_constant: 0.1, radius: 2.0}
-        sampled short caption: {short_caption: sampled}
-        sampled, Euclidean: {short_caption: sampled, geometry: euclidean, against: sampled short caption}
-        perturbed training: {perturb: [drop50]}
-        perturbed, Euclidean: {perturb: [drop50], geometry: euclidean, against: perturbed training}
     hanclip_terms:
       question: Does each of HANCLIP's terms help, and does the geometry?
       recipe: hanclip

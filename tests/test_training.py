@@ -64,6 +64,13 @@ def test_a_continued_model_keeps_its_context_and_lift(make_run):
     assert not torch.equal(child.encode_text("a dog"), parent.encode_text("a dog"))
 
 
+def test_one_model_rehearses_the_long_captions(make_run):
+    run = make_run()
+    continued, alone = (run.model("absence", start_from=start).history for start in ("hyfl", None))
+    assert continued["texts"] - alone["texts"] == 2 * 8  # one more for each row of each step
+    assert continued["log"][0]["distill"] == pytest.approx(0, abs=1e-5) and continued["log"][1]["distill"] > 0
+
+
 def test_the_schedule():
     settings = hyplib.config.Recipe(lr=1, warmup_steps=2)
     assert [loop.learning_rate(settings, step, 6) for step in range(6)] == pytest.approx(

@@ -19,7 +19,7 @@ from hyplib.models.model import Model
 from hyplib.training.batches import Batches
 from hyplib.training.loop import RESUME, fit, make_accelerator, uses_bf16
 from hyplib.training.objective import Objective
-from hyplib.training.recipes import RECIPES
+from hyplib.training.recipes import RECIPES, Contrastive
 from hyplib.training.student import prepare_lift, prepare_towers
 
 
@@ -73,7 +73,7 @@ def train(
     job: Job,
     model: Model,
     teacher: Model,
-    records: list[Record],
+    recipe: Contrastive,
     config: Config,
     folder: Path,
     validation: Benchmark | None,
@@ -83,7 +83,7 @@ def train(
     accelerator = make_accelerator(model.device, trainer.tracker, folder)
     if accelerator.num_processes > 1:
         model, teacher = model.to(accelerator.device), teacher.to(accelerator.device)
-    recipe = RECIPES[job.recipe](settings, records)
+    records = recipe.records
     prepare_towers(model, settings, job.seed)
     batches = Batches(
         recipe,

@@ -43,6 +43,7 @@ class Contrastive:
 
     def __init__(self, settings: Any, records: Sequence[Record]) -> None:
         self.settings, self.records = settings, records
+        self.earlier: Sequence[Record] = ()  # what the model was trained on before, if it continues another recipe
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
@@ -167,7 +168,7 @@ class Absence(HANCLIP):
 
     needs = "a caption, and objects if other images have them"
     teacher_only = ("present_thing", "absent_thing")
-    teacher_roles = ("positive", *teacher_only)
+    teacher_roles = ("positive", "rehearsed", *teacher_only)
     OPTIONS = ("true", "false_affirmed", "false_denied", "false_both")
 
     @staticmethod
@@ -184,6 +185,9 @@ class Absence(HANCLIP):
             raise HyplibError(f"Nothing is known to be absent from {record.image}. Give it absent_objects.")
         texts |= dict(zip(self.OPTIONS, absence.choices(present, absent, rng), strict=True))
         texts["denial"] = absence.with_denial(texts["positive"], absent, rng)
+        if self.earlier:  # short captions alone would not hold what was learned about long ones
+            record = rng.choice(self.earlier)
+            texts["rehearsed"] = rng.choice(record.long_captions or record.captions)
         return texts | {
             f"{role}_thing": f"a photo of {with_article(noun)}"
             for role, noun in (("present", present), ("absent", absent))
@@ -197,12 +201,15 @@ class Absence(HANCLIP):
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
         options = torch.stack([batch[role] for role in self.OPTIONS], dim=1)
         things = batch["teacher_present_thing"], batch["teacher_absent_thing"]
+        held = [role for role in ("positive", "rehearsed") if role in batch]
         return super().terms(batch, lift) | {
             "choice": absence_losses.choice(
                 batch["image"], options, lift.curvature, self.temperature(lift, self.settings.choice_temperature)
             ),
             "meaning": absence_losses.meaning(options[:, 1:], batch["denial"], batch["teacher_positive"], *things),
-            "distill": absence_losses.drift(batch["positive"], batch["teacher_positive"]),
+            "distill": torch.stack(
+                [absence_losses.drift(batch[role], batch[f"teacher_{role}"]) for role in held]
+            ).sum(),
         }
 
 
