@@ -290,6 +290,7 @@ class Config(Section):
     hyfl: HyFL = HyFL()
     hanclip: HANCLIP = HANCLIP()
     absence: Absence = Absence()
+    one_model: dict[str, Any] = {}  # laid over `absence` when notebook 06 continues HyFL with it
     contrastive: Recipe = Recipe()
     trainer: Trainer = Trainer()
     ablations: Ablations = Ablations()

@@ -116,6 +116,8 @@ def validated(values: dict[str, Any]) -> Config:
         # The default studies cannot run on benchmarks that the user has replaced.
         usable = config.ablations.studies.items()
         config.ablations.studies = {k: study for k, study in usable if set(study.benchmarks) <= set(config.benchmarks)}
+    with explained("one_model"):
+        config.recipe("absence", config.one_model)
     for name in RECIPE_NAMES:
         chain = [name]
         while (start := getattr(config, chain[-1]).start_from) is not None:
