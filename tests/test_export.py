@@ -83,7 +83,7 @@ def test_sdxl_takes_a_clip_export(tmp_path):
         states, _, pooled, _ = pipe.encode_prompt(TEXTS[2], do_classifier_free_guidance=False)
     assert states.shape == (1, 248, 64) and pooled.shape == (1, 16)
     model.text.kept_depth = 2  # SDXL reads the states below the last block
-    expected = model.text._states(model.text.read(TEXTS[2:3]))[0]
+    expected = model.text._at_depth(model.text.read(TEXTS[2:3]), model.text.kept_depth)[0]
     close(states[0, : len(expected), :32], expected)
 
 

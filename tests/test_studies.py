@@ -44,6 +44,7 @@ def shrunk(name, backbone, layouts):
         source |= {"prompts": ["a {}"]} if source.get("task") == "classification" else {}
         source |= {"perturbation_seeds": 1} if "perturbations" in source else {}
     for study in values["ablations"]["studies"].values():
+        study["sweep"] = {key: choices[:2] for key, choices in study.get("sweep", {}).items()}
         for cell in study.get("cells", {}).values():
             cell.pop("backbone", None)
     return validated(values)
