@@ -155,6 +155,7 @@ class Absence(HANCLIP):
     choice_weight: Weight = 3.0
     meaning_weight: Weight = 20.0
     distill_weight: Weight = 100.0
+    score_weight: Weight = 0.0
     choice_temperature: Positive = 0.03
 
 

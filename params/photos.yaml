@@ -23,8 +23,8 @@ benchmarks:
 # As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
 hyfl: {epochs: 2}
 hanclip: {epochs: 1, rows: 800}  # the other training photos served to choose settings
-absence: {rows: 800, epochs: 5}
-one_model: {rows: 160, epochs: 10}  # every text must be encoded again at the longer context
+absence: {rows: 800, epochs: 5, score_weight: 3.0e+4}
+one_model: {rows: 160, epochs: 10, score_weight: 0}  # every text must be encoded again at the longer context
 
 ablations:
   seeds: [0, 1, 2]

@@ -141,3 +141,11 @@ def test_absence_meaning():
         expected += sum(1 - cosine(one, target) for one, target in zip(statements[i], targets, strict=True)) / 15
         expected += (1 - cosine(denial[i], caption[i] - 0.2 * affirmed)) / 5
     assert absence.meaning(statements, denial, *teacher).item() == pytest.approx(expected)
+
+
+def test_absence_score_drift():
+    texts, teacher_texts, images = sample(3, 5, 6)
+    changes = [
+        cosine(a, image) - cosine(b, image) for a, b in zip(texts, teacher_texts, strict=True) for image in images
+    ]
+    assert absence.score_drift(texts, teacher_texts, images).item() == pytest.approx(dot(changes, changes) / 25)

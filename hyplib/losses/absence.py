@@ -22,6 +22,14 @@ def drift(embeddings: Tensor, targets: Tensor) -> Tensor:
     return (1 - F.cosine_similarity(embeddings, targets, dim=-1)).mean()
 
 
+def score_drift(texts: Tensor, teacher_texts: Tensor, images: Tensor) -> Tensor:
+    """Mean squared change in each text's cosine with each image.
+
+    A text that drifts towards all images at once keeps its own ranking of them, but wins their image-to-text searches.
+    """
+    return (similarity(texts, images, None) - similarity(teacher_texts, images, None)).square().mean()
+
+
 def meaning(statements: Tensor, denial: Tensor, caption: Tensor, present: Tensor, absent: Tensor) -> Tensor:
     """Pulls a sentence towards the teacher's vector for what it affirms, less that for what it denies.
 

@@ -195,7 +195,7 @@ class Absence(HANCLIP):
 
     def weights(self) -> dict[str, float]:
         return super().weights() | {
-            name: getattr(self.settings, f"{name}_weight") for name in ("choice", "meaning", "distill")
+            name: getattr(self.settings, f"{name}_weight") for name in ("choice", "meaning", "distill", "score")
         }
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
@@ -206,6 +206,7 @@ class Absence(HANCLIP):
             "choice": absence_losses.choice(
                 batch["image"], options, lift.curvature, self.temperature(lift, self.settings.choice_temperature)
             ),
+            "score": absence_losses.score_drift(batch["positive"], batch["teacher_positive"], batch["image"]),
             "meaning": absence_losses.meaning(options[:, 1:], batch["denial"], batch["teacher_positive"], *things),
             "distill": torch.stack(
                 [absence_losses.drift(batch[role], batch[f"teacher_{role}"]) for role in held]
