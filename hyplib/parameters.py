@@ -67,9 +67,9 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
         contents = yaml.load(path.read_text(encoding="utf-8-sig"), _Loader)
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise HyplibError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
-    if not isinstance(contents, dict | None):
+    if not isinstance(contents, dict):
         raise HyplibError(f"{path} must hold `key: value` lines, such as `seed: 1`.")
-    return extended(contents or {}, path.parent, (*chain, path.resolve()))
+    return extended(contents, path.parent, (*chain, path.resolve()))
 
 
 def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -102,6 +102,9 @@ def explained(where: str = "") -> Iterator[None]:
                 near = get_close_matches(last.lower(), _section_keys() - {last}, n=1)
                 fix = f"Did you mean {near[0]}?" if near else "See docs/parameters.md."
                 problems.append(f"Unknown parameter {key}. {fix}")
+            elif problem["type"] == "string_pattern_mismatch":
+                form = "FILE.py:FUNCTION" if key.endswith(".function") else "letters, digits, - and _, with no spaces"
+                problems.append(f"The parameter {key} is {problem['input']!r}. Write it as {form}.")
             elif problem["type"] == "missing":
                 problems.append(f"The parameter {key} is missing. Add it.")
             else:

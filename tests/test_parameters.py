@@ -71,6 +71,8 @@ def test_overrides_and_extends(tmp_path):
         ("seed: 1\nseed: 2", "seed is given twice.*line 2"),
         ("hyfl:\n\tlr: 1", "not valid YAML"),
         ("- 1", "key: value"),
+        ("", "key: value"),
+        ("name: my run", "no spaces"),
         ("name: ../up", "name"),
         ("extends: mine", "extends itself"),
         ("extends: quikc", "Did you mean 'quick'"),
