@@ -1,4 +1,4 @@
-# For a classroom: fewer scenes and steps, so that each notebook takes a few minutes. See docs/teaching.md.
+# For a classroom: fewer scenes and steps. See docs/teaching.md.
 extends: quick
 name: class
 
