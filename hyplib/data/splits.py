@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from hyplib.data.captions import normalised
 from hyplib.data.images import image_digest
 from hyplib.data.paths import absolute
 from hyplib.data.records import Record
@@ -125,7 +126,7 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
     copies = first_copies(record.image for record in records)
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
-        ties = [("caption", " ".join(text.casefold().split())) for text in record.captions + record.long_captions]
+        ties = [("caption", normalised(text)) for text in record.captions + record.long_captions]
         ties += [("image", copies.get(record.image, record.image))] + (
             [("group", record.group)] if record.group else []
         )
