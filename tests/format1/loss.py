@@ -1,0 +1,2 @@
+def short(batch, curvature):
+    return batch["caption"][:, 0].square().mean()

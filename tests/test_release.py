@@ -1,0 +1,76 @@
+"""What was written against the first release, or stored with it, still works."""
+
+import inspect
+import json
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import hyplib
+from hyplib.notebook import Notebook, stored_tables
+from hyplib.parameters import load_config
+from hyplib.report import write_report
+from hyplib.search import Index
+
+FIXTURES = Path(__file__).with_name("format1")
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+ROWS = {"pretrained": {}, "HyFL": {"recipe": "hyfl"}, "control": {"recipe": "hyfl", "geometry": "euclidean"}}
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    return Notebook(load_config("tiny.yaml", ["out=run"]))
+
+
+def stored_files():
+    kinds = ("*.safetensors", "hyplib.json", "training.json", "scores/*", "scenes/**/*.*")
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for kind in kinds for path in Path("run").rglob(kind)}
+
+
+def test_every_public_name_is_at_its_old_path_with_its_arguments(released):
+    for line in (FIXTURES / "names.txt").read_text().splitlines():
+        module, name, *arguments = line.split()
+        found = import_module(module)
+        for part in name.split("."):
+            # These hand some of their methods on to the objects that they hold.
+            holder = {"Run": getattr(released, "run", released), "Notebook": released}
+            found = holder.get(part) or getattr(found, part)
+        if arguments and callable(found):
+            now = [key for key in inspect.signature(found).parameters if key != "self"]
+            assert [key for key in now if key in arguments] == arguments, line
+
+
+def test_models_scores_and_scenes_are_reused(released):
+    before, table = stored_files(), stored_tables("run")["02_table"]
+    released.record()
+    lines = released.compare("02_again", "", ROWS, ["long", "short", "mcq"])
+    released.model("contrastive")
+    assert stored_files() == before
+    pd.testing.assert_series_equal(lines.value, table.value, atol=1e-4)
+
+
+def test_a_half_trained_model_resumes(released):
+    assert [step["loss"] for step in released.log("hanclip")] == pytest.approx(EXPECTED["hanclip"], rel=1e-3)
+    assert released.log("hanclip")[:2] == resumed_from()["log"]
+
+
+def resumed_from():
+    from safetensors import safe_open
+
+    with safe_open(FIXTURES / "run/hanclip/resume.safetensors", "pt") as file:
+        return json.loads(file.metadata()["progress"])
+
+
+def test_the_report_is_current(released):
+    assert load_config("run/params.yaml", ["out=run"]) == released.config
+    page = write_report(Path("run")).read_text("utf-8")
+    assert "A finding of the first release." in page and 'class="stale"' not in page
+
+
+def test_stored_vectors_are_searched(released):
+    results = Index.open(hyplib.load("run/hyfl"), "vectors").search("a dog without a cat")["results"]
+    assert results == [pytest.approx(result, abs=1e-4) for result in EXPECTED["search"]]
