@@ -1,22 +1,26 @@
 """Hyperbolic vision-language models: HyFL-CLIP, HANCLIP and their Euclidean controls."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hyplib import moved
 from hyplib.errors import HyplibError
 
 if TYPE_CHECKING:
     from hyplib import geometry
+    from hyplib.api import compare, evaluate, train
     from hyplib.models.checkpoint import load
 
-__all__ = ["HyplibError", "geometry", "load"]
+__all__ = ["HyplibError", "compare", "evaluate", "geometry", "load", "train"]
 __version__ = "0.1.0"
+sys.meta_path.insert(0, moved.Importer)
 
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and `hyplib --help` needs none of it.
-    if name == "load":
-        return import_module("hyplib.models.checkpoint").load
-    if name == "geometry":
-        return import_module("hyplib.geometry")
+    if name == "geometry" or name in moved.MOVED:
+        return import_module(f"hyplib.{name}")
+    if name in __all__:
+        return getattr(import_module("hyplib.models.checkpoint" if name == "load" else "hyplib.api"), name)
     raise AttributeError(f"module 'hyplib' has no attribute {name!r}")

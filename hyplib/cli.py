@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import hyplib
 from hyplib.errors import HyplibError
-from hyplib.files import say
+from hyplib.files import say, write_text
+from hyplib.text.captions import PERTURBATIONS
 
 if TYPE_CHECKING:
     from hyplib.config import Config
@@ -35,6 +37,31 @@ Force = Annotated[bool, Option("--force", help="Train again, replacing what the 
 Images = Annotated[str | None, Option(help="The folder under which image paths are found.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
+Task = Annotated[str, Argument(help="One of those below.")]
+Scorer = Annotated[str, Option(help="plain, clauses or entailment.")]
+Overflow = Annotated[str, Option(help="Text past the context is cut, or read in windows.")]
+Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBATIONS)}.")]
+BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
+
+
+class _Listing(TyperCommand):
+    """Ends a command's help with the recipes or tasks, which are slow to import and so are asked only then."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from hyplib.evaluation.tasks import TASKS
+        from hyplib.training.recipes import RECIPES
+
+        recipes = [(name, f"Needs {recipe.needs}.") for name, recipe in RECIPES.items()]
+        with formatter.section("Recipes" if self.name == "train" else "Tasks"):
+            formatter.write_dl(
+                recipes if self.name == "train" else [(k, ", ".join(t.headline)) for k, t in TASKS.items()]
+            )
+
+
+def _options(overrides: list[str] | None, **given: Any) -> dict[str, Any]:
+    from hyplib.parameters import overridden
+
+    return overridden(given, overrides or [])
 
 
 def _config(params: str, overrides: list[str] | None, out: str | None = None, force: bool = False) -> "Config":
@@ -62,22 +89,22 @@ def run(
     """Execute the notebooks through Papermill, and write the run folder with its report."""
     chosen = [f"notebooks={json.dumps([part.strip().split('_')[0] for part in only.split(',')])}"] if only else []
     config = _config(params, [*(overrides or []), *chosen], out, force)
-    from hyplib import runner
+    from hyplib.runs import runner
 
     if dry_run:
-        planned = runner.Run(config)
-        jobs, benchmarks, backbones = runner.needs(planned)
+        jobs, benchmarks, backbones = runner.needs(planned := runner.Run(config))
+        seeds = "for each seed" if len({job.seed for job in jobs}) < 2 else "over all seeds"
         print(f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.")
-        print(f"Models for each seed: {len(set(map(repr, jobs)))}. Benchmarks: {', '.join(benchmarks) or 'none'}.")
+        print(f"Models {seeds}: {len(jobs) + (7 in config.notebooks)}. Benchmarks: {', '.join(benchmarks) or 'none'}.")
         print("\n".join(runner.missing_inputs(planned)) or "No file is missing.")
     else:
         print(runner.run_notebooks(config))
 
 
-@app.command()
+@app.command(cls=_Listing)
 def train(
     params: Params,
-    recipe: Annotated[str, Argument(help="hyfl, hanclip, absence or contrastive.")],
+    recipe: Annotated[str, Argument(help="One of those below, or a name in the parameters' `recipes`.")],
     overrides: Set = None,
     out: Out = None,
     force: Force = False,
@@ -85,15 +112,12 @@ def train(
 ) -> None:
     """Train one recipe into OUT/RECIPE, or resume it. Also under `accelerate launch` or `torchrun`."""
     config = _config(params, overrides, out, force)
-    from hyplib.run import Run
-    from hyplib.runner import check_job
+    from hyplib.runs.reuse import one_attempt
+    from hyplib.runs.run import Run
 
-    current = Run(config)
-    job = current.job(recipe, **json.loads(variation or "{}"))
-    check_job(current, job)
-    if variation is None:
-        current.record((recipe,))
-    say(f"The model is in {current.train(job)}")
+    job = (current := Run(config)).job(recipe, **json.loads(variation or "{}"))
+    with one_attempt(config, current.folder, recipe):
+        say(f"The model is in {current.train(job)}")
 
 
 @app.command()
@@ -106,8 +130,9 @@ def cell(
 ) -> None:
     """Train and score one cell of the ablation grid, as one job of a Slurm array does."""
     config = _config(params, overrides, out, force)
-    from hyplib.run import Run
-    from hyplib.studies import grid_cells, run_cell
+    from hyplib.runs.reuse import one_attempt
+    from hyplib.runs.run import Run
+    from hyplib.runs.studies import grid_cells, run_cell
 
     cells = grid_cells(config)
     if index is None:
@@ -116,56 +141,26 @@ def cell(
         raise HyplibError(f"There is no cell {index}. The grid's cells are 0 to {len(cells) - 1}.")
     else:
         study, row, seed = cells[index]
-        current = Run(config)
-        for name in config.ablations.studies[study].benchmarks:
-            current.items(name)
-        results = run_cell(current, config.ablations.studies[study], row, seed)
+        with one_attempt(config, (current := Run(config)).folder, index):
+            results = run_cell(current, config.ablations.studies[study], row, seed)
         print(json.dumps({name: result.metrics for name, result in results.items()}, indent=1))
 
 
-@app.command("eval")
+@app.command("eval", cls=_Listing)
 def evaluate(
     model: ModelName,
-    task: Annotated[
-        str,
-        Argument(
-            help="retrieval, long-retrieval, text-retrieval, mcq, hard-negatives, negation-pairs, "
-            "classification, composed or sketch."
-        ),
-    ],
+    task: Task,
     data: Data,
     images: Images = None,
-    scorer: Annotated[str, Option(help="plain, clauses or entailment.")] = "plain",
-    overflow: Annotated[str, Option(help="Text past the context is cut, or read in windows.")] = "cut",
-    perturb: Annotated[str | None, Option(help="all, or some of drop30,drop50,no_first,shuffle,keep2,keep3.")] = None,
-    overrides: Annotated[
-        list[str] | None, Option("--set", help="Any other setting of a benchmark, as in protocol=docci or limit=100.")
-    ] = None,
+    scorer: Scorer = "plain",
+    overflow: Overflow = "cut",
+    perturb: Perturb = None,
+    overrides: BenchmarkSet = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Score a model on a task, with 95% intervals."""
-    from hyplib.config import Benchmark
-    from hyplib.data.captions import PERTURBATIONS
-    from hyplib.parameters import explained, overridden
-
-    perturbations = list(PERTURBATIONS) if perturb == "all" else perturb.split(",") if perturb else []
-    given = {
-        "task": task,
-        "path": data,
-        "images": images,
-        "scorer": scorer,
-        "overflow": overflow,
-        "perturbations": perturbations,
-    }
-    with explained():
-        benchmark = Benchmark.model_validate(overridden(given, overrides or []))
-
-    def work() -> dict[str, Any]:
-        from hyplib.evaluation import benchmark as scoring
-
-        items = scoring.read_benchmark(benchmark)
-        return scoring.evaluate(hyplib.load(model, device), benchmark, items).summary()
+    options = _options(overrides, images=images, scorer=scorer, overflow=overflow, perturb=perturb, device=device)
 
     def describe(answer: dict[str, Any]) -> str:
         lines = [
@@ -176,7 +171,34 @@ def evaluate(
             [*lines, "", *(f"{key}: {value}" for key, value in answer["protocol"].items() if value is not None)]
         )
 
-    _answer(work, as_json, describe)
+    _answer(lambda: hyplib.evaluate(model, data=data, **{"task": task} | options).summary(), as_json, describe)
+
+
+@app.command(cls=_Listing)
+def compare(
+    task: Task,
+    data: Data,
+    models: Annotated[list[str], Argument(metavar="MODEL MODEL...", help="The first is the baseline.")],
+    images: Images = None,
+    scorer: Scorer = "plain",
+    overflow: Overflow = "cut",
+    perturb: Perturb = None,
+    overrides: BenchmarkSet = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Score several models on a task, with each one's paired difference from the first."""
+    from hyplib.runs import tables
+
+    options = _options(overrides, images=images, scorer=scorer, overflow=overflow, perturb=perturb, device=device)
+    named = {name + f" ({i + 1})" * (name in models[:i]): name for i, name in enumerate(models)}
+    with redirect_stdout(sys.stderr):
+        lines = hyplib.compare(named, data=data, **{"task": task} | options)
+    if as_json:
+        print(json.dumps({"baseline": models[0], "results": json.loads(lines.to_json(orient="records"))}))
+    else:
+        shown = tables.scores(lines).to_string(), tables.differences(lines).to_string(), tables.protocol(lines)
+        print(*shown, sep="\n\n")
 
 
 @app.command()
@@ -189,7 +211,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Say what a manifest or folder holds, what is wrong with it, and which recipes it can feed."""
-    from hyplib.data import check as checking
+    from hyplib.runs import check as checking
 
     def token_lengths(texts: list[str]) -> list[int]:
         from hyplib.models.inputs import Tokenizer
@@ -208,8 +230,8 @@ def check(
 def fetch(params: Params, overrides: Set = None) -> None:
     """Download the weights and tokenizers of a parameter file, for machines without a network."""
     config = _config(params, overrides)
-    from hyplib.run import Run
-    from hyplib.runner import needs
+    from hyplib.runs.run import Run
+    from hyplib.runs.runner import needs
 
     for name in dict.fromkeys([config.backbone, *needs(Run(config))[2]]):
         hyplib.load(name, "cpu")
@@ -260,8 +282,7 @@ def search(
 
         answer = Index.open(hyplib.load(model, device), folder).search(query, top, scorer)
         if page:
-            page.parent.mkdir(parents=True, exist_ok=True)
-            page.write_text(results_page(answer), encoding="utf-8", errors="replace")
+            write_text(page, results_page(answer).encode(errors="replace").decode())
         return answer
 
     def describe(answer: dict[str, Any]) -> str:

@@ -4,19 +4,21 @@ import itertools
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WrapValidator, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
-RowRecipe = Literal["pretrained", "hyfl", "hanclip", "absence", "contrastive"]
 Perturbation = Literal["drop30", "drop50", "no_first", "shuffle", "keep2", "keep3"]
-TaskName = Literal[
-    "retrieval", "long-retrieval", "text-retrieval", "mcq", "hard-negatives", "negation-pairs",
-    "classification", "composed", "sketch",
-]  # fmt: skip
-RECIPE_NAMES = ("hyfl", "hanclip", "absence", "contrastive")
+IN_PYTHON = "defined in Python"  # what files hold in place of a function or class
+# The user's own code: FILE.py:NAME, or the function or class itself.
+Code = Annotated[
+    str,
+    Field(pattern=rf"^(.+\.py:\w+|{IN_PYTHON})$"),
+    WrapValidator(lambda code, check: code if callable(code) else check(code)),
+    PlainSerializer(lambda code, info: IN_PYTHON if callable(code) and info.mode_is_json() else code),
+]
 
 
 class Section(BaseModel):
@@ -41,7 +43,7 @@ class Source(Section):
 
 
 class Benchmark(Source):
-    task: TaskName
+    task: str
     gallery: str | None = None  # a sketch set's list of photos
     captions: Count | None = None  # use only the first captions of each image
     perturbations: list[Perturbation] = []
@@ -66,11 +68,21 @@ class Data(Section):
     validation: Source | None = None
     skip_unreadable: bool = False
 
+    @field_validator("train", mode="before")
+    @classmethod
+    def _patches_the_default(cls, value: Any) -> Any:
+        return {"path": "train.jsonl"} | value if isinstance(value, dict) else value
+
 
 class OwnLoss(Section):
-    function: Annotated[str, Field(pattern=r"^.+\.py:\w+$")]
+    function: Code
     weight: Weight = 1.0
     settings: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_function(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) or callable(value) else value
 
     @field_validator("settings")
     @classmethod
@@ -80,9 +92,10 @@ class OwnLoss(Section):
         return {k: float(v) if isinstance(v, str) and number.fullmatch(v) else v for k, v in settings.items()}
 
 
-class Recipe(Section):
+class RecipeSettings(Section):
     """What all recipes share, and all that the plain `contrastive` one needs."""
 
+    data: Source | None = None  # by default data.train
     start_from: str | None = None  # another recipe's name; by default the backbone
     geometry: Literal["hyperbolic", "euclidean"] = "hyperbolic"
     lift: Literal["lossless", "paper", "fixed"] = "lossless"
@@ -109,7 +122,7 @@ class Recipe(Section):
     losses: dict[Name, OwnLoss] = {}
 
 
-class HyFL(Recipe):
+class HyFLSettings(RecipeSettings):
     stretch: Annotated[int, Field(ge=1, le=16)] = 2
     layers: Count | None = 1
     epochs: Count = 5
@@ -128,7 +141,7 @@ class HyFL(Recipe):
     aperture_scale: Positive = 1.2
 
 
-class HANCLIP(Recipe):
+class HANCLIPSettings(RecipeSettings):
     lift: Literal["lossless", "paper", "fixed"] = "fixed"
     radius: Annotated[float, Field(gt=0, le=20)] = 2.0
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
@@ -141,7 +154,7 @@ class HANCLIP(Recipe):
     alpha: Weight = 1.0
 
 
-class Absence(HANCLIP):
+class AbsenceSettings(HANCLIPSettings):
     # Turning a noun's vector round is no low-rank change, so the last layer trains in full.
     tuning: Literal["lora", "full"] = "full"
     rows: Count | None = 64
@@ -159,7 +172,11 @@ class Absence(HANCLIP):
     choice_temperature: Positive = 0.03
 
 
-RECIPE_SETTINGS: dict[str, type[Recipe]] = dict(zip(RECIPE_NAMES, (HyFL, HANCLIP, Absence, Recipe), strict=True))
+class OwnRecipe(Section):
+    """A recipe of the user's. Any other key is one of its settings."""
+
+    model_config = ConfigDict(extra="allow")
+    definition: Code
 
 
 class Trainer(Section):
@@ -180,7 +197,7 @@ class Cell(Section):
     """One row of a table. Any other key is a setting of its recipe."""
 
     model_config = ConfigDict(extra="allow")
-    recipe: RowRecipe | None = None  # by default the study's
+    recipe: str | None = None  # by default the study's
     backbone: str | None = None
     scorer: Literal["plain", "clauses", "entailment"] | None = None
     overflow: Literal["cut", "windows"] | None = None
@@ -196,7 +213,7 @@ class Study(Section):
     """One table: models as rows, benchmarks as columns."""
 
     question: str = ""
-    recipe: RowRecipe = "pretrained"
+    recipe: str = "pretrained"
     benchmarks: list[str] = Field(min_length=1)
     set: dict[str, Any] = {}  # settings for every cell of the study's recipe
     cells: dict[str, Cell] = {}
@@ -288,15 +305,20 @@ class Config(Section):
     notebooks: list[Annotated[int, Field(ge=1, le=7)]] = [1, 2, 3, 4, 5, 6, 7]
     data: Data = Data()
     benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
-    hyfl: HyFL = HyFL()
-    hanclip: HANCLIP = HANCLIP()
-    absence: Absence = Absence()
+    hyfl: HyFLSettings = HyFLSettings()
+    hanclip: HANCLIPSettings = HANCLIPSettings()
+    absence: AbsenceSettings = AbsenceSettings()
     one_model: dict[str, Any] = {}  # laid over `absence` when notebook 06 continues HyFL with it
-    contrastive: Recipe = Recipe()
+    contrastive: RecipeSettings = RecipeSettings()
+    recipes: dict[Name, OwnRecipe] = {}
     trainer: Trainer = Trainer()
     ablations: Ablations = Ablations()
     own_data: OwnData = OwnData()
 
-    def recipe(self, name: str, settings: dict[str, Any] | None = None) -> Recipe:
+    def recipe(self, name: str, settings: dict[str, Any] | None = None) -> RecipeSettings:
         """A recipe's section with `settings` laid over it."""
         return RECIPE_SETTINGS[name].model_validate(getattr(self, name).model_dump() | (settings or {}))
+
+
+RECIPE_SETTINGS = {name: type(value) for name, value in Config() if isinstance(value, RecipeSettings)}
+RECIPE_NAMES = tuple(RECIPE_SETTINGS)

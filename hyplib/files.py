@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from hyplib.errors import HyplibError
@@ -15,22 +16,51 @@ FORMAT = 1
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes the folder of `path`, and turns a full disk or a read-only folder into one message."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except Exception as error:
+        # Libraries written in Rust pass the system's error on as text.
+        if isinstance(error, HyplibError) or not (isinstance(error, OSError) or "os error" in str(error)):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise HyplibError(f"Cannot write {path}: {cause}. Free some space, or check the permissions.") from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` once the block has ended well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    # safetensors writes a private file of its own beside its target, so the target gets a folder, and its mode back.
+    with writing(path), TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
+        (partial := Path(folder, path.name)).touch()
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(mode)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
 def write_json(path: Path, contents: dict[str, Any], indent: int | None = 1) -> None:
-    with atomic(path) as partial:
-        partial.write_text(json.dumps({"format": FORMAT, **contents}, indent=indent) + "\n", encoding="utf-8")
+    write_text(path, json.dumps({"format": FORMAT, **contents}, indent=indent) + "\n")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify(path: Path, description: dict[str, Any], fix: str) -> None:
+    """Refuse a file that is not as `description` recorded it. The first release recorded no checksum."""
+    if "sha256" in description and path.is_file() and checksum(path) != description["sha256"]:
+        raise HyplibError(f"{path} is damaged: its checksum has changed. Restore it, or {fix}.")
 
 
 def versioned(text: str | bytes, path: Path) -> dict[str, Any]:

@@ -1,31 +1,39 @@
 """What a notebook uses: `start` turns its parameters into a run, which shows and keeps figures, tables and findings."""
 
 import ast
-import json
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
+from IPython import get_ipython
 from IPython.display import display
 
-from hyplib import tables
-from hyplib.config import Config, Study
-from hyplib.errors import HyplibError
-from hyplib.files import digest, read_json, write_json
-from hyplib.pages import render
+from hyplib.config import RECIPE_NAMES, Config, Study
 from hyplib.parameters import explained, extended, validated
-from hyplib.run import Run
-from hyplib.studies import run_study
+from hyplib.runs import tables
+from hyplib.runs.pages import render
+from hyplib.runs.results import stored_tables
+from hyplib.runs.run import Run
+from hyplib.runs.studies import run_study
 
-RESULTS = "results.json"
+__all__ = ["Notebook", "change", "line", "start", "stored_tables"]
+_PARAMETERS = {*Config.model_fields, "extends"}
+_INJECTED = "# Parameters\n"  # how Papermill begins the cell that it adds
+_UNEDITED = object()
 
 
-class Notebook(Run):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self._parameters = parameters_digest(config)
+class Notebook:
+    """Displays a run's results as it keeps them. Whatever else it is asked goes to its `Run`."""
+
+    def __init__(self, config: Config, interactive: bool = False) -> None:
+        self.run = Run(config, interactive)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "run"), name)
 
     def with_data(self, train: Path, test: Path) -> "Notebook":
         """This run on two other manifests, with the second as the retrieval benchmark `test`."""
@@ -35,46 +43,34 @@ class Notebook(Run):
             "ablations": {"studies": {}},
             "out": str(self.folder),
         }
-        other = Notebook(validated(self.config.model_dump() | changes))
-        other._parameters = self._parameters
+        other = Notebook(validated(self.config.model_dump() | changes), self.models.interactive)
+        other.run.results, other.models.on_change = self.results, self.models.on_change
         return other
 
     @property
     def is_quick(self) -> bool:
         """Claims about who wins are asserted only here, since on other data the answer may differ."""
         practical = {"name", "out", "force", "notebooks", "trainer", "ablations", "own_data"}
-        return self.device.type == "cpu" and self.config.model_dump(exclude=practical) == Config().model_dump(
-            exclude=practical
-        )
-
-    def _keep(self, name: str, item: dict[str, Any]) -> None:
-        path = self.folder / RESULTS
-        with self.lock("results"):
-            items = read_json(path)["items"] if path.is_file() else {}
-            items[name] = item | {"parameters": self._parameters}
-            write_json(path, {"name": self.config.name, "items": items})
+        ours, quick = (config.model_dump(exclude=practical) for config in (self.config, Config()))
+        return self.device.type == "cpu" and ours == quick
 
     def show(self, figure: go.Figure, name: str, caption: str = "") -> None:
         """Display a figure and keep it. `name` begins with the notebook's number."""
-        folder = self.folder / "figures"
-        folder.mkdir(parents=True, exist_ok=True)
-        figure.write_html(folder / f"{name}.html", include_plotlyjs="directory", auto_play=False)
-        figure.write_json(folder / f"{name}.json")
-        self._keep(name, {"kind": "figure", "caption": caption})
+        self.results.keep_figure(figure, name, caption)
         figure.show()
+
+    def table(self, name: str, question: str, lines: pd.DataFrame, recipes: Sequence[str] = ()) -> pd.DataFrame:
+        """Display and keep lines such as `hyplib.compare` gives. `recipes` names the run's models that they rest on."""
+        self.models.used |= {self.folder / recipe: recipe for recipe in recipes}
+        self.results.keep_table(lines, name, question)
+        for table in filter(len, (tables.scores(lines), tables.differences(lines))):
+            self.display(table)
+        print(tables.protocol(lines))
+        return lines
 
     def study(self, name: str, study: Study, seeds: Sequence[int] | None = None) -> pd.DataFrame:
         """Train and score a study's rows, display its tables, keep them, and return its lines."""
-        lines = run_study(self, study, seeds or [self.config.seed])
-        tables.export(lines, self.folder / "tables", name)
-        self._keep(
-            name, {"kind": "table", "caption": study.question, "lines": json.loads(lines.to_json(orient="records"))}
-        )
-        for table in (tables.scores(lines), tables.differences(lines)):
-            if len(table):
-                self.display(table)
-        print(tables.protocol(lines))
-        return lines
+        return self.table(name, study.question, run_study(self.run, study, seeds or [self.config.seed]))
 
     def compare(
         self, name: str, question: str, rows: dict[str, dict[str, Any]], benchmarks: Sequence[str]
@@ -86,7 +82,7 @@ class Notebook(Run):
 
     def finding(self, name: str, text: str) -> None:
         """Print a sentence about the results, and keep it for the report."""
-        self._keep(name, {"kind": "finding", "text": text})
+        self.results.keep(name, {"kind": "finding", "text": text})
         print(text)
 
     @staticmethod
@@ -102,10 +98,6 @@ class Notebook(Run):
         display({"text/html": page, "text/plain": "\n".join(captions)}, raw=True)
 
 
-def parameters_digest(config: Config) -> str:
-    return digest(config.model_dump(exclude={"out", "force", "notebooks"}))
-
-
 def line(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> pd.Series:
     """One line of a study: its `value`, `low`, `high`, `difference`, `verdict` and so on."""
     return lines.set_index(["model", "benchmark", "metric"]).loc[model, benchmark, metric]
@@ -119,32 +111,47 @@ def change(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> str:
     )
 
 
-def stored_tables(folder: str | Path) -> dict[str, pd.DataFrame]:
-    """The lines of every study in a run folder."""
-    if not (Path(folder) / RESULTS).is_file():
-        raise HyplibError(f"{folder} is no run folder: it has no {RESULTS}. Name a folder that `hyplib run` wrote.")
-    items = read_json(Path(folder) / RESULTS)["items"]
-    return {name: pd.DataFrame(item["lines"]) for name, item in items.items() if item["kind"] == "table"}
+def _assigned(cell: str) -> list[str]:
+    with suppress(SyntaxError):
+        statements = [node for node in ast.parse(cell).body if isinstance(node, ast.Assign | ast.AnnAssign | ast.If)]
+        nodes = [node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)]
+        return [node.id for node in nodes if isinstance(node.ctx, ast.Store)]
+    return []
+
+
+def is_interactive(variables: dict[str, Any] | None = None) -> bool:
+    """Whether a person is running cells. Papermill adds a cell of its own, and allows no input."""
+    shell = get_ipython()
+    if variables is None and shell is None:
+        return False
+    request = shell.kernel.get_parent()["content"] if hasattr(shell, "kernel") else {}
+    cells = (shell.user_ns if variables is None else variables).get("In", [])
+    return request.get("allow_stdin") or not any(cell.startswith(_INJECTED) for cell in cells)
+
+
+def _parameters(variables: dict[str, Any]) -> dict[str, Any]:
+    """What the latest adjacent cells that set a parameter assign, so that a loop's `name` further down is none."""
+
+    def sets_one(cell: str) -> bool:
+        return cell.startswith(_INJECTED) or not _PARAMETERS.isdisjoint(_assigned(cell))
+
+    cells = [[], *(list(group) for found, group in groupby(variables.get("In", []), sets_one) if found)][-1]
+    injected = [name for cell in cells if cell.startswith(_INJECTED) for name in _assigned(cell)]
+    given, defaults = {}, Config().model_dump()
+    for name in [name for cell in cells for name in _assigned(cell)] or _PARAMETERS:
+        value = variables.get(name)
+        # Papermill only warns of an unknown name. Here a typing mistake reaches the configuration, and is refused.
+        if name in variables and (name in _PARAMETERS or isinstance(value, str | int | float | list | dict)):
+            # The cell's own defaults must not override the file that `extends` names.
+            given[name] = value if name in injected or value not in ({}, defaults.get(name, {})) else _UNEDITED
+    return given
 
 
 def start(variables: dict[str, Any]) -> Notebook:
-    """The run that a notebook's parameters describe. Pass `globals()`.
-
-    Papermill only warns of a name that it does not know. So every name assigned in a cell that begins with
-    "# Parameters", as the one that Papermill injects does, goes to the configuration, which rejects unknown ones.
-    """
-    cells = [cell for cell in variables.get("In", []) if cell.startswith("# Parameters")]
-    injected = [cell for cell in cells if cell.startswith("# Parameters\n")]
-    latest = [cell for cell in cells if cell not in injected][-1:]
-
-    def assigned(sources: list[str]) -> dict[str, Any]:
-        nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
-        names = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-        return {name: variables[name] for name in names if name in variables}
-
-    # The cell's own defaults must not override the file that `extends` names.
-    defaults = Config().model_dump()
-    edited = {name: value for name, value in assigned(latest).items() if value not in ({}, defaults.get(name, {}))}
-    run = Notebook(validated(extended(edited | assigned(injected))))
+    """The run that a notebook's parameters describe. Pass `globals()`."""
+    given = _parameters(variables)
+    config = validated(extended({name: value for name, value in given.items() if value is not _UNEDITED}))
+    run = Notebook(config, is_interactive(variables))
+    run.refuse([run.job(name) for name in RECIPE_NAMES if name in given], whole_run=True)
     run.record(())
     return run

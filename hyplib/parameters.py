@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from hyplib.config import RECIPE_NAMES, Config, Section
+from hyplib.config import QUICK_BENCHMARKS, RECIPE_NAMES, Config, Section
 from hyplib.errors import HyplibError, unknown
 
 
@@ -46,6 +46,8 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         # A file's studies replace those that it inherits: nobody wants to run another file's grid as well.
         nested = isinstance(value, dict) and isinstance(base.get(key), dict) and key != "studies"
         merged[key] = _merged(base[key], value) if nested else value
+        if key in ("train", "long_train", "validation") and isinstance(value, dict) and isinstance(base.get(key), str):
+            merged[key] = {"path": base[key]} | value if "path" not in value else value
     return merged
 
 
@@ -78,10 +80,17 @@ def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, .
     parent = values.pop("extends", None)
     # A section whose lines are all commented out reads as null.
     values = {key: {} if value is None and key in _SECTIONS else value for key, value in values.items()}
-    return values if parent is None else _merged(_read(_find(str(parent), beside), chain), values)
+    base = {} if parent is None else _read(_find(str(parent), beside), chain)
+    if "benchmarks" not in base and isinstance(given := values.get("benchmarks"), dict):
+        # Whole entries replace the default ones, but a partial entry patches its own and keeps the others.
+        whole = [name for name, entry in given.items() if not isinstance(entry, dict) or {"task", "path"} <= {*entry}]
+        if len(whole) < len(given):
+            base["benchmarks"] = {name: entry for name, entry in QUICK_BENCHMARKS.items() if name not in whole}
+    return _merged(base, values)
 
 
 _SECTIONS = {key for key, field in Config.model_fields.items() if isinstance(field.default, Section)}
+_TAKEN = {*RECIPE_NAMES, "pretrained", "cells", "scenes", "notebooks", "figures", "tables"}  # a run's own folders
 
 
 def _section_keys(section: type[Section] = Section) -> set[str]:
@@ -103,7 +112,7 @@ def explained(where: str = "") -> Iterator[None]:
                 fix = f"Did you mean {near[0]}?" if near else "See docs/parameters.md."
                 problems.append(f"Unknown parameter {key}. {fix}")
             elif problem["type"] == "string_pattern_mismatch":
-                form = "FILE.py:FUNCTION" if key.endswith(".function") else "letters, digits, - and _, with no spaces"
+                form = "FILE.py:NAME" if ".py" in problem["msg"] else "letters, digits, - and _, with no spaces"
                 problems.append(f"The parameter {key} is {problem['input']!r}. Write it as {form}.")
             elif problem["type"] == "missing":
                 problems.append(f"The parameter {key} is missing. Add it.")
@@ -119,6 +128,8 @@ def validated(values: dict[str, Any]) -> Config:
         # The default studies cannot run on benchmarks that the user has replaced.
         usable = config.ablations.studies.items()
         config.ablations.studies = {k: study for k, study in usable if set(study.benchmarks) <= set(config.benchmarks)}
+    if taken := config.recipes.keys() & _TAKEN:
+        raise HyplibError(f"The name {taken.pop()!r} is taken. Give your recipe another.")
     with explained("one_model"):
         config.recipe("absence", config.one_model)
     for name in RECIPE_NAMES:
@@ -142,7 +153,9 @@ def validated(values: dict[str, Any]) -> Config:
                 raise unknown(f"row in the study {name}:", cell.against, rows)
             if cell.recipe == "pretrained" and cell.settings:
                 raise HyplibError(f"The row {label!r} of {name} is not trained, so remove {', '.join(cell.settings)}.")
-            if cell.recipe != "pretrained":
+            if cell.recipe not in (recipes := ["pretrained", *RECIPE_NAMES, *config.recipes]):
+                raise unknown(f"recipe in the study {name}:", str(cell.recipe), recipes)
+            if cell.recipe in RECIPE_NAMES:
                 with explained(f"ablations.studies.{name}.cells.{label}"):
                     config.recipe(str(cell.recipe), cell.settings)
     return config

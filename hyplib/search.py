@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.clauses import read_query
 from hyplib.data.images import list_images, open_image
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.clause_scores import ClauseRanking
-from hyplib.files import atomic, digest, read_json, say, write_json
+from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
 from hyplib.models.cache import FeatureCache
 from hyplib.models.model import Model
-from hyplib.pages import render
+from hyplib.runs.pages import render
+from hyplib.text.clauses import read_query
 
 INDEX = "index.json"
 CHUNK = 64
@@ -82,6 +82,7 @@ class Index:
         stored = read_json(folder / INDEX)
         if stored["model_fingerprint"] != model.fingerprint():
             raise HyplibError(f"{folder} was embedded by another model. Search with that one, or embed again.")
+        verify(folder / "vectors.npy", stored, "embed again")
         return Index(model, stored["ids"], torch.from_numpy(np.load(folder / "vectors.npy", allow_pickle=False)))
 
     def search(self, query: str, top: int = 10, scorer: str = "clauses") -> dict[str, Any]:
@@ -125,13 +126,17 @@ def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bo
     elif not progress.is_dir() and any((folder / name).exists() for name in ("vectors.npy", "ids.txt")):
         raise HyplibError(f"{folder} holds vectors that hyplib did not write. Choose another folder.")
     index = Index.build(model, images, FeatureCache(progress, math.inf), skip_unreadable)
-    (folder / INDEX).unlink(missing_ok=True)  # written last, so that it never describes other vectors
-    with atomic(folder / "vectors.npy") as partial, partial.open("wb") as file:
-        np.save(file, index.vectors.numpy())
-    with atomic(folder / "ids.txt") as partial:
-        partial.write_text("".join(f"{path}\n" for path in index.images), encoding="utf-8", errors="surrogateescape")
     described = {"model_fingerprint": model.fingerprint(), "curvature": model.curvature, "metric": "inner product"}
-    write_json(folder / INDEX, described | {"skipped": index.skipped, "ids": index.images})
+    # Nothing is replaced until all three are written. The index comes last, so that it never describes other vectors.
+    with (
+        atomic(folder / INDEX) as listing,
+        atomic(folder / "ids.txt") as ids,
+        atomic(folder / "vectors.npy") as vectors,
+    ):
+        np.save(vectors, index.vectors.numpy())
+        write_text(ids, "".join(f"{path}\n" for path in index.images))
+        write_json(listing, described | {"sha256": checksum(vectors), "skipped": index.skipped, "ids": index.images})
+        (folder / INDEX).unlink(missing_ok=True)
     shutil.rmtree(progress)
     return index
 

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from hyplib.runner import REUSE_MEMORY
+from hyplib.runs.runner import REUSE_MEMORY
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -10,7 +10,7 @@ import kaleido
 import nbformat
 
 from hyplib.parameters import load_config
-from hyplib.runner import run_notebooks
+from hyplib.runs.runner import run_notebooks
 
 HERE = Path(__file__).parent
 PLOTLY = "application/vnd.plotly.v1+json"

@@ -1,12 +1,16 @@
 import gc
 import os
+import shutil
+import sys
 
 import pytest
 import torch
+import yaml
 from tiny import tiny_clip
 
+from hyplib import cli
 from hyplib.parameters import validated
-from hyplib.run import Run
+from hyplib.runs.run import Run
 
 
 def pytest_collection_finish():
@@ -59,3 +63,24 @@ def make_run(parameters):
         return Run(validated(parameters | merged))
 
     return make
+
+
+@pytest.fixture
+def own_scenes(scenes, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(scenes, tmp_path / "scenes")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, parameters, tmp_path):
+    """Runs a command in a folder that holds `tiny.yaml`, and gives its exit status and output."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(parameters))
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hyplib", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    return call

@@ -5,14 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyplib import HyplibError
-from hyplib.data import absence, negation
-from hyplib.data.captions import PERTURBATIONS, perturb, sentences, windows
-from hyplib.data.clauses import read_query
+from hyplib.data import denials
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import read_records
 from hyplib.data.records import Record
 from hyplib.data.scenes import write_scenes
 from hyplib.models.inputs import Tokenizer
+from hyplib.text import absence, negation
+from hyplib.text.captions import PERTURBATIONS, perturb, sentences, windows
+from hyplib.text.clauses import read_query
 
 PARTS = ["Dr. Lee holds a 2.5 kg cat.", 'A sign reads "Stop!"', "Is it raining?", "The end"]
 TEXT = " ".join(PARTS)
@@ -58,8 +59,8 @@ def test_windows_do_linear_work():
 
 def test_negative_comes_from_the_data_or_denies_a_named_object():
     rng = random.Random(0)
-    assert negation.negative(Record("a", negative_captions=("no cat",), objects=("dog",)), "x", rng) == "no cat"
-    made = negation.negative(Record("a", objects=("bench", "dog")), "A dog in a park.", rng)
+    assert denials.negative(Record("a", negative_captions=("no cat",), objects=("dog",)), "x", rng) == "no cat"
+    made = denials.negative(Record("a", objects=("bench", "dog")), "A dog in a park.", rng)
     assert read_query(made).denied in (("dog",), ("a dog",))
 
 
@@ -90,9 +91,9 @@ def test_only_the_first_absence_statement_is_true():
 
 def test_things_come_from_captions_when_there_are_no_labels():
     kitchen = Record("a", ("A tall man standing in a kitchen.", "The man with an apron"))
-    assert absence.things(kitchen) == ("man", "kitchen", "apron")
+    assert denials.things(kitchen) == ("man", "kitchen", "apron")
     others = [kitchen, Record("b", ("A man on a horse.",))]
-    assert absence.absent_thing(kitchen, others, random.Random(0)) == "horse"
+    assert denials.absent_thing(kitchen, others, random.Random(0)) == "horse"
 
 
 def test_scenes_are_seeded_and_tested_in_other_words(scenes, tmp_path):

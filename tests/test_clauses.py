@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from hyplib.data.clauses import Reading, concepts, read_query
+from hyplib.text.clauses import Reading, concepts, read_query
 
 # The text, what it affirms and what it denies, with "; " between phrases.
 NEGATED = [

@@ -5,26 +5,8 @@ import sys
 
 import nbformat
 import pytest
-import yaml
 
-from hyplib import cli
 from hyplib.parameters import shipped
-
-
-@pytest.fixture
-def hyplib(monkeypatch, capsys, parameters, tmp_path):
-    """Runs a command in a folder that holds `tiny.yaml`, and gives its exit status and output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HYPLIB_STARTED", "")  # the runner sets it, and the fixture restores it
-    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(parameters))
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hyplib", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, capsys.readouterr().out
-
-    return call
 
 
 def test_help_imports_nothing_heavy():
@@ -32,9 +14,9 @@ def test_help_imports_nothing_heavy():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_train_eval_search_embed_export(hyplib, scenes, tmp_path):
-    assert hyplib("train", "tiny.yaml", "hyfl", "--set", "hyfl.lr=1e-4", "--out", "mine")[0] == 0
-    answer = json.loads(hyplib("eval", "mine/hyfl", "mcq", scenes / "mcq.csv", "--scorer", "clauses", "--json")[1])
+def test_train_eval_search_embed_export(command, scenes, tmp_path):
+    assert command("train", "tiny.yaml", "hyfl", "--set", "hyfl.lr=1e-4", "--out", "mine")[0] == 0
+    answer = json.loads(command("eval", "mine/hyfl", "mcq", scenes / "mcq.csv", "--scorer", "clauses", "--json")[1])
     assert (
         {"accuracy", "affirmed", "negated", "hybrid", "shuffled_images"}
         <= answer["metrics"].keys()
@@ -42,24 +24,24 @@ def test_train_eval_search_embed_export(hyplib, scenes, tmp_path):
     )
     assert (
         "drop50_r1"
-        in hyplib(
+        in command(
             "eval", "mine/hyfl", "long-retrieval", scenes / "test.jsonl", "--perturb", "drop50", "--set", "limit=4"
         )[1]
     )
-    assert json.loads(hyplib("check", scenes / "train.jsonl", "--json")[1])["records"] == 16
-    assert hyplib("embed", "mine/hyfl", scenes / "images", "vectors")[0] == 0
+    assert json.loads(command("check", scenes / "train.jsonl", "--json")[1])["records"] == 16
+    assert command("embed", "mine/hyfl", scenes / "images", "vectors")[0] == 0
     live, stored = (
-        json.loads(hyplib("search", "mine/hyfl", where, "no dog", "--top", 3, "--json", "--page", "page.html")[1])
+        json.loads(command("search", "mine/hyfl", where, "no dog", "--top", 3, "--json", "--page", "page.html")[1])
         for where in (scenes / "images", "vectors")
     )
     assert live["results"] == stored["results"] and len(live["results"]) == 3 and (tmp_path / "page.html").is_file()
-    assert hyplib("export", "mine/hyfl", "exported", "--format", "open_clip")[0] == 0
-    assert "lr was 0.0001" in hyplib("train", "tiny.yaml", "hyfl", "--out", "mine")[0]
+    assert command("export", "mine/hyfl", "exported", "--format", "open_clip")[0] == 0
+    assert "lr was 0.0001" in command("train", "tiny.yaml", "hyfl", "--out", "mine")[0]
 
 
-def test_one_cell_runs_alone(hyplib, tmp_path):
-    assert hyplib("cell", "tiny.yaml")[1].splitlines()[1] == "1\thyfl_terms\tno long\tseed 0"
-    assert "t2i_r1" in json.loads(hyplib("cell", "tiny.yaml", 1)[1])["long"]
+def test_one_cell_runs_alone(command, tmp_path):
+    assert command("cell", "tiny.yaml")[1].splitlines()[1] == "1\thyfl_terms\tno long\tseed 0"
+    assert "t2i_r1" in json.loads(command("cell", "tiny.yaml", 1)[1])["long"]
     assert len(list((tmp_path / "run" / "cells").iterdir())) == 1
 
 
@@ -79,26 +61,26 @@ def test_one_cell_runs_alone(hyplib, tmp_path):
         (["cell", "tiny.yaml", 99], "no cell 99"),
     ],
 )
-def test_a_mistake_is_one_message_before_any_work(hyplib, arguments, message, tmp_path):
-    status, output = hyplib(*arguments)
+def test_a_mistake_is_one_message_before_any_work(command, arguments, message, tmp_path):
+    status, output = command(*arguments)
     assert message in status and not output and not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_init_overwrites_nothing(hyplib, tmp_path):
-    hyplib("init", "course")
+def test_init_overwrites_nothing(command, tmp_path):
+    command("init", "course")
     assert len(list((tmp_path / "course/notebooks").glob("*.ipynb"))) == 7
     (tmp_path / "course/params/quick.yaml").write_text("mine")
-    hyplib("init", "course")
+    command("init", "course")
     assert (tmp_path / "course/params/quick.yaml").read_text() == "mine"
 
 
-def test_a_failing_notebook_is_named_and_finished_work_stays(hyplib, tmp_path):
+def test_a_failing_notebook_is_named_and_finished_work_stays(command, tmp_path):
     (tmp_path / "notebooks").mkdir()
     shutil.copy(shipped("notebooks") / "04_ablations.ipynb", tmp_path / "notebooks")
     notebook = nbformat.read(tmp_path / "notebooks/04_ablations.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell("1 / 0"))
     nbformat.write(notebook, tmp_path / "notebooks/04_ablations.ipynb")
-    status, _ = hyplib(
+    status, _ = command(
         "run",
         "tiny.yaml",
         "--only",

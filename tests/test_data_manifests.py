@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import read_records
-from hyplib.data.tables import MAX_CAPTION_CHARACTERS, names, texts, write_csv
+from hyplib.data.rows import MAX_CAPTION_CHARACTERS, names, texts, write_csv
 from hyplib.errors import HyplibError
 
 CSV = 'image,caption\na.jpg,"A dog, running"\nb.jpg,NA\nc.jpg,007\n'

@@ -112,3 +112,26 @@ def test_a_notebook_takes_papermills_parameters(tmp_path):
     )
     with pytest.raises(HyplibError, match="Unknown parameter sed"):
         start(notebook_variables("sed = 1"))
+
+
+@pytest.mark.parametrize("comment", ["", "# Mine\n", "# Parameters: Papermill overrides these.\n"])
+def test_a_notebooks_parameters_need_no_comment(tmp_path, comment):
+    cells = ["import math", f"{comment}out = {str(tmp_path)!r}\nseed = 3\nhyfl = {{'lr': 0.5}}", "x = 1"]
+    cells.append("for name in ('a loop variable',): pass")
+    exec("\n".join(cells), variables := {"In": cells})
+    config = start(variables).config
+    assert (config.seed, config.hyfl.lr, config.name) == (3, 0.5, "quick")
+
+
+@pytest.mark.parametrize("parent", ["extends: quick\n", "extends: class\n", "extends: photos\n", ""])
+def test_a_partial_entry_patches_the_inherited_one(tmp_path, parent):
+    expected = from_text(tmp_path, f"{parent}seed: 0")
+    expected.benchmarks["long"].limit = expected.data.train.limit = 5
+    assert from_text(tmp_path, parent + "benchmarks: {long: {limit: 5}}\ndata: {train: {limit: 5}}") == expected
+
+
+def test_whole_benchmarks_replace_the_default_ones(tmp_path):
+    config = from_text(tmp_path, "extends: quick\nbenchmarks: {long: {task: retrieval, path: mine.csv}}")
+    assert list(config.benchmarks) == ["long"] and not config.benchmarks["long"].perturbations
+    with pytest.raises(HyplibError, match=r"benchmarks\.new\.path is missing"):
+        from_text(tmp_path, "extends: quick\nbenchmarks: {new: {task: retrieval}}")

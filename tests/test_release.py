@@ -2,7 +2,10 @@
 
 import inspect
 import json
+import re
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -12,7 +15,7 @@ import pytest
 import hyplib
 from hyplib.notebook import Notebook, stored_tables
 from hyplib.parameters import load_config
-from hyplib.report import write_report
+from hyplib.runs.report import write_report
 from hyplib.search import Index
 
 FIXTURES = Path(__file__).with_name("format1")
@@ -74,3 +77,54 @@ def test_the_report_is_current(released):
 def test_stored_vectors_are_searched(released):
     results = Index.open(hyplib.load("run/hyfl"), "vectors").search("a dog without a cat")["results"]
     assert results == [pytest.approx(result, abs=1e-4) for result in EXPECTED["search"]]
+
+
+def test_stored_scores_get_the_corrected_intervals(released):
+    stored = released.compare("02_again", "", ROWS, ["long", "mcq"])
+    for scores in list(Path("run").rglob("scores")):
+        shutil.rmtree(scores)
+    fresh = Notebook(released.config).compare("02_again", "", ROWS, ["long", "mcq"])
+    pd.testing.assert_frame_equal(stored, fresh, atol=1e-3)
+
+
+def test_findings_go_out_of_date_with_their_model(released):
+    Path("run/hyfl/model.safetensors").unlink()
+    released.model("hyfl")
+    assert "<b>Out of date:</b> A finding of the first release." in write_report(Path("run")).read_text("utf-8")
+
+
+def test_a_comment_a_new_field_and_a_new_setting_change_nothing(released):
+    package = shutil.copytree(Path(hyplib.__file__).parent, "hyplib")
+    for path in Path(package).rglob("*.py"):
+        text = path.read_text("utf-8")
+        if path.name == "config.py":
+            text = re.sub(r"(class \w+\((Section|Source)\):\n(    \"\"\".*\n)?)", r"\1    newer: int = 0\n", text)
+        if path.name == "records.py":
+            text = text.replace("    row: int", "    chain: tuple = ()\n    row: int", 1)
+        path.write_text(text + "# A comment.\n", "utf-8")
+    before = stored_files()
+    code = f"""
+from hyplib.data.records import Record
+from hyplib.notebook import Notebook
+from hyplib.parameters import load_config
+from hyplib.runs.report import write_report
+run = Notebook(load_config("tiny.yaml", ["out=run"]))
+assert Record("a").chain == () and run.config.hyfl.newer == run.config.benchmarks["long"].newer == 0
+run.compare("02_again", "", {ROWS}, ["long", "short", "mcq"])
+run.model("contrastive")
+run.record()
+assert 'class="stale"' not in write_report(run.folder).read_text("utf-8")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert stored_files() == before
+
+
+def test_a_raised_revision_trains_scores_and_draws_again(released, monkeypatch):
+    before = stored_files()
+    monkeypatch.setattr("hyplib.training.recipes.hyfl.HyFL.revision", 2)
+    monkeypatch.setattr("hyplib.evaluation.benchmark.REVISION", 2)
+    monkeypatch.setattr("hyplib.data.scenes.REVISION", 2)
+    released.compare("02_again", "", ROWS, ["short"])
+    assert len(list(Path("run").glob("hyfl.earlier-*"))) == 1
+    assert len(list(Path("run/cells").glob("pretrained-*/scores/short-*"))) == 2
+    assert stored_files()[Path("run/scenes/scenes.json")][0] != before[Path("run/scenes/scenes.json")][0]

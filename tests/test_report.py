@@ -5,7 +5,7 @@ import pytest
 from hyplib.notebook import Notebook
 from hyplib.parameters import validated
 from hyplib.plots.charts import difference_forest, projection, score_bars, token_bars
-from hyplib.report import write_report
+from hyplib.runs.report import write_report
 
 NASTY = "<script>window.hacked = 1</script><b>bold</b> <img src=x onerror='window.hacked = 1'> %{x} $a$"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 from layouts import write_layouts
 
-from hyplib import tables
 from hyplib.config import Study
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.notebook import Notebook
 from hyplib.parameters import load_config, shipped, validated
-from hyplib.runner import missing_inputs, preflight
-from hyplib.studies import run_study
+from hyplib.runs import tables
+from hyplib.runs.runner import missing_inputs, preflight
+from hyplib.runs.studies import run_study
 
 PAPER = sorted(path.stem for path in (shipped("params") / "paper").glob("*.yaml"))
 N = 3
@@ -95,8 +95,8 @@ def test_a_grid_gives_seed_spreads_and_resumes(make_run, monkeypatch):
     assert accuracy.seeds.to_dict() == {"base": 1, "alpha=0, lr=0.1": 2, "alpha=1, lr=0.1": 2}
     assert accuracy.difference.iloc[1] == pytest.approx(accuracy.value.iloc[1] - accuracy.value.iloc[0])
     assert accuracy.seed_sd.notna().tolist() == [False, True, True]
-    for work in ("train", "evaluate"):
-        monkeypatch.setattr(f"hyplib.run.{work}", lambda *_: pytest.fail("finished work was repeated"))
+    for work in ("runs.models.train", "evaluation.benchmark.evaluate"):
+        monkeypatch.setattr(f"hyplib.{work}", lambda *_: pytest.fail("finished work was repeated"))
     pd.testing.assert_frame_equal(run_study(make_run(), study, [0, 1]), lines)
 
 

@@ -72,7 +72,7 @@ def test_one_model_rehearses_the_long_captions(make_run):
 
 
 def test_the_schedule():
-    settings = hyplib.config.Recipe(lr=1, warmup_steps=2)
+    settings = hyplib.config.RecipeSettings(lr=1, warmup_steps=2)
     assert [loop.learning_rate(settings, step, 6) for step in range(6)] == pytest.approx(
         [0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4
     )
@@ -140,11 +140,6 @@ def test_a_finished_model_is_reused_even_from_a_copy_of_the_folder(make_run, tmp
         make_run(data=scenes, out=str(tmp_path / "copy"), force=True).model("hyfl").history["seconds"]
         != first["seconds"]
     )
-
-
-@pytest.fixture
-def own_scenes(scenes, tmp_path):
-    return shutil.copytree(scenes, tmp_path / "scenes")
 
 
 def test_changed_data_trains_again_and_keeps_the_old_model(make_run, own_scenes, tmp_path):

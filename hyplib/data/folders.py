@@ -3,13 +3,11 @@
 import os
 from pathlib import Path
 
-from hyplib.data.images import is_stray, list_images
-from hyplib.data.paths import absolute
+from hyplib.data.images import absolute, is_stray, list_images
 from hyplib.data.records import Record
-from hyplib.data.tables import mistake, open_text, texts
+from hyplib.data.rows import mistake, open_text, texts
+from hyplib.data.splits import SIDES
 from hyplib.errors import HyplibError
-
-_SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 
 
 def files_in(folder: Path, suffix: str) -> dict[str, Path]:
@@ -28,7 +26,7 @@ def read_folder(folder: Path) -> list[Record]:
         return _urban1k(folder)
     records = [Record(image) for image in list_images(folder)]
     places = [record.image.split(os.sep)[len(folder.parts) : -1] for record in records]  # noqa: PTH206
-    has_splits = all(place and place[0].lower() in _SPLIT_FOLDERS for place in places)
+    has_splits = all(place and place[0].lower() in SIDES for place in places)
     sidecars: dict[Path, dict[str, Path]] = {}
     for record, place in zip(records, places, strict=True):
         record.split = place.pop(0).lower() if has_splits else None

@@ -7,9 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hyplib.data import tables
+from hyplib.data import rows as reading
 from hyplib.data.records import Record
-from hyplib.data.tables import Rows, column_key, expecting, mistake, names, text, texts
+from hyplib.data.rows import Rows, column_key, expecting, mistake, names, text, texts
 from hyplib.errors import HyplibError
 
 MULTIPLE_CHOICE = "NegBench multiple choice"
@@ -41,12 +41,12 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     """Recognise a file by its content. `only_test` lets a reader stop once the test rows are behind it."""
     if held_back is not None and held_back < 0:
         raise HyplibError(f"held_back is {held_back}; give a number of rows, 0 or more.")
-    with tables.open_text(path) as file:
+    with reading.open_text(path) as file:
         head = file.buffer.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
         raise mistake(path, 0, f"the file is empty; {_EXPECTED}")
     if head.startswith(b"PAR1"):
-        return _table(path, tables.parquet_rows(path))
+        return _table(path, reading.parquet_rows(path))
     if path.suffix.lower() in (".pt", ".pth") or (head.startswith(b"PK") and b"data.pkl" in head):
         return "CC-Neg", _ccneg(path, 40_000 if held_back is None else held_back)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -58,13 +58,13 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
         return _json(path)
     if _FLICKR_LINE.match(head.splitlines()[0].decode(errors="replace")):
         return "Flickr captions", _flickr(path)
-    if rows := tables.csv_rows(path, _IMAGE_COLUMNS):
+    if rows := reading.csv_rows(path, _IMAGE_COLUMNS):
         return _table(path, rows)
     raise mistake(path, 0, f"no header names an image column; {_EXPECTED}")
 
 
 def _json(path: Path) -> Source:
-    values = tables.json_values(path)
+    values = reading.json_values(path)
     top = list(islice(values, 2))
     document = top[0][1]
     if len(top) == 1 and isinstance(document, list):
@@ -183,7 +183,7 @@ def _sharegpt4v(path: Path, held_back: int) -> Iterator[Record]:
         return Record(text(cells["image"]), long_captions=(caption,) if caption else ())
 
     test = set()
-    for record in _each(path, tables.streamed_list(path), convert):
+    for record in _each(path, reading.streamed_list(path), convert):
         if record.row <= held_back:
             test.add(record.image)
         record.split = "test" if record.image in test else "train"
@@ -235,7 +235,7 @@ def _coco(path: Path, document: dict[str, Any]) -> Iterator[Record]:
     if not any("caption" in note for note in document["annotations"]):
         captions, objects = {}, captions
     elif instances != path and instances.is_file():
-        objects = by_image(tables.load_json(instances), instances)
+        objects = by_image(reading.load_json(instances), instances)
 
     def convert(cells: dict[str, Any]) -> Record:
         present = tuple(dict.fromkeys(texts(objects.get(cells["id"]))))
@@ -250,6 +250,6 @@ def _flickr(path: Path) -> Iterator[Record]:
             raise HyplibError("expected NAME.jpg#N, a tab and the caption.")
         return Record(match[1], texts([match[2]]))
 
-    with tables.open_text(path) as file:
+    with reading.open_text(path) as file:
         lines: Iterable[tuple[int, str]] = enumerate(map(str.strip, file), 1)
         yield from _each(path, ((row, {"line": line}) for row, line in lines if line), convert)

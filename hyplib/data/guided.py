@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.paths import ImageFinder, absolute
+from hyplib.data.images import absolute
+from hyplib.data.paths import ImageFinder
 from hyplib.data.records import GuidedQuery, GuidedSet, Record
-from hyplib.data.tables import expecting, load_json, mistake, open_text, text, texts
+from hyplib.data.rows import expecting, load_json, mistake, open_text, text, texts
 
 _EXPECTED = (
     "FashionIQ's or CIRR's captions/cap.NAME.val.json, CIRCO's annotations/val.json, the folder above either, "

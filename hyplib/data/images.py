@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hyplib.errors import HyplibError
+from hyplib.files import checksum
 
 MAX_PIXELS = 100_000_000
 # Formats that Pillow cannot read are listed too, so that such a photo gets a message and is not passed over.
@@ -29,6 +30,10 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not is_stray(name)
 
 
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
 def list_images(folder: str | Path) -> list[str]:
     """The sorted absolute paths of the photos in a folder and below it."""
 
@@ -36,8 +41,7 @@ def list_images(folder: str | Path) -> list[str]:
         raise HyplibError(f"Cannot list the folder {error.filename}: {error.strerror}. Check the path.")
 
     found, visited = [], set()
-    top = os.path.normpath(Path(folder).expanduser().absolute())
-    for parent, folders, names in os.walk(top, onerror=refuse, followlinks=True):
+    for parent, folders, names in os.walk(absolute(folder), onerror=refuse, followlinks=True):
         real = Path(parent).resolve()
         if real in visited:  # a link back up would never end
             folders.clear()
@@ -76,8 +80,8 @@ def image_digest(source: str | Path | Image.Image) -> str:
     if isinstance(source, Image.Image):
         image = open_image(source)
         return hashlib.sha256(f"{image.mode} {image.size}".encode() + image.tobytes()).hexdigest()
-    with _explained(source), Path(source).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with _explained(source):
+        return checksum(Path(source))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.images import is_image, is_stray
+from hyplib.data.images import absolute, is_image, is_stray
 from hyplib.errors import HyplibError
 
 _SEARCH_DEPTH = 3
@@ -17,10 +17,6 @@ _ANNOTATION_FOLDERS = ("annotations", "captions", "image_splits", "zeroshot")
 class Located(Protocol):
     image: str
     row: int
-
-
-def absolute(path: str | Path) -> Path:
-    return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
 def _fold(name: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE
 from hyplib.data.readers import read_rows, select_split, split_names, sugarcrepe_files
 from hyplib.data.records import Question
-from hyplib.data.tables import mistake
+from hyplib.data.rows import mistake
 from hyplib.errors import unknown
 
 

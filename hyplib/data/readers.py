@@ -10,7 +10,8 @@ from hyplib.data.folders import files_in, read_folder
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
 from hyplib.data.paths import ImageFinder
 from hyplib.data.records import Record
-from hyplib.data.tables import mistake
+from hyplib.data.rows import mistake
+from hyplib.data.splits import training_side
 from hyplib.errors import HyplibError, unknown
 
 
@@ -21,17 +22,21 @@ def read_records(
     split: str | None = None,
     held_back: int | None = None,
     need_images: bool = True,
+    training: bool = False,
 ) -> list[Record]:
     """Read a manifest, a benchmark file or a folder; docs/data.md lists the formats.
 
     `images` is the photos' folder or a parent of it. `split` is a name, or several joined by commas. `held_back` is
     the number of test rows in ShareGPT4V or CC-Neg. Without `need_images`, a missing photo keeps a best-guess path.
+    For `training` with no `split`, the rows of a test or validation split are left out.
     """
     path = Path(path).expanduser()
     name, rows, finder = read_rows(path, images, held_back, only_test=split_names(split) == {"test"})
     if name == MULTIPLE_CHOICE:
         raise mistake(path, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
     records = select_split(path, merge_rows(path, rows), split)
+    if training and not split:
+        records = training_side(path, records)
     if need_images:
         finder.require(records)
     return records

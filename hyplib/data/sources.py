@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,11 @@ AnySource = TypeVar("AnySource", bound=Source)
 PATH_FIELDS = ("path", "images", "gallery", "calibration")
 # Up to so many images are opened ahead of the work and identified by their bytes. More would delay the first step.
 SMALL_SET = 20_000
+# The fields that format 1 digests, in its order. A later one counts only where it is not at its default.
+_DIGESTED = (
+    *("captions", "long_captions", "negative_captions", "objects", "absent_objects", "label", "split", "group"),
+    *("options", "kind", "text", "targets", "excluded"),
+)
 
 
 def rooted(source: AnySource, root: Path) -> AnySource:
@@ -43,7 +49,7 @@ def missing(source: Source) -> list[str]:
     ]
 
 
-def read_source(source: Source, kind: str = "records", need_images: bool = True) -> list[Any]:
+def read_source(source: Source, kind: str = "records", need_images: bool = True, training: bool = False) -> list[Any]:
     """Records, questions or guided sets, in the number that the source's protocol demands."""
     if absent := missing(source):
         raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")
@@ -56,7 +62,12 @@ def read_source(source: Source, kind: str = "records", need_images: bool = True)
         items = read_questions(source.path, source.images, split=split, held_back=source.held_back)
     else:
         items = read_records(
-            source.path, source.images, split=split, held_back=source.held_back, need_images=need_images
+            source.path,
+            source.images,
+            split=split,
+            held_back=source.held_back,
+            need_images=need_images,
+            training=training,
         )
     found = sum(len(one.queries) for one in items) if kind == "guided" else len(items)
     if (expected := source.count or protocol.count) not in (None, found):
@@ -104,10 +115,12 @@ def data_digest(items: Sequence[Any]) -> str:
         return image_digest(path) if small and Path(path).is_file() else path.replace("\\", "/").rpartition("/")[2]
 
     digest = hashlib.sha256()
+    later = [f for item in items[:1] for f in fields(item) if f.name not in (*_DIGESTED, "image", "row")]
     for item in items:
         if isinstance(item, GuidedSet):
             digest.update(f"{data_digest(item.queries)} {[Path(path).name for path in item.gallery]}".encode())
         else:
-            fields = [getattr(item, name) for name in item.__slots__ if name not in ("image", "row")]
-            digest.update(f"{identity(item.image)} {fields}".encode(errors="replace"))
+            values = [getattr(item, name) for name in _DIGESTED if hasattr(item, name)]
+            values += [(f.name, value) for f in later if (value := getattr(item, f.name)) != f.default]
+            digest.update(f"{identity(item.image)} {values}".encode(errors="replace"))
     return digest.hexdigest()[:16]

@@ -3,21 +3,24 @@
 import json
 import os
 import random
+import re
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.captions import normalised
-from hyplib.data.images import image_digest
-from hyplib.data.paths import absolute
+from hyplib.data.images import absolute, image_digest
 from hyplib.data.records import Record
+from hyplib.data.rows import mistake
 from hyplib.errors import HyplibError
+from hyplib.files import atomic, say
+from hyplib.text.captions import normalised
 
-_SIDES = {"train": "train", "training": "train", "restval": "train", "test": "test", "testing": "test"}
-_SIDES |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
+SIDES = {"train": "train", "training": "train", "restval": "train", "test": "test", "testing": "test"}
+SIDES |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 
 
 class HasImage(Protocol):
@@ -79,7 +82,7 @@ def split_records(
     """
     if not 0 < test_share < 1:
         raise HyplibError(f"test_share is {test_share}; give a share between 0 and 1, such as 0.2.")
-    if any(record.split and _SIDES.get(record.split) != "train" for record in records):
+    if any(record.split and SIDES.get(record.split) != "train" for record in records):
         return _given_split(records)
     clusters = _clusters(records)
     if len(clusters) < 2:
@@ -99,13 +102,34 @@ def split_records(
     return [record for i, record in enumerate(records) if i not in test], [records[i] for i in sorted(test)]
 
 
+def training_side(path: Path, records: list[Record]) -> list[Record]:
+    """The records that neither their `split` nor a folder such as test/ keeps from training."""
+    marks, depth = [record.split for record in records], len(absolute(path).parts)
+    if path.is_dir():
+        below = ([part.lower() for part in Path(record.image).parts[depth:-1]] for record in records)
+        marks = [next((part for part in parts if SIDES.get(part, "train") != "train"), None) for parts in below]
+    # By their words, for people also write train2017 and qual_test.
+    sides = {mark: {SIDES.get(word) for word in re.findall("[a-z]+", mark or "")} - {None} for mark in set(marks)}
+    training = {mark for mark, found in sides.items() if found == {"train"} or mark == "trainval"}
+    if training and None in sides and len(sides) > len(training) + 1:
+        raise mistake(path, records[marks.index(None)].row, "the split is empty, and others are not. Fill it in.")
+    training |= {mark for mark, found in sides.items() if mark is None or not (training or found)}
+    kept = [record for record, mark in zip(records, marks, strict=True) if mark in training]
+    others = ", ".join(sorted(map(str, sides.keys() - training)))
+    if not kept:
+        raise mistake(path, 0, f"no row is for training: its splits are {others}. To train on one, name it as `split`.")
+    if others:
+        say(f"{path}: {len(records) - len(kept):,} of {len(records):,} images are left out of training, as {others}.")
+    return kept
+
+
 def _given_split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
     sides: dict[str, list[Record]] = {"train": [], "validation": [], "test": []}
     for record in records:
-        if record.split not in _SIDES:
+        if record.split not in SIDES:
             found = f"the split {record.split!r}" if record.split else "no split"
             raise HyplibError(f"{record.image} (row {record.row}) has {found}. Write train, val or test.")
-        sides[_SIDES[record.split]].append(record)
+        sides[SIDES[record.split]].append(record)
     if not sides["train"]:
         raise HyplibError("No row has the split 'train'. Mark some, or remove the `split` column.")
     if sides["test"] and sides["validation"]:
@@ -141,22 +165,11 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
 def write_manifest(records: Iterable[Record], path: str | Path) -> None:
     """Write records as JSON Lines. Image paths are relative to the file, so that the two can move together."""
     path = absolute(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for record in records:
-                image = str(absolute(record.image))
-                with suppress(ValueError):  # on Windows there is no relative path to another drive
-                    image = os.path.relpath(image, path.parent)
-                row = {
-                    "image": Path(image).as_posix(),
-                    "caption": record.captions,
-                    "long_caption": record.long_captions,
-                    "negative_caption": record.negative_captions,
-                    **{
-                        name: getattr(record, name) for name in ("objects", "absent_objects", "label", "split", "group")
-                    },
-                }
-                print(json.dumps({name: cell for name, cell in row.items() if cell}, ensure_ascii=False), file=file)
-    except OSError as error:
-        raise HyplibError(f"Cannot write {path}: {error.strerror}.") from None
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for record in records:
+            image = str(absolute(record.image))
+            with suppress(ValueError):  # on Windows there is no relative path to another drive
+                image = os.path.relpath(image, path.parent)
+            cells = asdict(record) | {"image": Path(image).as_posix(), "row": None}
+            row = {name.replace("captions", "caption"): cell for name, cell in cells.items() if cell}
+            print(json.dumps(row, ensure_ascii=False), file=file)

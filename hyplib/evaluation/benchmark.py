@@ -8,12 +8,14 @@ from hyplib.data.sources import check_images, image_paths, protocol_of, read_sou
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
-from hyplib.evaluation.tasks import TASKS, check_records
+from hyplib.evaluation.tasks import TASKS, check_records, task_named
 from hyplib.models.model import Model
+
+REVISION = 1  # raised by hand when a change alters any score, so that stored ones are measured again
 
 
 def read_benchmark(benchmark: Benchmark) -> list[Any]:
-    task = TASKS[benchmark.task]
+    task = task_named(benchmark.task)
     if benchmark.scorer != "plain" and not task.any_scorer:
         raise HyplibError(f"The task {benchmark.task} has only the plain scorer. Leave the scorer out.")
     if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
@@ -33,15 +35,8 @@ def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None)
     bank = [record.image for record in read_records(benchmark.calibration)] if benchmark.calibration else None
     scorer = Scorer(model, benchmark.scorer, benchmark.overflow, bank)
     settings = benchmark.model_copy(update={"captions": benchmark.captions or published.captions})
-    result = TASKS[benchmark.task].run(scorer, read_benchmark(benchmark) if items is None else items, settings)
-    changes = (
-        benchmark.count,
-        benchmark.limit,
-        benchmark.held_back,
-        benchmark.split,
-        benchmark.captions,
-        benchmark.prompts,
-    )
+    result = task_named(benchmark.task).run(scorer, read_benchmark(benchmark) if items is None else items, settings)
+    changes = [getattr(benchmark, key) for key in ("count", "limit", "held_back", "split", "captions", "prompts")]
     unchanged = not any(changes) and (benchmark.scorer, benchmark.overflow) == ("plain", "cut")
     result.protocol |= {"task": benchmark.task, "published_protocol": benchmark.protocol if unchanged else None}
     if benchmark.calibration:

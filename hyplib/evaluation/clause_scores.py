@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib.data.clauses import concepts, read_query
 from hyplib.evaluation.ranking import paired_products
+from hyplib.text.clauses import concepts, read_query
 
 Encode = Callable[[Sequence[str]], Tensor]
 

@@ -77,14 +77,13 @@ class Scorer:
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
         """What a reader needs in order to compare a score with another."""
-        context = self.model.context_length
-        over = 100 * sum(length > context for length in self.model.token_lengths(texts)) / max(1, len(texts))
+        context, lengths = self.model.context_length, self.model.token_lengths(texts) if self.overflow == "cut" else []
         described = {
             "gallery": len(images),
             "texts": len(texts),
             "context_length": context,
             "overflow": self.overflow,
-            "truncated_percent": round(over, 2) if self.overflow == "cut" else 0.0,
+            "truncated_percent": round(100 * sum(length > context for length in lengths) / max(1, len(texts)), 2),
             "scorer": self.name,
         }
         if self.name == "clauses":

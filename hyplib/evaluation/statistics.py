@@ -11,36 +11,71 @@ Values = NDArray[np.float64]
 RESAMPLES = 2000
 
 
-def by_image(outcomes: ArrayLike, owners: ArrayLike, images: int) -> Values:
-    """One value for each image, whose mean is the mean of `outcomes` in percent.
+class Ratios(np.ndarray):
+    """One value an image, whose mean is a sum of ratios such as hits / questions.
 
-    An image may own any number of outcomes. Its value is the mean plus its own pull on the mean, so sums and
-    differences of metrics are sums and differences of these values.
+    `parts` is (ratios, 2, images): each image's share of every numerator and denominator, which the bootstrap needs.
     """
+
+    parts: Values | None = None
+
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
+        return np.asarray(array)[()]  # arithmetic gives plain arrays and numbers
+
+    def __sub__(self, other: Any) -> Any:
+        return weighted_sum([self, other], [1, -1]) if isinstance(other, Ratios) else super().__sub__(other)
+
+
+def of_parts(parts: ArrayLike) -> Values:
+    """An image's value is the whole's, plus the image's own pull on it."""
+    sums, counts = np.asarray(parts, dtype=float).swapaxes(0, 1)
+    means = sums.sum(-1, keepdims=True) / counts.sum(-1, keepdims=True)
+    values = (means + (sums - means * counts) / counts.mean(-1, keepdims=True)).sum(0).view(Ratios)
+    values.parts = np.stack([sums, counts], axis=1)
+    return values
+
+
+def parts_of(values: Any) -> Values:
+    return np.array([[values, np.ones(len(values))]]) if getattr(values, "parts", None) is None else values.parts
+
+
+def weighted_sum(metrics: Sequence[Values], weights: ArrayLike) -> Values:
+    pairs = zip(metrics, np.broadcast_to(weights, len(metrics)), strict=True)
+    merged: dict[bytes, Values] = {}  # ratios of one denominator add up to one ratio
+    for sums, counts in np.concatenate([parts_of(values) * [[weight], [1]] for values, weight in pairs]):
+        merged.setdefault(counts.tobytes(), np.stack([0 * sums, counts]))[0] += sums
+    return of_parts(list(merged.values()))
+
+
+def by_image(outcomes: ArrayLike, owners: ArrayLike, images: int) -> Values:
+    """One value for each image, whose mean is the mean of `outcomes` in percent. An image may own any number."""
     outcomes, owners = 100 * np.asarray(outcomes, dtype=float), np.asarray(owners, dtype=int)
-    mean = outcomes.mean()
-    return mean + np.bincount(owners, outcomes - mean, images) * images / len(outcomes)
+    return of_parts([[np.bincount(owners, outcomes, images), np.bincount(owners, minlength=images)]])
 
 
 def relative_drop(clean: Values, perturbed: Values) -> Values:
     """100 (clean - perturbed) / clean, in the form of `by_image`."""
-    share = perturbed.mean() / clean.mean()
-    return 100 * (1 - share - (perturbed - share * clean) / clean.mean())
+    return of_parts([[100 * (clean - perturbed), clean]])
 
 
-def interval(values: ArrayLike) -> tuple[float, float]:
-    """The 95% bootstrap interval of the mean of (images,) or (seeds, images) values. Seeds are resampled too."""
-    table = np.atleast_2d(np.asarray(values, dtype=float))
-    seeds, images = table.shape
+def interval(values: Any) -> tuple[float, float]:
+    """The 95% bootstrap interval of the mean of (images,) values, or of a row of them for each seed.
+
+    Images and seeds are resampled, and each ratio is taken anew. A resample that holds none of its outcomes is dropped.
+    """
+    rows = [parts_of(row) for row in (values if np.ndim(values[0]) else [values])]
+    seeds, images = len(rows), rows[0].shape[-1]
     rng, means = np.random.default_rng(0), []
     for _ in range(RESAMPLES // 50):
-        by_seed = table[:, rng.integers(images, size=(50, images))].mean(-1).T  # (50, seeds)
-        means.append(np.take_along_axis(by_seed, rng.integers(seeds, size=(50, seeds)), 1).mean(1))
-    low, high = np.percentile(np.concatenate(means), [2.5, 97.5])
+        drawn = np.array([np.bincount(one, minlength=images) for one in rng.integers(images, size=(50, images))], float)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            by_seed = np.stack([(drawn @ parts[:, 0].T / (drawn @ parts[:, 1].T)).sum(1) for parts in rows], axis=1)
+            means.append(np.take_along_axis(by_seed, rng.integers(seeds, size=(50, seeds)), 1).mean(1))
+    low, high = np.percentile((found := np.concatenate(means))[np.isfinite(found)], [2.5, 97.5])
     return float(low), float(high)
 
 
-def score_interval(metric: str, values: ArrayLike) -> tuple[float, float]:
+def score_interval(metric: str, values: Any) -> tuple[float, float]:
     low, high = interval(values)
     if metric.endswith(("relative_drop", "above_shuffled")):  # these can be negative
         return low, high

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 
 from hyplib.config import Benchmark
-from hyplib.data.captions import normalised, perturb
-from hyplib.data.negation import HELD_OUT_TEMPLATES, can_negate, negated_positive, negative
+from hyplib.data.denials import can_negate, negative
 from hyplib.data.records import GuidedSet, Question, Record
 from hyplib.data.splits import match_ids
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.prompts import class_embeddings
 from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions, to_beat
 from hyplib.evaluation.scorers import Scorer
-from hyplib.evaluation.statistics import Result, by_image, relative_drop
+from hyplib.evaluation.statistics import Result, by_image, relative_drop, weighted_sum
+from hyplib.text.captions import normalised, perturb
+from hyplib.text.negation import HELD_OUT_TEMPLATES, negated_positive
 
 SHUFFLES = 10
 
@@ -45,7 +46,7 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
         )
 
 
-def _captions(records: Sequence[Record], benchmark: Benchmark) -> tuple[list[str], list[int]]:
+def owned_captions(records: Sequence[Record], benchmark: Benchmark) -> tuple[list[str], list[int]]:
     """The texts and the index of each one's image."""
     field = _caption_field(records, benchmark)
     pairs = [(text, i) for i, record in enumerate(records) for text in getattr(record, field)[: benchmark.captions]]
@@ -68,7 +69,7 @@ def _right_pairs(records: Sequence[Record], texts: list[str], owners: list[int],
 
 
 def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
-    texts, owners = _captions(records, benchmark)
+    texts, owners = owned_captions(records, benchmark)
     images = [record.image for record in records]
     rows, columns = _right_pairs(records, texts, owners, strict=benchmark.protocol is not None)
 
@@ -76,14 +77,14 @@ def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
         t2i, i2t = first_hit_ranks(scorer.ranking(queries, images), rows, columns)
         values = {f"i2t_r{k}": by_image(i2t < k, range(len(images)), len(images)) for k in (1, 5, 10)}
         values |= {f"t2i_r{k}": by_image(t2i < k, owners, len(images)) for k in (1, 5, 10)}
-        return values | {"rsum": sum(values.values()), "r1": (values["i2t_r1"] + values["t2i_r1"]) / 2}
+        both = weighted_sum([values["i2t_r1"], values["t2i_r1"]], 0.5)
+        return values | {"rsum": weighted_sum(list(values.values()), 1), "r1": both}
 
     values, protocol = recalls(texts), scorer.protocol(texts, images)
     for name in benchmark.perturbations:
         runs = [recalls([perturb(text, name, seed) for text in texts]) for seed in range(benchmark.perturbation_seeds)]
-        values |= {
-            f"{name}_{metric}": np.mean([run[metric] for run in runs], 0) for metric in ("i2t_r1", "t2i_r1", "r1")
-        }
+        for metric in ("i2t_r1", "t2i_r1", "r1"):
+            values[f"{name}_{metric}"] = weighted_sum([run[metric] for run in runs], 1 / len(runs))
         if values["r1"].any():
             values[f"{name}_relative_drop"] = relative_drop(values["r1"], values[f"{name}_r1"])
         protocol["perturbation_seeds"] = benchmark.perturbation_seeds
@@ -92,7 +93,7 @@ def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
 
 def text_retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     """An image's first caption is the query, and its others are the right answers among all the texts."""
-    texts, owners = _captions(records, benchmark)
+    texts, owners = owned_captions(records, benchmark)
     starts = np.flatnonzero(np.diff([-1, *owners, -1])).tolist()
     embedded, vectors = scorer.model.encode_text(texts, scorer.overflow), scorer.model.lift.ranking_vectors
     scores = Products(vectors(embedded[starts[:-1]], query=True), vectors(embedded, query=False))
@@ -158,7 +159,7 @@ def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
 def guided_retrieval(scorer: Scorer, sets: list[GuidedSet], benchmark: Benchmark) -> Result:
     """Zero-shot: the query is the image's embedding, joined with its text's if it has one. Sets count equally."""
     model, total, start = scorer.model, sum(len(one.queries) for one in sets), 0
-    values: dict[str, Any] = defaultdict(float)
+    values: dict[str, list[Any]] = defaultdict(list)
     for one in sets:
         queries = model.encode_image([query.image for query in one.queries])
         if any(query.text for query in one.queries):
@@ -173,13 +174,14 @@ def guided_retrieval(scorer: Scorer, sets: list[GuidedSet], benchmark: Benchmark
                 outcomes[f"map{k}"].append(average_precision(found, k))
         for metric, outcome in outcomes.items():
             share = by_image(outcome, range(start, start + len(outcome)), total)
-            values[metric] += share / len(sets)
+            values[metric].append(share)
             if len(sets) > 1:
-                values[f"{one.name}_{metric}"] = share
+                values[f"{one.name}_{metric}"] = [share]
         start += len(one.queries)
     texts = [query.text for one in sets for query in one.queries if query.text]
     protocol = scorer.protocol(texts, [image for one in sets for image in one.gallery])
-    return Result(dict(values), protocol | {"queries": total, "fusion": "zero-shot"})
+    means = {metric: weighted_sum(shares, 1 / len(shares)) for metric, shares in values.items()}
+    return Result(means, protocol | {"queries": total, "fusion": "zero-shot"})
 
 
 class Task(NamedTuple):
@@ -200,3 +202,9 @@ TASKS = {
     "composed": Task(guided_retrieval, "guided", ("r10", "map10"), any_scorer=False),
     "sketch": Task(guided_retrieval, "guided", ("map",), any_scorer=False),
 }
+
+
+def task_named(name: str) -> Task:
+    if name not in TASKS:
+        raise unknown("task", name, TASKS)
+    return TASKS[name]

@@ -5,8 +5,9 @@ import hashlib
 import json
 import logging
 import pickle
+import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from hyplib.models.inputs import ImageReader, Tokenizer
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
+_CHECKSUMS: dict[tuple[str, str], dict[str, int]] = {}  # a grid loads one backbone many times
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Backbone:
     image_reader: ImageReader
     downloadable: bool  # if so, a checkpoint need hold only the weights that training changed
     digest: str
+    checksums: dict[str, int] = field(default_factory=dict)  # of a downloadable one's tensors
 
     def build(self, state: State) -> Any:
         config = copy.deepcopy(self.config)
@@ -74,6 +77,10 @@ def weights_digest(state: State) -> str:
         values = torch.as_tensor(state[key]).flatten()
         digest.update(key.encode() + values[:: max(1, len(values) // 64)].float().numpy().tobytes())
     return digest.hexdigest()[:32]
+
+
+def tensor_checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.float().contiguous().numpy().data)
 
 
 def read_weights(path: Path) -> Any:
@@ -240,4 +247,8 @@ def split_name(name: str) -> tuple[str, str] | None:
 def read_backbone(name: str) -> tuple[Backbone, State]:
     """A transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random."""
     parts = split_name(name)
-    return _from_transformers(name) if parts is None else _from_open_clip(name, *parts)
+    backbone, state = _from_transformers(name) if parts is None else _from_open_clip(name, *parts)
+    if backbone.downloadable:
+        known = _CHECKSUMS.get((name, backbone.digest)) or {key: tensor_checksum(x) for key, x in state.items()}
+        backbone.checksums = _CHECKSUMS[name, backbone.digest] = known
+    return backbone, state

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ from torch import Tensor
 from hyplib.errors import HyplibError
 
 SCHEMA = "CREATE TABLE IF NOT EXISTS features (key TEXT UNIQUE, width INTEGER, value BLOB)"
+# Keys begin with the version of their entries. One of version 2 ends in a checksum, and those before it age out.
+_SELECT = "SELECT {} FROM features WHERE key = 'v2 ' || ?"
+
+
+def _sealed(key: str, width: int, values: bytes) -> bytes:
+    return values + zlib.crc32(values, zlib.crc32(f"{key} {width}".encode())).to_bytes(4)
 
 
 def _default_folder() -> Path:
@@ -29,7 +36,10 @@ def _default_limit() -> float:
 
 @dataclass
 class FeatureCache:
-    """Float32 matrices by key. Past `limit` bytes the oldest go first; a limit of 0 turns the cache off."""
+    """Float32 matrices by key. Past `limit` bytes the oldest go first; a limit of 0 turns the cache off.
+
+    A damaged entry counts as missing, so it is computed again.
+    """
 
     folder: Path = field(default_factory=_default_folder)
     limit: float = field(default_factory=_default_limit)
@@ -50,14 +60,17 @@ class FeatureCache:
         if not self.limit:
             return [False] * len(keys)
         with self._database() as database:
-            return [bool(database.execute("SELECT 1 FROM features WHERE key = ?", (key,)).fetchone()) for key in keys]
+            return [bool(database.execute(_SELECT.format(1), (key,)).fetchone()) for key in keys]
 
     def get(self, keys: Sequence[str]) -> list[Tensor | None]:
         if not self.limit:
             return [None] * len(keys)
         with self._database() as database:
-            rows = (database.execute("SELECT width, value FROM features WHERE key = ?", (k,)).fetchone() for k in keys)
-            return [row and torch.tensor(np.frombuffer(row[1], "<f4")).view(-1, row[0]) for row in rows]
+            rows = (database.execute(_SELECT.format("width, value"), (key,)).fetchone() or (0, b"") for key in keys)
+            return [
+                torch.tensor(np.frombuffer(x, "<f4")[:-1]).view(-1, width) if x == _sealed(key, width, x[:-4]) else None
+                for key, (width, x) in zip(keys, rows, strict=True)
+            ]
 
     def put(self, entries: Mapping[str, Tensor]) -> None:
         if not self.limit or not entries:
@@ -66,7 +79,7 @@ class FeatureCache:
         used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, "
         with self._database() as database:
             for row in rows:
-                database.execute("INSERT OR IGNORE INTO features VALUES (?, ?, ?)", row)
+                database.execute("REPLACE INTO features VALUES ('v2 ' || ?, ?, ?)", (*row[:2], _sealed(*row)))
                 while database.execute(used + "pragma_page_size").fetchone()[0] > self.limit:
                     if not database.execute(
                         "DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)"

@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from hyplib import __version__
 from hyplib.errors import HyplibError
-from hyplib.files import atomic, read_json, write_json
+from hyplib.files import atomic, checksum, read_json, verify, write_json
 from hyplib.models.adapters import merge_adapters
-from hyplib.models.backbones import Backbone, read_backbone, read_weights
+from hyplib.models.backbones import Backbone, read_backbone, read_weights, tensor_checksum
 from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model, pick_device
@@ -26,15 +26,8 @@ def save(model: Model, folder: Path) -> None:
     """
     merge_adapters(model)
     backbone, state = model.backbone, model.open_clip_state()
-    if backbone.downloadable:
-        original = read_backbone(backbone.name)[1]
-        state = {key: value for key, value in state.items() if not torch.equal(value, original[key].float())}
-    elif backbone.tokenizer.kind != "clip":
-        backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
+    state = {key: value for key, value in state.items() if tensor_checksum(value) != backbone.checksums.get(key)}
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
-    with atomic(folder / WEIGHTS) as partial:
-        save_file({key: value.clone() for key, value in state.items()}, partial)
-        (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
     description = {
         "hyplib": __version__,
         "backbone": {"name": backbone.name, "digest": backbone.digest, "downloadable": backbone.downloadable},
@@ -46,11 +39,18 @@ def save(model: Model, folder: Path) -> None:
         "curvature": model.curvature,
         "history": model.history,
     }
-    write_json(folder / DESCRIPTION, description)  # last: its presence says that the model is whole
+    # Nothing is replaced until both are written. The description comes last: it says that the model is whole.
+    with atomic(folder / DESCRIPTION) as described, atomic(folder / WEIGHTS) as weights:
+        save_file({key: value.clone() for key, value in state.items()}, weights)
+        write_json(described, description | {"sha256": checksum(weights)})
+        if not backbone.downloadable and backbone.tokenizer.kind != "clip":
+            backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
+        (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
 
 
 def _load_checkpoint(folder: Path) -> Model:
-    description, state = read_json(folder / DESCRIPTION), read_weights(folder / WEIGHTS)
+    verify(folder / WEIGHTS, description := read_json(folder / DESCRIPTION), "train again with --force")
+    state = read_weights(folder / WEIGHTS)
     lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
     origin, config = description["backbone"], description["open_clip_config"]
     if origin["downloadable"]:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from hyplib import __version__
 from hyplib.errors import HyplibError, unknown
-from hyplib.files import write_json
+from hyplib.files import atomic, write_json, writing
 from hyplib.models.adapters import merge_adapters
 from hyplib.models.conversion import State, config_to_transformers, misfits, to_transformers
 from hyplib.models.lift import SIDE
@@ -87,7 +87,8 @@ if k := lift["curvature"]:
 
 def _save_weights(state: State, path: Path) -> None:
     # Cloned because safetensors refuses tensors that share memory, as the parts of a fused layer do.
-    save_file({key: value.clone() for key, value in state.items()}, path, {"format": "pt"})
+    with atomic(path) as partial:
+        save_file({key: value.clone() for key, value in state.items()}, partial, {"format": "pt"})
 
 
 def _save_tokenizer(model: Model, folder: Path) -> None:
@@ -214,15 +215,12 @@ def export(model: Model, folder: Path, format: str) -> None:
     if format not in WRITERS:
         raise unknown("format", format, WRITERS)
     folder = Path(folder)
-    try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
-        merge_adapters(model)
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as partial:  # so that a failure leaves the folder empty, for another try
-            WRITERS[format](model, Path(partial))
-            _write_lift_and_card(model, Path(partial), format)
-            for file in list(Path(partial).iterdir()):
-                file.rename(folder / file.name)
-    except OSError as error:
-        raise HyplibError(f"Cannot write {folder} ({error}). Free some space, or name another folder.") from error
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
+    merge_adapters(model)
+    # A failure leaves the folder empty, for another try.
+    with writing(folder / "README.md"), TemporaryDirectory(dir=folder) as partial:
+        WRITERS[format](model, Path(partial))
+        _write_lift_and_card(model, Path(partial), format)
+        for file in list(Path(partial).iterdir()):
+            file.rename(folder / file.name)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from hyplib.data.images import image_digest, open_image
-from hyplib.data.tables import MAX_CAPTION_CHARACTERS
+from hyplib.data.rows import MAX_CAPTION_CHARACTERS
 from hyplib.errors import HyplibError
 
 ImageSource = str | Path | Image.Image
@@ -56,6 +56,7 @@ class Tokenizer:
 
     kind: str
     inner: Any
+    latest: dict[str, int] = field(default_factory=dict, repr=False, compare=False)  # lengths of the texts last read
 
     @staticmethod
     def load(kind: str, source: str = "", **options: Any) -> "Tokenizer":
@@ -89,7 +90,8 @@ class Tokenizer:
         return self.inner(list(texts), verbose=False)["input_ids"]
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
-        return [len(ids) for ids in self(texts)]
+        new = iter(self([text for text in texts if text not in self.latest]))
+        return [self.latest.get(text) or len(next(new)) for text in texts]
 
 
 @dataclass
@@ -100,7 +102,9 @@ class TextReader:
     end_id: int | None  # CLIP's end token is its largest id; other vocabularies name theirs
 
     def __call__(self, texts: Sequence[str]) -> list[TextInput]:
-        return [self._fit(ids) for ids in self.tokenizer(texts)]
+        items = [self._fit(ids) for ids in self.tokenizer(texts)]
+        self.tokenizer.latest = {text: item.length for text, item in zip(texts, items, strict=True)}
+        return items
 
     def _fit(self, whole: list[int]) -> TextInput:
         ids = whole if len(whole) <= self.context else [*whole[: self.context - 1], whole[-1]]

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from hyplib import geometry
-from hyplib.data.captions import windows
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import digest
 from hyplib.geometry.scores import similarity
@@ -21,6 +20,7 @@ from hyplib.models.blocks import SplitAttention
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
 from hyplib.models.towers import ImageTower, TextTower, TimmImageTower, Tower
+from hyplib.text.captions import windows
 
 
 def pick_device(name: str = "auto") -> torch.device:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hyplib.data.captions import normalised
 from hyplib.errors import HyplibError
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.model import Model
+from hyplib.text.captions import normalised
 from hyplib.training.recipes import Contrastive
 
 MOST_SKIPS_IN_A_ROW = 100

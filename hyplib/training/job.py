@@ -1,6 +1,8 @@
 """One model to train: what defines it, and the way from a starting model to a saved one."""
 
+import math
 import random
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,9 +10,9 @@ from typing import Any
 
 import torch
 
-from hyplib.config import Benchmark, Config, Recipe
+from hyplib.config import Benchmark, Config, RecipeSettings
 from hyplib.data.records import Record
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import evaluate, read_benchmark
 from hyplib.evaluation.tasks import TASKS
 from hyplib.files import say
@@ -19,6 +21,7 @@ from hyplib.models.model import Model
 from hyplib.training.batches import Batches
 from hyplib.training.loop import RESUME, fit, make_accelerator, uses_bf16
 from hyplib.training.objective import Objective
+from hyplib.training.own import load_own
 from hyplib.training.recipes import RECIPES, Contrastive
 from hyplib.training.student import prepare_lift, prepare_towers
 
@@ -26,37 +29,72 @@ from hyplib.training.student import prepare_lift, prepare_towers
 @dataclass(frozen=True)
 class Job:
     recipe: str
-    settings: Recipe
+    settings: RecipeSettings
     seed: int
     backbone: str
+    definition: Any = None  # of a recipe of the user's: its class, or FILE.py:CLASS
 
-    def parent(self, config: Config) -> "Job | None":
-        """The job whose model this one continues. A Euclidean control continues a Euclidean control."""
+    def parent(self, config: Config, twin: bool = False) -> "Job | None":
+        """The job whose model this one continues. A Euclidean control continues a control, and its `twin` does not."""
         if (name := self.settings.start_from) is None:
             return None
-        control = {"geometry": "euclidean"} if self.settings.geometry == "euclidean" else {}
+        control = {"geometry": "euclidean"} if self.settings.geometry == "euclidean" and not twin else {}
         return Job(name, config.recipe(name, control), self.seed, self.backbone)
+
+    def parents(self, config: Config) -> list["Job"]:
+        """Its parent and, if that is another, its twin's parent, on which a control measures its slope."""
+        own, twins = self.parent(config), self.parent(config, twin=self.settings.steps != 0)
+        return list(filter(None, [own] if own == twins else [own, twins]))
+
+    def own_code(self) -> list[Any]:
+        return list(filter(None, [*(loss.function for loss in self.settings.losses.values()), self.definition]))
 
     def own_files(self) -> list[Path]:
         """The user's files that training depends on."""
-        names = [loss.function.rpartition(":")[0] for loss in self.settings.losses.values()]
+        names = [code.rpartition(":")[0] for code in self.own_code() if isinstance(code, str)]
         return [Path(name) for name in (*names, getattr(self.settings, "templates", None)) if name]
 
 
-def training_rows(recipe: str, settings: Recipe, records: list[Record], path: str) -> list[Record]:
-    usable = RECIPES[recipe].usable(records)
-    if len(usable) < 2:
-        raise HyplibError(
-            f"{recipe} needs at least two images with {RECIPES[recipe].needs}, and {path} has {len(usable)}."
-        )
-    if len(usable) < len(records):
-        say(
-            f"{recipe} leaves out {len(records) - len(usable)} of {len(records)} images: "
-            f"it needs {RECIPES[recipe].needs}."
-        )
-    if settings.sample_rows and (settings.rows or len(usable)) < len(usable):
-        return random.Random(0).sample(usable, settings.rows or 0)
-    return usable[: settings.rows]
+def recipe_named(name: str, config: Config) -> type[Contrastive]:
+    if name not in (*RECIPES, *config.recipes):
+        raise unknown("recipe", name, [*RECIPES, *config.recipes])
+    kind = RECIPES.get(name) or load_own(config.recipes[name].definition)
+    if not (isinstance(kind, type) and issubclass(kind, Contrastive)):
+        raise HyplibError(f"The recipe {name} must be a class that inherits hyplib.training.recipes.Contrastive.")
+    return kind
+
+
+def training_rows(
+    recipe: str, settings: RecipeSettings, records: list[Record], path: str, kind: Any = None
+) -> list[Record]:
+    kind = kind or RECIPES[recipe]
+    rows = kind.usable(records)
+    if len(rows) < 2:
+        raise HyplibError(f"{recipe} needs at least two images with {kind.needs}, and {path} has {len(rows)}.")
+    if len(rows) < len(records):
+        say(f"{recipe} leaves out {len(records) - len(rows)} of {len(records)} images: it needs {kind.needs}.")
+    sampled = settings.sample_rows and (settings.rows or len(rows)) < len(rows)
+    rows = random.Random(0).sample(rows, settings.rows or 0) if sampled else rows[: settings.rows]
+    first = rows[0]
+    if all((row.group or row.image) == (first.group or first.image) for row in rows) or all(
+        (row.captions, row.long_captions) == (first.captions, first.long_captions) for row in rows
+    ):
+        raise HyplibError(f"{recipe} has nothing to contrast. Give it two or more rows, of other groups and captions.")
+    return rows
+
+
+def unused_captions(recipe: Contrastive) -> str:
+    """What training will not see of the captions, in words. Each epoch takes one for a photo, up to `variants`."""
+    settings, records = recipe.settings, recipe.records
+    per_epoch = math.ceil(len(records) / settings.batch_size)
+    epochs = settings.epochs if settings.steps is None else math.ceil(settings.steps / per_epoch)
+    draws = min(epochs, settings.variants or epochs)
+    most = max(max(len(record.captions), len(record.long_captions)) for record in records)
+    unused = [f"the first {draws} of a photo's {most} captions"] * (0 < draws < most)
+    if draws < epochs and len({str(recipe.texts(records[0], 0, random.Random(seed))) for seed in range(8)}) > 1:
+        unused.append(f"{draws} draw of each perturbation or rewording")
+    fix = "Set variants to null for a fresh one each epoch." if draws < epochs else "Each epoch takes the next."
+    return f"trains on only {' and '.join(unused)}. {fix}" if unused else ""
 
 
 def validator(benchmark: Benchmark) -> Callable[[Model], dict[str, float]]:
@@ -77,6 +115,7 @@ def train(
     config: Config,
     folder: Path,
     validation: Benchmark | None,
+    twin: Model | None = None,
 ) -> None:
     """Train `model`, a fresh copy of `teacher`, and save it in `folder`. Every process calls this."""
     settings, trainer = job.settings, config.trainer
@@ -85,24 +124,15 @@ def train(
         model, teacher = model.to(accelerator.device), teacher.to(accelerator.device)
     records = recipe.records
     prepare_towers(model, settings, job.seed)
-    batches = Batches(
-        recipe,
-        model,
-        teacher,
-        job.seed,
-        config.data.skip_unreadable,
-        accelerator.process_index,
-        accelerator.num_processes,
-    )
+    share = accelerator.process_index, accelerator.num_processes
+    batches = Batches(recipe, model, teacher, job.seed, config.data.skip_unreadable, *share)
     if batches.batch_size < settings.batch_size:
         say(f"There are only {len(records)} rows, so a batch holds {batches.batch_size}, not {settings.batch_size}.")
-    prepare_lift(model, settings, batches)
-    history: dict[str, Any] = {
-        "recipe": job.recipe,
-        "settings": settings.model_dump(),
-        "seed": job.seed,
-        "rows": len(records),
-    }
+    if twin:
+        twin.to(model.device).text.stretch(settings.stretch)
+    prepare_lift(model, settings, batches, twin)
+    written = settings.model_dump(mode="json", exclude={"data"})
+    history: dict[str, Any] = {"recipe": job.recipe, "settings": written, "seed": job.seed, "rows": len(records)}
     if batches.steps:
         objective = Objective(recipe, model, teacher, accelerator, uses_bf16(trainer, model.device))
         accelerator.init_trackers("hyplib")
@@ -119,5 +149,5 @@ def train(
         model.history = history | {"device": device} | ({"started_from": model.history} if model.history else {})
         save(model, folder)
         for leftover in [folder / RESUME, *folder.glob(".*.partial")]:
-            leftover.unlink(missing_ok=True)
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
     accelerator.wait_for_everyone()

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,15 +16,18 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from hyplib.config import Recipe, Trainer
+from hyplib.config import RecipeSettings, Trainer
 from hyplib.errors import HyplibError
 from hyplib.files import FORMAT, atomic, versioned
+from hyplib.models.backbones import tensor_checksum
 from hyplib.models.blocks import run_block
 from hyplib.models.model import Model
 from hyplib.training.batches import Batches, MicroBatch
 from hyplib.training.objective import Objective
 
 RESUME = "resume.safetensors"
+# In so many first steps, a loss of the user's should reach this share of the whole gradient.
+WATCHED_STEPS, NEGLIGIBLE = 8, 1e-4
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Progress:
     truncated_texts: int = 0
 
 
-def learning_rate(settings: Recipe, step: int, steps: int) -> float:
+def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
     """Linear warm-up, then a cosine towards zero."""
     if step < settings.warmup_steps:
         return settings.lr * (step + 1) / settings.warmup_steps
@@ -55,28 +59,35 @@ def make_optimiser(objective: Objective) -> torch.optim.AdamW:
 
 
 def _save(path: Path, objective: Objective, optimiser: torch.optim.Optimizer, progress: Progress) -> None:
-    tensors = {f"weight/{name}": parameter for name, parameter in objective.parameters.items()}
+    tensors: dict[str, torch.Tensor] = {f"weight/{name}": value for name, value in objective.parameters.items()}
     for index, state in optimiser.state_dict()["state"].items():
         tensors |= {f"{key}/{index}": value for key, value in state.items()}
+    tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    metadata = {name: str(tensor_checksum(value)) for name, value in tensors.items()}
     with atomic(path) as partial:
-        metadata = {"progress": json.dumps({"format": FORMAT, **asdict(progress)})}
-        save_file({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, partial, metadata)
+        save_file(tensors, partial, metadata | {"progress": json.dumps({"format": FORMAT, **asdict(progress)})})
+
+
+def read_resume(path: Path) -> tuple[Progress, dict[str, torch.Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in list(file.keys())}
+        if any(metadata.get(key) not in (None, str(tensor_checksum(value))) for key, value in tensors.items()):
+            raise SafetensorError("a checksum has changed")
+    except SafetensorError as error:
+        raise HyplibError(f"{path} is damaged. Restore it, or start again with --force.") from error
+    return Progress(**versioned(metadata["progress"], path)), tensors
 
 
 @torch.no_grad()
 def _restore(path: Path, objective: Objective, optimiser: torch.optim.Optimizer) -> Progress:
-    stored = optimiser.state_dict()
-    try:
-        with safe_open(path, "pt") as file:
-            progress = Progress(**versioned(file.metadata()["progress"], path))
-            for key in list(file.keys()):
-                kind, name = key.split("/")
-                if kind == "weight":
-                    objective.parameters[name].copy_(file.get_tensor(key))
-                else:
-                    stored["state"].setdefault(int(name), {})[kind] = file.get_tensor(key).clone()
-    except SafetensorError as error:
-        raise HyplibError(f"{path} is damaged. Restore it, or start again with --force.") from error
+    stored, (progress, tensors) = optimiser.state_dict(), read_resume(path)
+    for key, value in tensors.items():
+        kind, name = key.split("/")
+        if kind == "weight":
+            objective.parameters[name].copy_(value)
+        else:
+            stored["state"].setdefault(int(name), {})[kind] = value.clone()
     optimiser.load_state_dict(stored)
     return progress
 
@@ -136,14 +147,23 @@ def fit(
     optimiser = make_optimiser(objective)
     progress = _restore(folder / RESUME, objective, optimiser) if (folder / RESUME).is_file() else Progress()
     next_step = stream(objective, batches, progress.step, trainer.workers)
+    idle = [name for name in objective.own_losses if objective.weights[name] and progress.step == 0]
     bar = tqdm(desc=folder.name, total=batches.steps, initial=progress.step, disable=not main, mininterval=2)
 
     with bar:
         for step in range(progress.step, batches.steps):
             started, parts = time.perf_counter(), next_step()
+            alone = {name: objective.backward(parts, step, batches.seed, name)["gradient_norm"] for name in idle}
             logged = objective.backward(parts, step, batches.seed)
             if not math.isfinite(logged["gradient_norm"]):
                 raise HyplibError(f"At step {step + 1} the gradient is not finite. Lower lr, or raise temperature.")
+            idle = [name for name in idle if alone[name] <= NEGLIGIBLE * logged["gradient_norm"]]
+            while idle and step + 1 == min(WATCHED_STEPS, batches.steps):
+                warnings.warn(
+                    f"Your loss {idle.pop()} teaches nothing: its gradient was negligible for {step + 1} steps. "
+                    f"Raise its weight, or use embeddings of a tower that trains (towers is {settings.towers}).",
+                    stacklevel=2,
+                )
             for group in optimiser.param_groups:
                 group["lr"] = logged["lr"] = learning_rate(settings, step, batches.steps)
             optimiser.step()

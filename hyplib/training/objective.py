@@ -1,39 +1,18 @@
 """The gradient of one whole batch, however many micro-batches and processes it is spread over."""
 
-import inspect
 import math
-import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from hyplib.config import OwnLoss
-from hyplib.errors import HyplibError, unknown
+from hyplib.errors import HyplibError
 from hyplib.models.model import Model
 from hyplib.training.batches import MicroBatch, stable_id
+from hyplib.training.own import load_own_loss
 from hyplib.training.recipes import Contrastive, Outputs
-
-
-def load_own_loss(loss: OwnLoss) -> Callable[..., Tensor]:
-    file, _, name = loss.function.rpartition(":")
-    if not Path(file).is_file():
-        raise HyplibError(f"The loss file {file} is missing. Its path starts at the folder that you run from.")
-    try:
-        defined = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
-    except Exception as error:
-        raise HyplibError(f"{file} fails when it is imported: {type(error).__name__}: {error}") from error
-    if name not in defined:
-        raise unknown(f"function in {file}:", name, defined)
-    try:
-        inspect.signature(defined[name]).bind("batch", "curvature", **loss.settings)
-    except TypeError as error:
-        raise HyplibError(f"{loss.function} must take (batch, curvature) and its settings: {error}.") from error
-    return partial(defined[name], **loss.settings)
 
 
 @dataclass
@@ -52,6 +31,10 @@ class Objective:
         self.weights = self.recipe.weights() | {name: loss.weight for name, loss in own.items()}
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16)
 
@@ -68,19 +51,19 @@ class Objective:
             return self.recipe.outputs(self.model, part.images, part.texts)
 
     def _terms(self, batch: Outputs) -> Outputs:
-        terms = self.recipe.terms(batch, self.model.lift)
+        terms, given = self.recipe.terms(batch, self.model.lift), batch | {"text": batch[self.recipe.main_role]}
         for name, function in self.own_losses.items():
             try:
-                terms[name] = function(dict(batch), self.model.lift.curvature).reshape(())
+                terms[name] = function(given.copy(), self.model.lift.curvature).reshape(())
             except Exception as error:
                 raise HyplibError(
                     f"Your loss {name} failed ({type(error).__name__}: {error}). It must return a tensor of one "
-                    f"number, and its batch holds: {', '.join(batch)}."
+                    f"number, and its batch holds: {', '.join(given)}."
                 ) from error
         return terms
 
-    def backward(self, parts: Sequence[MicroBatch], step: int, seed: int) -> dict[str, float]:
-        """Leave the batch's exact gradient on the parameters, and return what there is to log.
+    def backward(self, parts: Sequence[MicroBatch], step: int, seed: int, only: str | None = None) -> dict[str, float]:
+        """Leave the batch's exact gradient, or `only` one term's, on the parameters, and return what there is to log.
 
         This is gradient caching (Gao et al., 2021): embed every row without a graph, differentiate the loss
         with respect to the embeddings of all processes, then embed each micro-batch again and pass its share back.
@@ -99,17 +82,15 @@ class Objective:
             batch[name].requires_grad_(value.requires_grad)
 
         terms = self._terms(batch)
-        loss = torch.stack([self.weights[name] * term for name, term in terms.items()]).sum()
+        loss = torch.stack([self.weights[name] * (only in (None, name)) * term for name, term in terms.items()]).sum()
         logged = dict(zip([*terms, "loss"], torch.stack([*terms.values(), loss]).tolist(), strict=True))
         if broken := [name for name, value in logged.items() if not math.isfinite(value)]:
             raise HyplibError(
                 f"At step {step + 1} the loss term {broken[0]} is {logged[broken[0]]}. Lower lr, or raise temperature."
             )
         loss.backward()
-        for parameter in self.parameters.values():
-            # Every process has the loss's direct gradient, as for the curvature, and they are summed below.
-            if parameter.grad is not None:
-                parameter.grad /= processes
+        for gradient in self.gradients:  # each process has the direct ones, as the curvature's, and all are summed
+            gradient /= processes
 
         end = (rank + 1) * sum(len(part.images) for part in parts)
         for part, part_seed in zip(reversed(parts), reversed(seeds), strict=True):
@@ -124,7 +105,7 @@ class Objective:
     def _sum_gradients(self) -> None:
         if self.accelerator.num_processes > 1:
             # Once a step and by hand: DistributedDataParallel expects one backward pass for each forward pass.
-            gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+            gradients = self.gradients
             for start in range(0, len(gradients), 32):
                 bucket = gradients[start : start + 32]
                 total = self.accelerator.reduce(torch.cat([gradient.flatten() for gradient in bucket]), "sum")
@@ -132,8 +113,7 @@ class Objective:
                     gradient.copy_(summed.view_as(gradient))
 
     def _diagnostics(self, batch: Outputs) -> dict[str, float]:
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        found = {"gradient_norm": torch.nn.utils.get_total_norm(gradients)}
+        found = {"gradient_norm": torch.nn.utils.get_total_norm(self.gradients)}
         if self.model.lift.curvature is not None:
             found["curvature"] = self.model.lift.curvature
             found["image_radius"] = batch["image"].norm(dim=-1).mean()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hyplib import geometry
-from hyplib.config import Recipe
+from hyplib.config import RecipeSettings
 from hyplib.models.adapters import adapt
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
@@ -13,7 +13,7 @@ from hyplib.training.batches import Batches
 CALIBRATION_ROWS = 128
 
 
-def prepare_towers(model: Model, settings: Recipe, seed: int) -> None:
+def prepare_towers(model: Model, settings: RecipeSettings, seed: int) -> None:
     torch.manual_seed(seed)
     model.text.stretch(settings.stretch)
     rank = settings.lora_rank if settings.tuning == "lora" else None
@@ -31,17 +31,20 @@ def slope_on_cosine(images: Tensor, texts: Tensor, curvature: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def prepare_lift(model: Model, settings: Recipe, batches: Batches) -> None:
-    """Give the model its lift, measuring on the first rows what the lift needs. A hyperbolic model keeps its own."""
-    lift, control = model.lift, settings.geometry == "euclidean"
-    fresh = lift.curvature is None
+def prepare_lift(model: Model, settings: RecipeSettings, batches: Batches, twin: Model | None = None) -> None:
+    """Give the model its lift, measuring on the first rows what the lift needs. A hyperbolic model keeps its own.
+
+    A control is measured on `twin`, the model that its hyperbolic twin starts from, if that is another than its own.
+    """
+    measured, control = twin or model, settings.geometry == "euclidean"
+    lift, fresh = measured.lift, measured.lift.curvature is None
     if fresh:
         lift = Lift(settings.lift, model.width, settings.radius, settings.curvature).to(model.device)
     needs_norms = fresh and settings.lift == "lossless"
     if batches.steps > 0 if control else needs_norms:
         sample = batches.load(list(range(min(CALIBRATION_ROWS, len(batches.recipe.records)))), variant=0)
-        images = model.encode_batches(model.image, sample.images)[:, 0]
-        texts = model.encode_batches(model.text, sample.texts[batches.recipe.main_role])[:, 0]
+        images = measured.encode_batches(measured.image, sample.images)[:, 0]
+        texts = measured.encode_batches(measured.text, sample.texts[batches.recipe.main_role])[:, 0]
         if needs_norms:
             lift.typical_norm.copy_(torch.stack([images.norm(dim=-1).mean(), texts.norm(dim=-1).mean()]))
         if control:

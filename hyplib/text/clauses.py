@@ -7,7 +7,7 @@ What no cue claims is affirmed. The phrases are meant for a text encoder, so cue
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from hyplib.data.english import BARE, CONTENT, EVERY, PICTURE, PLURAL, TRACE, Role, Token, tokenize
+from hyplib.text.english import BARE, CONTENT, EVERY, PICTURE, PLURAL, TRACE, Role, Token, tokenize
 
 Phrase = list[Token]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from hyplib.errors import HyplibError
+from hyplib.files import atomic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -218,9 +219,5 @@ def write_csv(frame: "pd.DataFrame", path: str | Path) -> None:
     if any(frame.index.names) or frame.index.dtype.kind not in "iu":  # row labels are data; row numbers are not
         frame = frame.reset_index()
     frame = frame.apply(lambda column: column if column.dtype.kind in "biuf" else column.astype(object).map(inert))
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        # Without the byte-order mark, Excel garbles accents.
-        frame.rename(columns=inert).to_csv(path, index=False, encoding="utf-8-sig")
-    except OSError as error:
-        raise HyplibError(f"Cannot write {path}: {error.strerror}.") from None
+    with atomic(Path(path)) as partial:  # without the byte-order mark, Excel garbles accents
+        frame.rename(columns=inert).to_csv(partial, index=False, encoding="utf-8-sig")

@@ -1,9 +1,10 @@
 """Runs the notebooks through Papermill, after checking all that can be checked in seconds."""
 
+import gc
+import json
 import logging
 import os
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,21 @@ import papermill
 from papermill.exceptions import PapermillExecutionError
 
 from hyplib.config import Config, Source
-from hyplib.data.check import check
 from hyplib.data.sources import missing, read_source, rooted
 from hyplib.errors import HyplibError
 from hyplib.evaluation.benchmark import read_benchmark
-from hyplib.files import say
+from hyplib.files import say, write_text
 from hyplib.models.backbones import split_name
 from hyplib.parameters import shipped
-from hyplib.report import forget, write_report
-from hyplib.run import Run
-from hyplib.studies import published_figures
+from hyplib.runs.check import check
+from hyplib.runs.models import check_job
+from hyplib.runs.record import RECORD, as_yaml
+from hyplib.runs.report import REPORT, write_report
+from hyplib.runs.results import forget
+from hyplib.runs.reuse import one_attempt
+from hyplib.runs.run import Run
+from hyplib.runs.studies import grid_cells, published_figures
 from hyplib.training.job import Job
-from hyplib.training.objective import load_own_loss
-from hyplib.training.recipes import RECIPES
-
-# Notebook -> the recipes and benchmarks that it asks for. Notebook 04's come from the grid.
-NEEDS = {
-    2: (["hyfl"], ["long", "short"]),
-    3: (["hanclip"], ["pairs", "mcq", "negated", "short"]),
-    5: (["hyfl"], ["long"]),
-    6: (["hyfl", "hanclip", "absence"], ["long", "short", "mcq", "negated"]),
-}
 
 # glibc hands each large tensor back to the system when it is freed. Keeping them makes a processor a fifth faster.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "1000000000"}
@@ -46,24 +41,30 @@ def notebook_path(number: int) -> Path:
     )
 
 
+def _asked_by(number: int) -> dict[str, Any]:
+    """The `models` and `benchmarks` in a notebook's metadata. A user's copy that lists none has the shipped one's."""
+    paths = notebook_path(number), next(shipped("notebooks").glob(f"{number:02}_*.ipynb"))
+    return next(filter(None, (json.loads(path.read_bytes())["metadata"].get("hyplib") for path in paths)), {})
+
+
 def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
-    """The jobs, benchmarks and backbones that the chosen notebooks will ask for."""
-    config = run.config
-    jobs = [run.job(recipe) for number in config.notebooks for recipe in NEEDS.get(number, ([], []))[0]]
-    benchmarks = [name for number in config.notebooks for name in NEEDS.get(number, ([], []))[1]]
-    benchmarks += [name for name in ("far", "coco", "flickr") if 6 in config.notebooks and name in config.benchmarks]
+    """The jobs, benchmarks and backbones that the chosen notebooks will ask for, apart from notebook 07's own."""
+    config, jobs, benchmarks = run.config, [], []
+    for asked in map(_asked_by, config.notebooks):
+        jobs += [run.job(**row | (config.one_model if "start_from" in row else {})) for row in asked.get("models", [])]
+        benchmarks += [*asked.get("benchmarks", []), *filter(config.benchmarks.get, asked.get("optional", []))]
     backbones = [config.backbone] if set(config.notebooks) - {1, 4} else []
-    for study in config.ablations.studies.values() if 4 in config.notebooks else ():
-        benchmarks += study.benchmarks
-        for cell in study.rows().values():
-            backbones.append(cell.backbone or config.backbone)
-            if cell.published:
-                published_figures(cell.published)
-            if cell.recipe != "pretrained":
-                jobs.append(run.job(str(cell.recipe), backbone=cell.backbone, **cell.settings))
+    for name, row, seed in grid_cells(config) if 4 in config.notebooks else ():
+        cell = config.ablations.studies[name].rows()[row]
+        benchmarks += config.ablations.studies[name].benchmarks
+        backbones.append(cell.backbone or config.backbone)
+        jobs += filter(None, [run.cell_job(cell, seed)])
+        if cell.published:
+            published_figures(cell.published)
     for job in jobs:  # grows as it goes
-        jobs += filter(None, [job.parent(config)])
-    return jobs, list(dict.fromkeys(benchmarks)), list(dict.fromkeys(backbones))
+        jobs += job.parents(config)
+    distinct = {repr(job): job for job in jobs}
+    return list(distinct.values()), list(dict.fromkeys(benchmarks)), list(dict.fromkeys(backbones))
 
 
 def missing_inputs(run: Run) -> list[str]:
@@ -76,7 +77,8 @@ def missing_inputs(run: Run) -> list[str]:
         if Path(tag).suffix and not Path(tag).expanduser().is_file():
             lacking.append(f"{tag} is missing: {weights_source(tag)}")
     if config.data.root is not None:
-        sources = [run.training_source(job.recipe) for job in jobs] + [run.benchmark(name) for name in benchmarks]
+        sources = [run.training_source(job.recipe, job.settings.data) for job in jobs]
+        sources += map(run.benchmark, benchmarks)
         sources += [rooted(config.data.validation, run.root)] if jobs and config.data.validation else []
         lacking += [line for source in sources for line in missing(source)]
     return list(dict.fromkeys(lacking))
@@ -95,19 +97,12 @@ def weights_source(file: str) -> str:
     return found[0] if found else "get it from its authors; docs/reproducing.md names them"
 
 
-def check_job(run: Run, job: Job) -> None:
-    RECIPES[job.recipe](job.settings, [])  # reads the templates
-    for loss in job.settings.losses.values():
-        load_own_loss(loss)
-    if (tracker := run.config.trainer.tracker) and not find_spec(tracker):
-        raise HyplibError(f"trainer.tracker is {tracker}, which is not installed. Run: pip install {tracker}")
-    run.training_records(job.recipe, **job.settings.model_dump())
-
-
 def preflight(run: Run) -> None:
     if lacking := missing_inputs(run):
         raise HyplibError("\n".join([*lacking, "Data paths start at data.root: set it with --set data.root=FOLDER."]))
     jobs, benchmarks, backbones = needs(run)
+    run.refuse(jobs, whole_run=True)
+    run.refuse_settings(run.job("contrastive") if 7 in run.config.notebooks else None)
     for job in jobs:
         check_job(run, job)
     for validation in filter(None, map(run.validation, {job.recipe for job in jobs})):
@@ -125,7 +120,7 @@ def preflight(run: Run) -> None:
             )
     for name in backbones:
         run.pretrained(name)
-    run.record(tuple({job.recipe for job in jobs if job == run.job(job.recipe)}))
+    run.record(())
 
 
 def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
@@ -153,18 +148,21 @@ def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
 
 def run_notebooks(config: Config) -> Path:
     """Execute the configuration's notebooks into its run folder, and return the report's path."""
-    os.environ["HYPLIB_STARTED"] = str(time.time())
     preflight(run := Run(config))
     folder = run.folder
-    del run  # the kernels need the memory that its model holds
-    (folder / "notebooks").mkdir(exist_ok=True)
-    parameters = {"extends": str(folder / "params.yaml"), "out": str(folder), "force": config.force}
+    del run
+    gc.collect()  # the kernels need the memory that its model holds
+    (folder / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models
+    asked = folder / "notebooks" / RECORD  # the folder's own may still describe old models
+    write_text(asked, as_yaml(config))
+    parameters = {"extends": str(asked), "out": str(folder), "force": config.force}
     try:
-        for number in config.notebooks:
-            source, started = notebook_path(number), time.perf_counter()
-            forget(folder, number)
-            execute(source, folder / "notebooks" / source.name, parameters)
-            say(f"{source.name} took {time.perf_counter() - started:.0f} s")
+        with one_attempt(config, folder, "run"):
+            for number in config.notebooks:
+                source, started = notebook_path(number), time.perf_counter()
+                forget(folder, number)
+                execute(source, folder / "notebooks" / source.name, parameters)
+                say(f"{source.name} took {time.perf_counter() - started:.0f} s")
     finally:
         report = write_report(folder)
     return report

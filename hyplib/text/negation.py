@@ -4,8 +4,6 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from hyplib.data.captions import with_article
-from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 
 # The paper's eight families, in our own words.
@@ -50,15 +48,3 @@ def as_clause(caption: str) -> str:
 
 def negated_positive(caption: str, rng: random.Random, templates: Sequence[str] = TEMPLATES) -> str:
     return rng.choice(templates).replace("{caption}", as_clause(caption))
-
-
-def can_negate(record: Record) -> bool:
-    return bool(record.captions and (record.negative_captions or record.objects))
-
-
-def negative(record: Record, caption: str, rng: random.Random) -> str:
-    """N: the data's own, or else a denial of an object that is there, by preference one that the caption names."""
-    if record.negative_captions:
-        return rng.choice(record.negative_captions)
-    noun = rng.choice([name for name in record.objects if name.lower() in caption.lower()] or record.objects)
-    return rng.choice(DENIALS).format(caption=as_clause(caption), noun=noun, a_noun=with_article(noun))

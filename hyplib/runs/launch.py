@@ -16,9 +16,15 @@ from hyplib.training.job import Job
 
 def launch(job: Job, config: Config, run_folder: Path, stale_before: float | None) -> None:
     """Run `hyplib train` under torchrun."""
+    if any(map(callable, job.own_code())):
+        raise HyplibError(
+            "Other processes cannot see code defined in Python. Name it as FILE.py:NAME, or use torchrun."
+        )
     with TemporaryDirectory() as temporary:
         parameters = Path(temporary) / "params.yaml"
-        parameters.write_text(yaml.safe_dump(config.model_dump() | {"out": str(run_folder)}), encoding="utf-8")
+        parameters.write_text(
+            yaml.safe_dump(config.model_dump(mode="json") | {"out": str(run_folder)}), encoding="utf-8"
+        )
         variation = json.dumps({"seed": job.seed, "backbone": job.backbone, **job.settings.model_dump()})
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={config.trainer.processes}"]
         train = ["-m", "hyplib", "train", str(parameters), job.recipe, "--variation", variation]

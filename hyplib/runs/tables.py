@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from hyplib.data.tables import write_csv
+from hyplib.data.rows import write_csv
+from hyplib.files import write_text
 
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -39,7 +40,7 @@ def scores(lines: pd.DataFrame) -> pd.DataFrame:
         for line in lines.to_dict("records")
     ]
     table = _pivot(lines, lines.model, cells)
-    if len(cited := lines[lines.published.notna()]):
+    if "published" in lines and len(cited := lines[lines.published.notna()]):
         published = _pivot(cited, "published: " + cited.published_model, [f"{value:.2f}" for value in cited.published])
         table = pd.concat([table, published]).fillna("")
     return table
@@ -96,9 +97,8 @@ def to_latex(table: pd.DataFrame) -> str:
 
 def export(lines: pd.DataFrame, folder: Path, name: str) -> None:
     """NAME.csv with every metric, and NAME.md and NAME.tex with the shown ones."""
-    folder.mkdir(parents=True, exist_ok=True)
     write_csv(lines.drop(columns="shown"), folder / f"{name}.csv")
     parts = [table for table in (scores(lines), differences(lines)) if len(table)]
     note = " ".join(protocol(lines).split())
-    (folder / f"{name}.md").write_text("\n".join([*map(to_markdown, parts), html.escape(note), ""]), encoding="utf-8")
-    (folder / f"{name}.tex").write_text("\n".join([f"% {note}", *map(to_latex, parts)]), encoding="utf-8")
+    write_text(folder / f"{name}.md", "\n".join([*map(to_markdown, parts), html.escape(note), ""]))
+    write_text(folder / f"{name}.tex", "\n".join([f"% {note}", *map(to_latex, parts)]))

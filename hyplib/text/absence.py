@@ -1,12 +1,10 @@
 """Captions that truly deny something, each beside the false ones that use the same words."""
 
 import random
-import re
 from collections.abc import Sequence
 
-from hyplib.data.captions import with_article
-from hyplib.data.negation import as_clause
-from hyplib.data.records import Record
+from hyplib.text.captions import with_article
+from hyplib.text.negation import as_clause
 
 VIEWS = ("the photo", "this photo", "the picture", "this picture", "this shot", "the frame", "this view")
 # {a} is the thing with its article, {noun} the thing alone.
@@ -26,29 +24,6 @@ AFTERTHOUGHTS = (
     "but no {noun}", "but not {a}", "with no {noun}", "without {a}", "and no {noun} in sight", "but there is no {noun}",
     "while {a} is absent", "but no {noun} is visible", "yet it lacks {a}", "though {a} is not present",
 )  # fmt: skip
-_THING = re.compile(
-    r"\b(?:an?|the|some|two|three) (?:[a-z]+ ){0,2}?([a-z]{3,}(?<!ing))"
-    r"(?=[,.;]|$| (?:and|at|by|in|is|are|near|next|on|over|that|under|with|[a-z]+ing)\b)"
-)
-
-
-def things(record: Record) -> tuple[str, ...]:
-    """What is in the image: its object labels, or else the nouns that end its captions' noun phrases."""
-    return record.objects or tuple(dict.fromkeys(_THING.findall(". ".join(record.captions).lower())))
-
-
-def absent_thing(record: Record, others: Sequence[Record], rng: random.Random) -> str | None:
-    """Something that is not in the image, by its labels or by its captions' silence.
-
-    It is taken from other images, so a noun is denied about as often as it is affirmed and the words alone
-    do not give the answer away. Listed absent objects serve when that fails.
-    """
-    present, said = things(record), " ".join(record.captions).lower()
-    for _ in range(20):
-        candidates = [noun for noun in things(rng.choice(others)) if noun not in present and noun.lower() not in said]
-        if candidates:
-            return rng.choice(candidates)
-    return rng.choice(record.absent_objects) if record.absent_objects else None
 
 
 def _filled(forms: Sequence[str], noun: str, rng: random.Random) -> str:

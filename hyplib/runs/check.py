@@ -9,22 +9,13 @@ from typing import Any
 from hyplib.data.formats import MULTIPLE_CHOICE
 from hyplib.data.images import open_image
 from hyplib.data.readers import merge_rows, read_rows
-from hyplib.data.records import Record
 from hyplib.data.splits import first_copies
 from hyplib.errors import HyplibError
+from hyplib.training.recipes import RECIPES
 
 TokenLengths = Callable[[list[str]], list[int]]
 _TEXTS = ("captions", "long_captions", "negative_captions")
 _SHOWN = 10
-_RECIPES: dict[str, tuple[str, Callable[[Record], object]]] = {
-    "contrastive": ("a caption", lambda record: record.captions or record.long_captions),
-    "hyfl": ("a long_caption", lambda record: record.long_captions),
-    "hanclip": (
-        "a caption, and a negative_caption or objects",
-        lambda record: record.captions and (record.negative_captions or record.objects),
-    ),
-    "absence": ("a caption", lambda record: record.captions),
-}
 
 
 def check(
@@ -65,7 +56,7 @@ def check(
             kind: [{"file": photo, "row": first_rows[photo], "cause": cause} for photo, cause in causes.items()]
             for kind, causes in problems.items()
         },
-        "recipes": [recipe for recipe, (_, feeds) in _RECIPES.items() if any(map(feeds, trainable))],
+        "recipes": [name for name, recipe in RECIPES.items() if recipe.usable(trainable)],
     }
 
 
@@ -103,5 +94,5 @@ def describe(report: dict[str, Any]) -> str:
             lines.append(f"  and {len(report[kind]) - _SHOWN:,} more, which --json lists")
     lines.append(f"Recipes it can feed: {', '.join(report['recipes']) or 'none'}")
     if report["format"] != MULTIPLE_CHOICE:
-        lines += [f"  {name} needs {needs}" for name, (needs, _) in _RECIPES.items() if name not in report["recipes"]]
+        lines += [f"  {name} needs {kind.needs}" for name, kind in RECIPES.items() if name not in report["recipes"]]
     return "\n".join(lines)

@@ -1,0 +1,45 @@
+"""What can be denied of a record's image: falsely, as HANCLIP's N does, or truly."""
+
+import random
+import re
+from collections.abc import Sequence
+
+from hyplib.data.records import Record
+from hyplib.text.captions import with_article
+from hyplib.text.negation import DENIALS, as_clause
+
+_THING = re.compile(
+    r"\b(?:an?|the|some|two|three) (?:[a-z]+ ){0,2}?([a-z]{3,}(?<!ing))"
+    r"(?=[,.;]|$| (?:and|at|by|in|is|are|near|next|on|over|that|under|with|[a-z]+ing)\b)"
+)
+
+
+def can_negate(record: Record) -> bool:
+    return bool(record.captions and (record.negative_captions or record.objects))
+
+
+def negative(record: Record, caption: str, rng: random.Random) -> str:
+    """N: the data's own, or else a denial of an object that is there, by preference one that the caption names."""
+    if record.negative_captions:
+        return rng.choice(record.negative_captions)
+    noun = rng.choice([name for name in record.objects if name.lower() in caption.lower()] or record.objects)
+    return rng.choice(DENIALS).format(caption=as_clause(caption), noun=noun, a_noun=with_article(noun))
+
+
+def things(record: Record) -> tuple[str, ...]:
+    """What is in the image: its object labels, or else the nouns that end its captions' noun phrases."""
+    return record.objects or tuple(dict.fromkeys(_THING.findall(". ".join(record.captions).lower())))
+
+
+def absent_thing(record: Record, others: Sequence[Record], rng: random.Random) -> str | None:
+    """Something that is not in the image, by its labels or by its captions' silence.
+
+    It is taken from other images, so a noun is denied about as often as it is affirmed and the words alone
+    do not give the answer away. Listed absent objects serve when that fails.
+    """
+    present, said = things(record), " ".join(record.captions).lower()
+    for _ in range(20):
+        candidates = [noun for noun in things(rng.choice(others)) if noun not in present and noun.lower() not in said]
+        if candidates:
+            return rng.choice(candidates)
+    return rng.choice(record.absent_objects) if record.absent_objects else None

@@ -1,0 +1,47 @@
+"""report.html: a run's findings, tables and figures as a short paper that opens offline."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.io
+from plotly.offline import get_plotlyjs
+
+from hyplib.files import read_json, write_text
+from hyplib.parameters import load_config
+from hyplib.runs import tables
+from hyplib.runs.data import RunData
+from hyplib.runs.models import StoredModels
+from hyplib.runs.pages import render
+from hyplib.runs.record import RECORD
+from hyplib.runs.results import Results, stored_items
+
+REPORT = "report.html"
+
+
+def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
+    if item["kind"] == "figure":
+        figure = plotly.io.read_json(folder / "figures" / f"{name}.json")
+        options = {"displaylogo": False, "responsive": True}
+        return item | {"html": figure.to_html(full_html=False, include_plotlyjs=False, auto_play=False, config=options)}
+    if item["kind"] == "table":
+        lines = pd.DataFrame(item["lines"])
+        scores, differences = (
+            t.rename_axis(index=None).to_html(border=0) if len(t) else ""
+            for t in (tables.scores(lines), tables.differences(lines))
+        )
+        return item | {"html": scores, "differences": differences, "protocol": tables.protocol(lines)}
+    return item
+
+
+def write_report(folder: Path) -> Path:
+    config = load_config(folder / RECORD).model_copy(update={"out": str(folder)})
+    results = Results(StoredModels(RunData(config)))
+    sections: dict[str, list[dict[str, Any]]] = {}
+    for name, item in sorted(stored_items(folder).items(), key=lambda named: named[0][:2]):
+        sections.setdefault(name[:2], []).append(_rendered(folder, name, item) | {"stale": results.outdated(item)})
+    record = {"parameters": (folder / RECORD).read_text("utf-8"), "environment": read_json(folder / "environment.json")}
+    write_text(
+        folder / REPORT, render("report.html", config=config, sections=sections, plotly=get_plotlyjs(), **record)
+    )
+    return folder / REPORT

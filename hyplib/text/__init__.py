@@ -1,0 +1,1 @@
+"""Strings in, strings out: sentences, perturbations, templates, and reading a negation."""

@@ -1,0 +1,47 @@
+"""HANCLIP: a true caption P, the same wrapped in negation words (P'), and a false one (N)."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hyplib.config import HANCLIPSettings
+from hyplib.data.denials import can_negate, negative
+from hyplib.data.records import Record
+from hyplib.losses import hanclip
+from hyplib.models.lift import Lift
+from hyplib.text import negation
+from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
+
+
+class HANCLIP(Contrastive):
+    Settings = HANCLIPSettings
+    revision = 1
+    needs = "a caption, and a negative_caption or objects"
+    validation_task = "negation-pairs"
+    main_role = "positive"
+
+    @staticmethod
+    def usable(records: list[Record]) -> list[Record]:
+        return list(filter(can_negate, records))
+
+    def __init__(self, settings: Any, records: Sequence[Record]) -> None:
+        super().__init__(settings, records)
+        self.templates = negation.read_templates(Path(settings.templates)) if settings.templates else negation.TEMPLATES
+
+    def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
+        caption = record.captions[variant % len(record.captions)]
+        wrapped = negation.negated_positive(caption, rng, self.templates)
+        return {"positive": caption, "wrapped": wrapped, "negative": negative(record, caption, rng)}
+
+    def weights(self) -> dict[str, float]:
+        names = ("text_to_image", "image_to_text", "text_to_text")
+        return {name: getattr(self.settings, f"{name}_weight") for name in names} | {"angular": self.settings.alpha}
+
+    def terms(self, batch: Outputs, lift: Lift) -> Outputs:
+        triplet = batch["positive"], batch["wrapped"], batch["negative"]
+        arguments = lift.curvature, self.temperature(lift), matches(batch, "positive")
+        return hanclip.contrastive_terms(batch["image"], *triplet, *arguments) | {"angular": hanclip.angular(*triplet)}
+
+
+RECIPE = HANCLIP
