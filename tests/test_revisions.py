@@ -1,0 +1,68 @@
+"""Notices a change to what is learned, scored or drawn, whose revision was not raised.
+
+After raising one, record what it now gives: python tests/test_revisions.py
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from hyplib.config import Cell
+from hyplib.data import scenes
+from hyplib.evaluation import benchmark
+from hyplib.files import digest
+from hyplib.parameters import validated
+from hyplib.runs.run import Run
+from hyplib.training.recipes import RECIPES
+
+RECORDED = Path(__file__).with_name("revisions.json")
+FIXTURES = Path(__file__).with_name("format1")
+KINDS = [*RECIPES, "scores", "scenes"]
+
+
+def revision(kind):
+    return RECIPES[kind].revision if kind in RECIPES else {"scores": benchmark, "scenes": scenes}[kind].REVISION
+
+
+def behaviour(kind, folder):
+    if kind == "scenes":  # their texts, for pixels depend on the machine's font renderer
+        scenes.write_scenes(folder, 6, 6)
+        names = ("train.jsonl", "test.jsonl", "mcq.csv", "negated.jsonl", "far.jsonl")
+        return {name: digest((folder / name).read_text("utf-8")) for name in names}
+    data = {"root": str(FIXTURES / "run/scenes")}
+    run = Run(validated({"backbone": str(FIXTURES / "backbone"), "device": "cpu", "out": str(folder), "data": data}))
+    if kind == "scores":
+        ways = [(name, {}) for name in run.config.benchmarks] + [("far", {"overflow": "windows"})]
+        ways += [(name, {"scorer": "clauses"}) for name in ("mcq", "negated")]
+        return {
+            " ".join([name, *way.values(), metric]): value
+            for name, way in ways
+            for metric, value in run.score(Cell(recipe="pretrained", **way), 0, name).metrics.items()
+        }
+    settings = {"steps": 3, "batch_size": 4, "variants": None, "lr": 1e-3}
+    return {
+        f"{geometry} {term}": value
+        for geometry in ("hyperbolic", "euclidean")
+        for term, value in run.log(kind, geometry=geometry, **settings)[-1].items()
+    }
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_behaviour_changes_only_with_its_revision(kind, tmp_path):
+    recorded = json.loads(RECORDED.read_text())[kind]
+    assert revision(kind) == recorded["revision"], "Record the new revision: python tests/test_revisions.py"
+    found = behaviour(kind, tmp_path)
+    found = {key: found.get(key) for key in recorded["behaviour"]}  # a new metric or log column alters no old one
+    expected = recorded["behaviour"] if kind == "scenes" else pytest.approx(recorded["behaviour"], rel=2e-3, abs=1e-4)
+    assert found == expected, f"Raise the revision of {kind}."
+
+
+if __name__ == "__main__":
+    recorded = json.loads(RECORDED.read_text())
+    for kind in KINDS:
+        if recorded.get(kind, {}).get("revision") != revision(kind):
+            with tempfile.TemporaryDirectory() as folder:
+                recorded[kind] = {"revision": revision(kind), "behaviour": behaviour(kind, Path(folder))}
+    RECORDED.write_text(json.dumps(recorded, indent=1) + "\n")
