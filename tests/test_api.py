@@ -1,0 +1,154 @@
+"""hyplib.train, hyplib.evaluate and hyplib.compare, with losses and recipes of one's own."""
+
+import json
+import runpy
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from folders import edit_rows, steps_taken
+from tiny import tiny_clip
+
+import hyplib
+from hyplib import HyplibError
+from hyplib.parameters import load_config
+from hyplib.runs.check import check
+from hyplib.training.recipes import RECIPES, Contrastive
+
+RECIPE = """
+from hyplib.config import RecipeSettings
+from hyplib.training.recipes import Contrastive
+
+class Near(Contrastive):
+    class Settings(RecipeSettings):
+        near_weight: float = 0.5
+
+    def weights(self):
+        return super().weights() | {"near": self.settings.near_weight}
+
+    def terms(self, batch, lift):
+        return super().terms(batch, lift) | {"near": (batch["image"] - batch["caption"]).square().mean()}
+"""
+
+
+@pytest.fixture
+def train(backbone, scenes, tmp_path):
+    """Gives the model, and whether any step was taken."""
+
+    def call(recipe="contrastive", data=scenes / "train.jsonl", **settings):
+        small = {"backbone": backbone, "device": "cpu", "out": tmp_path / "run", "steps": 2, "batch_size": 8}
+        with steps_taken() as steps:
+            return hyplib.train(recipe, data, **small | settings), bool(steps)
+
+    return call
+
+
+def from_cell(source, name="loss"):
+    """As in a notebook, where there is no file to read."""
+    exec(source, variables := {"__name__": "__main__", "torch": torch})
+    return variables[name]
+
+
+def test_train_evaluate_compare(train, backbone, scenes, tmp_path, command):
+    mine, test = train("hyfl", lr=0.02)[0], scenes / "test.jsonl"
+    assert mine.fingerprint() == hyplib.load(tmp_path / "run/hyfl").fingerprint()
+    assert load_config(tmp_path / "run/params.yaml").hyfl.lr == 0.02
+    before, after = (hyplib.evaluate(model, "retrieval", test).metrics for model in (backbone, mine))
+    printed = json.loads(command("eval", "run/hyfl", "retrieval", test, "--json")[1])["metrics"]
+    assert after == pytest.approx(printed, abs=1e-3)
+
+    lines = hyplib.compare({"pretrained": backbone, "mine": mine}, "retrieval", test)
+    differences = lines[lines.model == "mine"].set_index("metric").difference.to_dict()
+    assert differences == pytest.approx({key: after[key] - before[key] for key in after}) and any(differences.values())
+    answer = json.loads(command("compare", "retrieval", test, backbone, "run/hyfl", "--json")[1])
+    assert [line["high"] for line in answer["results"]] == pytest.approx(lines.high.tolist())
+    assert "run/hyfl (2) vs run/hyfl" in command("compare", "retrieval", test, "run/hyfl", "run/hyfl")[1]
+    assert "two or more" in command("compare", "retrieval", test, "run/hyfl")[0]
+
+
+def test_each_epoch_draws_a_fresh_caption(train, own_scenes, monkeypatch):
+    edit_rows(own_scenes / "train.jsonl", lambda i, _: {"caption": [f"caption {k} of {i}" for k in range(5)]})
+    texts, drawn = Contrastive.texts, set()
+    monkeypatch.setattr(Contrastive, "texts", lambda *given: drawn.update((found := texts(*given)).values()) or found)
+    train(data=own_scenes / "train.jsonl", steps=None, epochs=5)
+    assert len(drawn) == 5 * 16
+
+
+@pytest.mark.parametrize(
+    ("source", "edited"),
+    [
+        ("def loss(batch, curvature): return batch['text'][:, 0].mean()", "text'][:, 1"),
+        ("COLUMN = [0]\ndef loss(batch, curvature): return batch['text'][:, COLUMN].mean()", "COLUMN = [1]"),
+        ("def part(x): return x[:, 0]\nloss = lambda batch, curvature: part(batch['text']).mean()", "x[:, 1]"),
+        ("def make(i): return lambda batch, curvature: batch['text'][:, i].mean()\nloss = make(0)", "make(1)"),
+        ("W = torch.eye(32)[0]\ndef loss(batch, curvature): return (batch['text'] @ W).mean()", "(32)[1]"),
+        ("def loss(batch, curvature, i=0): return batch['text'][:, i].mean()", "i=1"),
+    ],
+)
+def test_an_edited_loss_trains_again(train, source, edited):
+    first, trained = train(losses={"mine": from_cell(source)})
+    assert trained and "mine" in first.history["log"][0]
+    assert not train(losses={"mine": from_cell(f"# Only a comment is new.\n\n{source}")})[1]
+    second, trained = train(losses={"mine": from_cell(source.replace(edited.replace("1", "0"), edited))})
+    assert trained and second.fingerprint() != first.fingerprint()
+
+
+def test_a_loss_that_teaches_nothing_is_warned_of(train, tmp_path):
+    with pytest.warns(UserWarning, match="Your loss frozen teaches nothing"):
+        train(losses={"frozen": lambda batch, _: torch.nn.functional.normalize(batch["image"]).std()})
+    documented = runpy.run_path(str(Path(__file__).parents[1] / "docs/own_loss.py"))["uniformity"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Your loss")
+        logs = [
+            train(losses={"spread": {"function": documented, "weight": w}}, steps=8, out=tmp_path / str(w))[0].history
+            for w in (0, 100)
+        ]
+    assert logs[1]["log"][-1]["spread"] < logs[0]["log"][-1]["spread"] - 0.05
+
+
+def test_a_recipe_of_ones_own(train, command, tmp_path):
+    model, _ = train(from_cell(RECIPE, "Near"), near_weight=2)
+    step = model.history["log"][0]
+    assert step["loss"] == pytest.approx(step["contrastive"] + 2 * step["near"])
+    assert not train(from_cell(RECIPE, "Near"), near_weight=2)[1]
+    assert train(from_cell(RECIPE.replace("square", "abs"), "Near"), near_weight=2)[1]
+
+    (tmp_path / "near.py").write_text(RECIPE)
+    section = "recipes.near={definition: 'near.py:Near', near_weight: 2, steps: 2, batch_size: 8, variants: null}"
+    assert command("train", "tiny.yaml", "near", "--set", section, "--out", "from_file")[0] == 0
+    assert hyplib.load("from_file/near").fingerprint() == model.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "message"),
+    [
+        ("hifl", {}, "Did you mean 'hyfl'"),
+        ("hyfl", {"epoch": 2}, "Did you mean epochs"),
+        ("hyfl", {"losses": {"mine": lambda batch: 0}}, r"must take \(batch, curvature\)"),
+        ("hyfl", {"data": "none.csv"}, "none.csv is missing"),
+        (dict, {}, "inherits"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(train, tmp_path, recipe, settings, message):
+    with pytest.raises(HyplibError, match=message):
+        train(recipe, **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_script_does_not_replace_a_model_unasked(train, tmp_path):
+    train()
+    for change in ({"lr": 0.5}, {"backbone": tiny_clip(tmp_path / "other", embed_dim=16)}):
+        with pytest.raises(HyplibError, match="holds another configuration"):
+            train(**change)
+    assert train(lr=0.5, force=True)[0].history["settings"]["lr"] == 0.5
+
+
+def test_check_and_the_help_ask_the_recipe(command, scenes, monkeypatch):
+    class Picky(Contrastive):
+        needs = "a long caption about whales"
+        usable = staticmethod(lambda records: [])
+
+    monkeypatch.setitem(RECIPES, "picky", Picky)
+    assert check(scenes / "train.jsonl")["recipes"] == ["contrastive", "hyfl", "hanclip", "absence"]
+    assert Picky.needs in command("check", scenes / "train.jsonl")[1] and Picky.needs in command("train", "--help")[1]
