@@ -25,7 +25,8 @@ def test_shipped_files_are_valid_and_named_after_themselves(path):
 
 def test_the_docs_name_every_parameter():
     def keys(section):
-        return set(section.model_fields).union(*map(keys, section.__subclasses__()))
+        ours = [kind for kind in section.__subclasses__() if kind.__module__.startswith("hyplib.")]
+        return set(section.model_fields).union(*map(keys, ours))
 
     documented = set(
         re.findall(
