@@ -16,7 +16,7 @@ from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 class HyFL(Contrastive):
     Settings = HyFLSettings
     revision = 1
-    needs = "a long caption"
+    needs = "a long_caption"
     source = "long_train"
     validation_task = "long-retrieval"
     main_role = "long"
