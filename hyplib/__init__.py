@@ -9,10 +9,10 @@ from hyplib.errors import HyplibError
 
 if TYPE_CHECKING:
     from hyplib import geometry
-    from hyplib.api import compare, evaluate, train
+    from hyplib.api import compare, evaluate, train, traverse
     from hyplib.models.checkpoint import load
 
-__all__ = ["HyplibError", "compare", "evaluate", "geometry", "load", "train"]
+__all__ = ["HyplibError", "compare", "evaluate", "geometry", "load", "train", "traverse"]
 __version__ = "0.1.0"
 sys.meta_path.insert(0, moved.Importer)
 

@@ -1,18 +1,22 @@
-"""`hyplib.train`, `hyplib.evaluate` and `hyplib.compare`."""
+"""`hyplib.train`, `hyplib.evaluate`, `hyplib.compare` and `hyplib.traverse`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from hyplib.config import RECIPE_NAMES, Benchmark
+from hyplib.data.readers import read_texts
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation import benchmark as scoring
 from hyplib.evaluation.comparison import compared
+from hyplib.evaluation.hierarchy import Landscape
+from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
 from hyplib.models.checkpoint import load
+from hyplib.models.inputs import ImageSource
 from hyplib.models.model import Model
 from hyplib.notebook import is_interactive
 from hyplib.parameters import explained, load_config, validated
@@ -85,3 +89,19 @@ def compare(models: Mapping[str, Model | Location], task: str, data: Location, *
         for name, result in zip(models, results, strict=True)
         for line in compared([result], [] if name == first else results[:1], shown)
     )
+
+
+def walk(model: Model | Location, photo: ImageSource, texts: Iterable[str] | Location) -> list[dict[str, Any]]:
+    """`traverse`'s steps, each with its `text`, `radius` and `score`."""
+    texts = list(dict.fromkeys(read_texts(texts) if isinstance(texts, str | Path) else texts))
+    if not texts:
+        raise HyplibError("There is no text to meet on the way. Give some, both general and specific.")
+    model = model if isinstance(model, Model) else load(model)
+    landscape = Landscape.of(Scorer(model, overflow="windows"), texts, model.encode_image([photo]))
+    radii, scores = landscape.radii.tolist(), model.similarity(landscape.images, landscape.texts)[0].tolist()
+    return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in next(landscape.walks())]
+
+
+def traverse(model: Model | Location, photo: ImageSource, texts: Iterable[str] | Location) -> list[str]:
+    """The texts met on the way from a photo to the root, specific to general. `texts` may be a file of them."""
+    return [step["text"] for step in walk(model, photo, texts)]

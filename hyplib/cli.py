@@ -38,7 +38,7 @@ Images = Annotated[str | None, Option(help="The folder under which image paths a
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Task = Annotated[str, Argument(help="One of those below.")]
-Scorer = Annotated[str, Option(help="plain, clauses or entailment.")]
+Scorer = Annotated[str, Option(help="plain, clauses or entailment; for hierarchy, plain, words or gromov.")]
 Overflow = Annotated[str, Option(help="Text past the context is cut, or read in windows.")]
 Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBATIONS)}.")]
 BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
@@ -291,6 +291,24 @@ def search(
         )
 
     _answer(work, as_json, describe)
+
+
+@app.command()
+def traverse(
+    model: ModelName,
+    photo: Annotated[Path, Argument(exists=True, dir_okay=False)],
+    texts: Annotated[Path, Argument(help="A manifest, or a .txt file of one text a line.", exists=True)],
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """List the texts met on the way from a photo to the root, specific to general, each with its radius."""
+    from hyplib.api import walk
+
+    _answer(
+        lambda: {"photo": str(photo), "results": walk(hyplib.load(model, device), photo, texts)},
+        as_json,
+        lambda answer: "\n".join(f"{step['radius']:6.2f}  {step['text']}" for step in answer["results"]),
+    )
 
 
 @app.command()

@@ -12,13 +12,24 @@ Weight = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
 Perturbation = Literal["drop30", "drop50", "no_first", "shuffle", "keep2", "keep3"]
 IN_PYTHON = "defined in Python"  # what files hold in place of a function or class
+_OWN_CODE = rf"^(.+\.py:\w+|{IN_PYTHON})$"
+_BY_NAME = PlainSerializer(lambda code, info: IN_PYTHON if callable(code) and info.mode_is_json() else code)
 # The user's own code: FILE.py:NAME, or the function or class itself.
 Code = Annotated[
     str,
-    Field(pattern=rf"^(.+\.py:\w+|{IN_PYTHON})$"),
+    Field(pattern=_OWN_CODE),
     WrapValidator(lambda code, check: code if callable(code) else check(code)),
-    PlainSerializer(lambda code, info: IN_PYTHON if callable(code) and info.mode_is_json() else code),
+    _BY_NAME,
 ]
+
+
+def is_own(code: Any) -> bool:
+    return callable(code) or bool(re.match(_OWN_CODE, str(code)))
+
+
+_OR_OWN = WrapValidator(lambda lift, check: lift if is_own(lift) else check(lift))
+LiftName = Annotated[Literal["lossless", "paper", "fixed"], _OR_OWN, _BY_NAME]
+ScorerName = Literal["plain", "clauses", "entailment", "words", "gromov"]
 
 
 class Section(BaseModel):
@@ -48,7 +59,7 @@ class Benchmark(Source):
     captions: Count | None = None  # use only the first captions of each image
     perturbations: list[Perturbation] = []
     perturbation_seeds: Count = 5
-    scorer: Literal["plain", "clauses", "entailment"] = "plain"
+    scorer: ScorerName = "plain"
     calibration: str | None = None  # a folder or manifest for the clause scorer; by default the benchmark's images
     overflow: Literal["cut", "windows"] = "cut"
     prompts: list[str] | None = None  # for classification, each with {}; by default OpenAI's 80
@@ -98,11 +109,12 @@ class RecipeSettings(Section):
     data: Source | None = None  # by default data.train
     start_from: str | None = None  # another recipe's name; by default the backbone
     geometry: Literal["hyperbolic", "euclidean"] = "hyperbolic"
-    lift: Literal["lossless", "paper", "fixed"] = "lossless"
+    lift: LiftName = "lossless"
+    dimension: Annotated[int, Field(ge=2)] | None = None  # of a trained projection; None for none
     radius: Annotated[float, Field(gt=0, le=20)] = 1.2
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 1.0
     stretch: Annotated[int, Field(ge=1, le=16)] = 1
-    towers: Literal["text", "vision", "both"] = "text"
+    towers: Literal["text", "vision", "both", "none"] = "text"
     tuning: Literal["lora", "full"] = "lora"
     layers: Count | None = 2  # the top ones; None for all
     lora_rank: Count = 8
@@ -142,7 +154,7 @@ class HyFLSettings(RecipeSettings):
 
 
 class HANCLIPSettings(RecipeSettings):
-    lift: Literal["lossless", "paper", "fixed"] = "fixed"
+    lift: LiftName = "fixed"
     radius: Annotated[float, Field(gt=0, le=20)] = 2.0
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
     layers: Count | None = 1
@@ -172,6 +184,29 @@ class AbsenceSettings(HANCLIPSettings):
     choice_temperature: Positive = 0.03
 
 
+class HierarchySettings(RecipeSettings):
+    lift: Annotated[Literal["depth"], _OR_OWN, _BY_NAME] = "depth"  # type: ignore[assignment]
+    radius: Annotated[float, Field(gt=0, le=20)] = 3.0  # of every photo
+    curvature: Annotated[float, Field(ge=0, le=10)] = 1.0  # 0 is the flat twin
+    towers: Literal["text", "vision", "both", "none"] = "none"
+    batch_size: Annotated[int, Field(ge=2)] = 16
+    epochs: Count = 10
+    lr: Positive = 1e-3
+    weight_decay: Weight = 1.0
+    temperature: Positive = 0.005
+    text_radii: tuple[Positive, Positive] = (0.7, 1.1)  # of the first level and of the deepest
+    cone_constant: Positive = 0.1
+    depth_weight: Weight = 100.0
+    contrast_weight: Weight = 0.0
+    cone_weight: Weight = 0.0
+
+    @model_validator(mode="after")
+    def _texts_lie_inside_photos(self) -> "HierarchySettings":
+        if not self.text_radii[0] < self.text_radii[1] < self.radius:
+            raise ValueError("text_radii must rise, and stay below radius")
+        return self
+
+
 class OwnRecipe(Section):
     """A recipe of the user's. Any other key is one of its settings."""
 
@@ -199,7 +234,7 @@ class Cell(Section):
     model_config = ConfigDict(extra="allow")
     recipe: str | None = None  # by default the study's
     backbone: str | None = None
-    scorer: Literal["plain", "clauses", "entailment"] | None = None
+    scorer: ScorerName | None = None
     overflow: Literal["cut", "windows"] | None = None
     against: str | None = None  # the row to compare with; by default the first
     published: str | None = None  # a model in the table of published figures
@@ -265,6 +300,7 @@ QUICK_STUDIES = {
         },
     },
 }
+DRAWN_CHAINS = "chains.jsonl"
 QUICK_BENCHMARKS = {
     "long": {
         "task": "long-retrieval",
@@ -302,7 +338,7 @@ class Config(Section):
     device: str = "auto"
     out: str | None = None  # None: runs/NAME
     force: bool = False
-    notebooks: list[Annotated[int, Field(ge=1, le=7)]] = [1, 2, 3, 4, 5, 6, 7]
+    notebooks: list[Annotated[int, Field(ge=1, le=8)]] = [1, 2, 3, 4, 5, 6, 7, 8]
     data: Data = Data()
     benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
     hyfl: HyFLSettings = HyFLSettings()
@@ -310,10 +346,17 @@ class Config(Section):
     absence: AbsenceSettings = AbsenceSettings()
     one_model: dict[str, Any] = {}  # laid over `absence` when notebook 06 continues HyFL with it
     contrastive: RecipeSettings = RecipeSettings()
+    hierarchy: HierarchySettings = HierarchySettings()
     recipes: dict[Name, OwnRecipe] = {}
     trainer: Trainer = Trainer()
     ablations: Ablations = Ablations()
     own_data: OwnData = OwnData()
+
+    @property
+    def all_benchmarks(self) -> dict[str, Benchmark]:
+        """Generated scenes also bring the benchmark `hierarchy`."""
+        drawn = {"hierarchy": Benchmark(task="hierarchy", path=DRAWN_CHAINS, split="test")}
+        return self.benchmarks | {k: v for k, v in drawn.items() if self.data.root is None and k not in self.benchmarks}
 
     def recipe(self, name: str, settings: dict[str, Any] | None = None) -> RecipeSettings:
         """A recipe's section with `settings` laid over it."""

@@ -142,8 +142,8 @@ def validated(values: dict[str, Any]) -> Config:
             chain.append(start)
     for name, study in config.ablations.studies.items():
         for benchmark in study.benchmarks:
-            if benchmark not in config.benchmarks:
-                raise unknown(f"benchmark in the study {name}:", benchmark, config.benchmarks)
+            if benchmark not in config.all_benchmarks:
+                raise unknown(f"benchmark in the study {name}:", benchmark, config.all_benchmarks)
         with explained(f"ablations.studies.{name}"):
             rows = study.rows()
         if not rows:

@@ -103,7 +103,11 @@ class Index:
         else:
             scores = self.vectors @ encode([query])[0]
         best, where = scores.topk(min(top, len(scores)))
-        if self.model.curvature is not None:
+        if self.model.lift.kind == "depth":  # from cosines to Gromov products, in the plane of query and photo
+            photos = self.model.lift.log_scale[0].exp().item() * torch.stack([best, best.clamp(-1, 1).acos().sin()], 1)
+            text = torch.tensor([[self.model.encode_text(query, "windows").norm().item(), 0.0]])
+            best = self.model.similarity(photos, text)[:, 0]
+        elif self.model.curvature is not None:
             best = -(-best).clamp_min(1).acosh() / math.sqrt(self.model.curvature)
         return {
             "query": query,

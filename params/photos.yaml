@@ -19,11 +19,18 @@ benchmarks:
     path: negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv
     images: coco
     captions: 1
+  hierarchy: {task: hierarchy, path: hierarcaps/hierarcaps_test.csv, count: 1000}
 
 # As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
 hyfl: {epochs: 2}
 hanclip: {epochs: 1, rows: 800}  # the other training photos served to choose settings
 absence: {rows: 800, epochs: 5, score_weight: 3.0e+4}
+hierarchy:
+  data: {path: hierarcaps/chains_train.csv, images: coco}
+  rows: 2400  # the chains of the other 300 photos served to choose settings
+  batch_size: 64
+  epochs: 8
+  lr: 2.0e-3
 one_model: {rows: 160, epochs: 10, score_weight: 0}  # every text must be encoded again at the longer context
 
 ablations:

@@ -68,7 +68,7 @@ def test_a_mistake_is_one_message_before_any_work(command, arguments, message, t
 
 def test_init_overwrites_nothing(command, tmp_path):
     command("init", "course")
-    assert len(list((tmp_path / "course/notebooks").glob("*.ipynb"))) == 7
+    assert len(list((tmp_path / "course/notebooks").glob("*.ipynb"))) == 8
     (tmp_path / "course/params/quick.yaml").write_text("mine")
     command("init", "course")
     assert (tmp_path / "course/params/quick.yaml").read_text() == "mine"

@@ -37,11 +37,15 @@ def test_a_changed_value_trains_beside_the_old_model_but_papermill_refuses(noteb
     assert snapshot(tmp_path / "run") == before
 
 
-@pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("0[23567]*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("0[235678]*.ipynb")), ids=lambda path: path.stem)
 def test_the_dry_run_counts_the_models_that_a_notebook_trains(command, monkeypatch, tmp_path, path):
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
     with (tmp_path / "tiny.yaml").open("a") as file:
         file.write("notebooks: [" + path.name[1] + "]\n")
+    if path.name[1] in "58":  # these use the generated chains
+        (tmp_path / "tiny.yaml").write_text(
+            re.sub(r"root: .*", "scenes: {train: 16, test: 9}", (tmp_path / "tiny.yaml").read_text())
+        )
     promised = re.search(r"Models for each seed: (\d+)", command("run", "tiny.yaml", "--dry-run")[1])[1]
     cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     cells[0] = 'extends = "tiny.yaml"'

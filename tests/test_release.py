@@ -69,7 +69,7 @@ def resumed_from():
 
 
 def test_the_report_is_current(released):
-    assert load_config("run/params.yaml", ["out=run"]) == released.config
+    assert load_config("run/params.yaml", ["out=run", f"notebooks={released.config.notebooks}"]) == released.config
     page = write_report(Path("run")).read_text("utf-8")
     assert "A finding of the first release." in page and 'class="stale"' not in page
 

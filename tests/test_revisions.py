@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from hyplib.config import Cell
-from hyplib.data import scenes
+from hyplib.data import portraits, scenes
+from hyplib.data.records import Record
+from hyplib.data.splits import write_manifest
 from hyplib.evaluation import benchmark
 from hyplib.files import digest
 from hyplib.parameters import validated
@@ -19,11 +21,12 @@ from hyplib.training.recipes import RECIPES
 
 RECORDED = Path(__file__).with_name("revisions.json")
 FIXTURES = Path(__file__).with_name("format1")
-KINDS = [*RECIPES, "scores", "scenes"]
+KINDS = [*RECIPES, "scores", "scenes", "portraits"]
 
 
 def revision(kind):
-    return RECIPES[kind].revision if kind in RECIPES else {"scores": benchmark, "scenes": scenes}[kind].REVISION
+    modules = {"scores": benchmark, "scenes": scenes, "portraits": portraits}
+    return RECIPES[kind].revision if kind in RECIPES else modules[kind].REVISION
 
 
 def behaviour(kind, folder):
@@ -31,6 +34,9 @@ def behaviour(kind, folder):
         scenes.write_scenes(folder, 6, 6)
         names = ("train.jsonl", "test.jsonl", "mcq.csv", "negated.jsonl", "far.jsonl")
         return {name: digest((folder / name).read_text("utf-8")) for name in names}
+    if kind == "portraits":
+        portraits.write_portraits(folder)
+        return {"chains.jsonl": digest((folder / "chains.jsonl").read_text("utf-8"))}
     data = {"root": str(FIXTURES / "run/scenes")}
     run = Run(validated({"backbone": str(FIXTURES / "backbone"), "device": "cpu", "out": str(folder), "data": data}))
     if kind == "scores":
@@ -42,6 +48,11 @@ def behaviour(kind, folder):
             for metric, value in run.score(Cell(recipe="pretrained", **way), 0, name).metrics.items()
         }
     settings = {"steps": 3, "batch_size": 4, "variants": None, "lr": 1e-3}
+    if kind == "hierarchy":  # on the stored pictures, which are the same on every machine
+        words = [(record.image, record.captions[0].split()) for record in run.items("short")]
+        rows = [Record(image, chains=((w[-1], " ".join(w[-2:]), " ".join(w)),)) for image, w in words]
+        write_manifest(rows, folder / "chains.jsonl")
+        settings |= {"data": str(folder / "chains.jsonl"), "dimension": 2, "contrast_weight": 1, "cone_weight": 1}
     return {
         f"{geometry} {term}": value
         for geometry in ("hyperbolic", "euclidean")
@@ -55,7 +66,11 @@ def test_behaviour_changes_only_with_its_revision(kind, tmp_path):
     assert revision(kind) == recorded["revision"], "Record the new revision: python tests/test_revisions.py"
     found = behaviour(kind, tmp_path)
     found = {key: found.get(key) for key in recorded["behaviour"]}  # a new metric or log column alters no old one
-    expected = recorded["behaviour"] if kind == "scenes" else pytest.approx(recorded["behaviour"], rel=2e-3, abs=1e-4)
+    expected = (
+        recorded["behaviour"]
+        if kind in ("scenes", "portraits")
+        else pytest.approx(recorded["behaviour"], rel=2e-3, abs=1e-4)
+    )
     assert found == expected, f"Raise the revision of {kind}."
 
 

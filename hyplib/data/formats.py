@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.data import rows as reading
+from hyplib.data.chains import HIERARCAPS, chains, hierarcaps_row
 from hyplib.data.records import Record
 from hyplib.data.rows import Rows, column_key, expecting, mistake, names, text, texts
 from hyplib.errors import HyplibError
@@ -28,6 +29,7 @@ _COLUMNS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
     "label": (text, ("label",)),
     "split": (lambda cell: text(cell).lower(), ("split",)),
     "group": (text, ("group",)),
+    "chains": (chains, ("chain", "chains")),
 }
 _QUESTION_KINDS = {"positive": "affirmed", "negative": "negated"}
 _FLICKR_LINE = re.compile(r"([^\t,;]+?\.\w+)#\d+(?:[\t ](.*))?$")
@@ -58,8 +60,9 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
         return _json(path)
     if _FLICKR_LINE.match(head.splitlines()[0].decode(errors="replace")):
         return "Flickr captions", _flickr(path)
-    if rows := reading.csv_rows(path, _IMAGE_COLUMNS):
-        return _table(path, rows)
+    for columns in (_IMAGE_COLUMNS, ("chain", "chains", "imageurl", "positive")):  # chains may come without photos
+        if rows := reading.csv_rows(path, columns):
+            return _table(path, rows)
     raise mistake(path, 0, f"no header names an image column; {_EXPECTED}")
 
 
@@ -87,9 +90,11 @@ def _table(path: Path, rows: Rows) -> Source:
     if not top:
         raise mistake(path, 0, "the file has no rows.")
     columns = {column_key(name) for name in top[0][1]} if isinstance(top[0][1], dict) else set()
-    if columns.isdisjoint(_IMAGE_COLUMNS):
-        raise mistake(path, top[0][0], f"no image column; {_EXPECTED}")
     rows = chain(top, rows)
+    if columns.isdisjoint((*_IMAGE_COLUMNS, *_COLUMNS["chains"][1])):
+        if "=>" in str(top[0][1]) and ("positive" in columns or {"captions", "imageurl"} <= columns):
+            return HIERARCAPS, _each(path, rows, lambda cells: hierarcaps_row(_keyed(cells)))
+        raise mistake(path, top[0][0], f"no image column; {_EXPECTED}")
     if {"caption0", "correctanswer"} <= columns:
         return MULTIPLE_CHOICE, _each(path, rows, _multiple_choice)
     if {"imagefile", "description"} <= columns and columns.isdisjoint(_COLUMNS["captions"][1]):
@@ -106,7 +111,7 @@ def _each(path: Path, rows: Rows, convert: Callable[[dict[str, Any]], Record]) -
             if not isinstance(cells, dict):
                 raise HyplibError(f"expected an object with named fields, not {str(cells)[:60]}.")
             record = convert(cells)
-            if not record.image:
+            if not record.image and not record.chains:
                 raise HyplibError("the row names no image. Fill it in, or remove the row.")
         except HyplibError as error:
             raise mistake(path, row, error) from None

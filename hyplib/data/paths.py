@@ -1,6 +1,7 @@
 """Finds the photos that a file names, although its paths were written on another machine."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cache
@@ -70,6 +71,10 @@ class ImageFinder:
                     return path
                 if path is not None:
                     cause = f"is in several folders under {self.root}"
+        if renamed := re.fullmatch(r"COCO_(?:train|val)2014_(.+)", stem):  # COCO 2017 has the photo under this name
+            if (path := self.find(folder + slash + renamed[1], suffixes)) not in self.missing:
+                return path
+            del self.missing[path]
         guess = os.path.normpath(Path(self._bases[0], folder + slash + stem + suffixes[0]))
         self.missing[guess] = f"the image {written} {cause}"
         return guess

@@ -3,16 +3,19 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from hyplib.data.chains import HIERARCAPS, split_paths
 from hyplib.data.folders import files_in, read_folder
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
 from hyplib.data.paths import ImageFinder
 from hyplib.data.records import Record
-from hyplib.data.rows import mistake
+from hyplib.data.rows import mistake, open_text, texts
 from hyplib.data.splits import training_side
 from hyplib.errors import HyplibError, unknown
+from hyplib.files import say
 
 
 def read_records(
@@ -23,23 +26,40 @@ def read_records(
     held_back: int | None = None,
     need_images: bool = True,
     training: bool = False,
+    lone_chains: bool = False,
 ) -> list[Record]:
     """Read a manifest, a benchmark file or a folder; docs/data.md lists the formats.
 
     `images` is the photos' folder or a parent of it. `split` is a name, or several joined by commas. `held_back` is
     the number of test rows in ShareGPT4V or CC-Neg. Without `need_images`, a missing photo keeps a best-guess path.
     For `training` with no `split`, the rows of a test or validation split are left out.
+    With `lone_chains`, a row may hold a chain and no photo.
     """
     path = Path(path).expanduser()
     name, rows, finder = read_rows(path, images, held_back, only_test=split_names(split) == {"test"})
     if name == MULTIPLE_CHOICE:
         raise mistake(path, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
+    if lone_chains and name == HIERARCAPS and not images and all(row.image in finder.missing for row in rows):
+        say(f"{path}: none of its photos is beside it, so its chains are read alone. `images` names their folder.")
+        rows = [replace(row, image="") for row in rows]
+    if not lone_chains and (alone := next((row for row in rows if not row.image), None)):
+        raise mistake(path, alone.row, "the row names no image. Chains without photos can only train `hierarchy`.")
     records = select_split(path, merge_rows(path, rows), split)
     if training and not split:
         records = training_side(path, records)
     if need_images:
         finder.require(records)
     return records
+
+
+def read_texts(path: str | Path) -> list[str]:
+    """The chains' texts, captions and labels of a manifest, whose photos need not be there; or a text file's lines."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz") and not path.is_dir():
+        with open_text(path) as file:
+            return list(texts(file.readlines()))
+    groups = ([*row.chains, row.captions, row.long_captions, [row.label]] for row in read_rows(path, None)[1])
+    return [text for group in groups for text in chain.from_iterable(group) if text]
 
 
 def read_rows(
@@ -62,7 +82,8 @@ def read_rows(
     if not rows:
         raise mistake(path, 0, "the file has no rows.")
     for record in rows:
-        record.image = finder.find(record.image)
+        record.image = record.image and finder.find(record.image)
+    split_paths(rows)
     return name, rows, finder
 
 
@@ -84,15 +105,15 @@ def sugarcrepe_files(folder: Path) -> list[Path]:
 
 def merge_rows(path: Path, rows: Iterable[Record]) -> list[Record]:
     """Fold the later rows of each image into its first."""
-    records: dict[str, Record] = {}
+    records: dict[str | int, Record] = {}
     repeated: dict[str, list[Record]] = {}
     for row in rows:
-        record = records.setdefault(row.image, row)
+        record = records.setdefault(row.image or len(records), row)
         if record is not row:
             repeated.setdefault(row.image, [record]).append(row)
     for image, same in repeated.items():
         record = records[image]
-        for field in ("captions", "long_captions", "negative_captions", "objects", "absent_objects"):
+        for field in ("captions", "long_captions", "negative_captions", "objects", "absent_objects", "chains"):
             values = [value for row in same for value in getattr(row, field)]
             setattr(record, field, tuple(dict.fromkeys(values) if field.endswith("objects") else values))
         for field in ("label", "split", "group"):

@@ -17,6 +17,7 @@ class Record:
     split: str | None = None
     group: str | None = None
     row: int = 0  # where the image first stands in its file, for messages; 0 in a folder
+    chains: tuple[tuple[str, ...], ...] = ()  # each from general to specific; only with these may `image` be empty
 
 
 @dataclass(slots=True)

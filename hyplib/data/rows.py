@@ -2,8 +2,10 @@
 
 import ast
 import csv
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice, pairwise
@@ -30,13 +32,16 @@ def mistake(path: Path, row: int, cause: object) -> HyplibError:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    opener: Any = gzip.open if path.name.lower().endswith(".csv.gz") else open
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError:
-        with path.open(encoding="utf-8", errors="replace") as file:
+        with opener(path, "rt", encoding="utf-8", errors="replace") as file:
             row = next((row for row, line in enumerate(file, 1) if "\ufffd" in line), 0)
         raise mistake(path, row, "this is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise mistake(path, 0, f"not a whole gzip file ({error}). Download it again.") from None
     except OSError as error:
         raise HyplibError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 

@@ -121,14 +121,18 @@ class Scene:
         return [rng.choice(QUESTION_WORDING[kind]).format(a=present, b=absent), *false]
 
 
+def emoji_font(size: int) -> ImageFont.FreeTypeFont:
+    file = str(get_openmoji_font_data() / "glyf_colr0.ttf")
+    return ImageFont.truetype(file, size, layout_engine=ImageFont.Layout.BASIC)
+
+
 def write_scenes(folder: Path, train: int, test: int, seed: int = 0) -> None:
     """Write images, `train.jsonl`, `test.jsonl`, and on the test images `mcq.csv`, `negated.jsonl` and `far.jsonl`.
 
     No two scenes hold the same objects. In `far.jsonl` the objects are first named after token 300.
     """
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    font_file = str(get_openmoji_font_data() / "glyf_colr0.ttf")
-    font = ImageFont.truetype(font_file, 90, layout_engine=ImageFont.Layout.BASIC)
+    font = emoji_font(90)
     files: dict[str, list[dict[str, object]]] = {"train": [], "test": [], "negated": [], "far": []}
     questions = [["image_path", "correct_answer", *(f"caption_{i}" for i in range(4)), "correct_answer_template"]]
     preamble = " ".join(TEST_WORDING.filler * 6)

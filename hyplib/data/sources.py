@@ -49,8 +49,8 @@ def missing(source: Source) -> list[str]:
     ]
 
 
-def read_source(source: Source, kind: str = "records", need_images: bool = True, training: bool = False) -> list[Any]:
-    """Records, questions or guided sets, in the number that the source's protocol demands."""
+def read_source(source: Source, kind: str = "records", need_images: bool = True, **options: bool) -> list[Any]:
+    """Records, questions or guided sets, as many as the source's protocol demands. `options` are `read_records`'."""
     if absent := missing(source):
         raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")
     protocol = protocol_of(source)
@@ -62,12 +62,7 @@ def read_source(source: Source, kind: str = "records", need_images: bool = True,
         items = read_questions(source.path, source.images, split=split, held_back=source.held_back)
     else:
         items = read_records(
-            source.path,
-            source.images,
-            split=split,
-            held_back=source.held_back,
-            need_images=need_images,
-            training=training,
+            source.path, source.images, split=split, held_back=source.held_back, need_images=need_images, **options
         )
     found = sum(len(one.queries) for one in items) if kind == "guided" else len(items)
     if (expected := source.count or protocol.count) not in (None, found):
@@ -83,7 +78,7 @@ def read_source(source: Source, kind: str = "records", need_images: bool = True,
 def image_paths(items: Sequence[Any]) -> list[str]:
     if items and isinstance(items[0], GuidedSet):
         return list(dict.fromkeys(p for one in items for p in [*one.gallery, *(query.image for query in one.queries)]))
-    return list(dict.fromkeys(item.image for item in items))
+    return list(dict.fromkeys(item.image for item in items if item.image))
 
 
 def check_images(paths: Sequence[str], advice: str) -> None:

@@ -170,6 +170,6 @@ def write_manifest(records: Iterable[Record], path: str | Path) -> None:
             image = str(absolute(record.image))
             with suppress(ValueError):  # on Windows there is no relative path to another drive
                 image = os.path.relpath(image, path.parent)
-            cells = asdict(record) | {"image": Path(image).as_posix(), "row": None}
+            cells = asdict(record) | {"image": record.image and Path(image).as_posix(), "row": None}
             row = {name.replace("captions", "caption"): cell for name, cell in cells.items() if cell}
             print(json.dumps(row, ensure_ascii=False), file=file)

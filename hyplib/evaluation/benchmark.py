@@ -16,8 +16,10 @@ REVISION = 1  # raised by hand when a change alters any score, so that stored on
 
 def read_benchmark(benchmark: Benchmark) -> list[Any]:
     task = task_named(benchmark.task)
-    if benchmark.scorer != "plain" and not task.any_scorer:
-        raise HyplibError(f"The task {benchmark.task} has only the plain scorer. Leave the scorer out.")
+    others = ("clauses", "entailment") if task.any_scorer else task.own_scorers
+    if benchmark.scorer not in ("plain", *others):
+        offered = " or ".join(["plain", *others])
+        raise HyplibError(f"The task {benchmark.task} has only the {offered} scorer. Leave the scorer out.")
     if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
     needs_images = benchmark.task != "text-retrieval"

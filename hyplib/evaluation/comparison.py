@@ -26,7 +26,7 @@ def compared(own: Sequence[Result], baseline: Sequence[Result], shown: Sequence[
         if baseline and all(metric in result.values for result in baseline):
             pairs = [(own[i % len(own)], baseline[i % len(baseline)]) for i in range(max(len(own), len(baseline)))]
             differences = [weighted_sum([result.values[metric] for result in pair], [1, -1]) for pair in pairs]
-            most = np.inf if metric.endswith(("rsum", "relative_drop", "above_shuffled")) else 100
+            most = np.inf if metric.endswith(("rsum", "relative_drop", "above_shuffled", "tau")) else 100
             low, high = np.clip(interval(differences), -most, most)
             line |= zip(DIFFERENCE_COLUMNS, (np.mean(differences), low, high, verdict(low, high)), strict=True)
         yield line | {key: own[0].protocol.get(key) for key in PROTOCOL_COLUMNS}

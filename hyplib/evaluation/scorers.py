@@ -1,6 +1,6 @@
 """Ways to score texts against images: by similarity, by entailment, or clause by clause."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,28 +12,48 @@ from hyplib import geometry
 from hyplib.errors import HyplibError
 from hyplib.evaluation.clause_scores import ClauseChoices, ClauseRanking
 from hyplib.evaluation.ranking import Products, Scores
+from hyplib.geometry.kernels import Curvature
+from hyplib.geometry.scores import FLAT
+from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 
 
-class ExteriorAngles:
-    """Minus the angle by which an image lies off the axis of a text's cone."""
+class Planar:
+    """A `score` of (..., 2) texts and images. Two points and the origin span a plane, which stands in for all d."""
 
-    def __init__(self, texts: Tensor, images: Tensor, curvature: float) -> None:
+    def __init__(self, texts: Tensor, images: Tensor, score: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.cosines = Products(F.normalize(texts, dim=-1), F.normalize(images, dim=-1))
         self.text_radii, self.image_radii = texts.norm(dim=-1), images.norm(dim=-1)
-        self.curvature, self.shape = curvature, self.cosines.shape
+        self.score, self.shape = score, self.cosines.shape
 
     def _score(self, text_radii: Tensor, image_radii: Tensor, cosines: Tensor) -> Tensor:
-        # Two points and the origin span a plane, so two coordinates stand in for all d.
-        parent = torch.stack([text_radii, torch.zeros_like(text_radii)], dim=-1)
-        child = image_radii[..., None] * torch.stack([cosines, (1 - cosines.square()).clamp_min(0).sqrt()], dim=-1)
-        return -geometry.exterior_angle(parent, child, self.curvature)
+        text = torch.stack([text_radii, torch.zeros_like(text_radii)], dim=-1)
+        image = image_radii[..., None] * torch.stack([cosines, (1 - cosines.square()).clamp_min(0).sqrt()], dim=-1)
+        return self.score(text, image)
 
     def block(self, rows: slice, columns: slice) -> Tensor:
         return self._score(self.text_radii[rows, None], self.image_radii[columns], self.cosines.block(rows, columns))
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
         return self._score(self.text_radii[rows], self.image_radii[columns], self.cosines.pairs(rows, columns))
+
+
+class ExteriorAngles(Planar):
+    """Minus the angle by which an image lies off the axis of a text's cone."""
+
+    def __init__(self, texts: Tensor, images: Tensor, curvature: float) -> None:
+        super().__init__(texts, images, lambda text, image: -geometry.exterior_angle(text, image, curvature))
+
+
+def gromov_products(texts: Tensor, images: Tensor, curvature: Curvature) -> Planar:
+    return Planar(texts, images, lambda u, v: (u[..., 0] + v.norm(dim=-1) - geometry.distance(u, v, curvature)) / 2)
+
+
+def plain_scores(lift: Lift, queries: Tensor, gallery: Tensor) -> Scores:
+    """Scores of embeddings that rank as the model's similarity does, in both directions."""
+    if lift.kind == "depth":
+        return gromov_products(queries, gallery, lift.log_curvature.exp())
+    return Products(lift.ranking_vectors(queries, query=True), lift.ranking_vectors(gallery, query=False))
 
 
 @dataclass
@@ -60,10 +80,11 @@ class Scorer:
         """Scores for ranking a gallery."""
         if self.name == "entailment":
             embedded = self.model.encode_text(texts, self.overflow)
-            return ExteriorAngles(embedded, self.model.encode_image(images), self.model.curvature or 1.0)
-        gallery = self.model.index_vectors(images)
+            return ExteriorAngles(embedded, self.model.encode_image(images), self.model.curvature or FLAT)
         if self.name == "plain":
-            return Products(self.text_vectors(texts), gallery)
+            embedded = self.model.encode_text(texts, self.overflow)
+            return plain_scores(self.model.lift, embedded, self.model.encode_image(images))
+        gallery = self.model.index_vectors(images)
         bank = gallery if self.calibration is None else self.model.index_vectors(self.calibration)
         return ClauseRanking(texts, gallery, bank, self.text_vectors)
 

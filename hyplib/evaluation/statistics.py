@@ -77,7 +77,7 @@ def interval(values: Any) -> tuple[float, float]:
 
 def score_interval(metric: str, values: Any) -> tuple[float, float]:
     low, high = interval(values)
-    if metric.endswith(("relative_drop", "above_shuffled")):  # these can be negative
+    if metric.endswith(("relative_drop", "above_shuffled", "tau")):  # these can be negative
         return low, high
     return max(low, 0.0), min(high, 600.0 if metric.endswith("rsum") else 100.0)
 

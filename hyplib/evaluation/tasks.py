@@ -14,9 +14,10 @@ from hyplib.data.denials import can_negate, negative
 from hyplib.data.records import GuidedSet, Question, Record
 from hyplib.data.splits import match_ids
 from hyplib.errors import HyplibError, unknown
+from hyplib.evaluation.hierarchy import Landscape, chain_metrics
 from hyplib.evaluation.prompts import class_embeddings
-from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions, to_beat
-from hyplib.evaluation.scorers import Scorer
+from hyplib.evaluation.ranking import average_precision, first_hit_ranks, target_positions, to_beat
+from hyplib.evaluation.scorers import Scorer, plain_scores
 from hyplib.evaluation.statistics import Result, by_image, relative_drop, weighted_sum
 from hyplib.text.captions import normalised, perturb
 from hyplib.text.negation import HELD_OUT_TEMPLATES, negated_positive
@@ -37,6 +38,7 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
         "text-retrieval": ("second caption", lambda record: getattr(record, field)[1 : benchmark.captions]),
         "negation-pairs": ("caption with a negative_caption or objects", can_negate),
         "classification": ("label", lambda record: record.label),
+        "hierarchy": ("chain", lambda record: record.chains),
     }
     what, has = needs.get(benchmark.task, ("caption", lambda record: getattr(record, field)))
     if lacking := [record for record in records if not has(record)]:
@@ -95,8 +97,8 @@ def text_retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
     """An image's first caption is the query, and its others are the right answers among all the texts."""
     texts, owners = owned_captions(records, benchmark)
     starts = np.flatnonzero(np.diff([-1, *owners, -1])).tolist()
-    embedded, vectors = scorer.model.encode_text(texts, scorer.overflow), scorer.model.lift.ranking_vectors
-    scores = Products(vectors(embedded[starts[:-1]], query=True), vectors(embedded, query=False))
+    embedded = scorer.model.encode_text(texts, scorer.overflow)
+    scores = plain_scores(scorer.model.lift, embedded[starts[:-1]], embedded)
     targets = [range(start + 1, stop) for start, stop in pairwise(starts)]
     positions = list(target_positions(scores, targets, starts[:-1]))
     values = {
@@ -148,7 +150,7 @@ def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
     labels = {label: i for i, label in enumerate(sorted({str(record.label) for record in records}))}
     embedded, prompts = class_embeddings(scorer.model, list(labels), benchmark.prompts)
     images = [record.image for record in records]
-    scores = Products(scorer.model.lift.ranking_vectors(embedded, query=True), scorer.model.index_vectors(images))
+    scores = plain_scores(scorer.model.lift, embedded, scorer.model.encode_image(images))
     _, ranks = first_hit_ranks(
         scores, torch.tensor([labels[str(r.label)] for r in records]), torch.arange(len(records))
     )
@@ -165,7 +167,7 @@ def guided_retrieval(scorer: Scorer, sets: list[GuidedSet], benchmark: Benchmark
         if any(query.text for query in one.queries):
             modifiers = model.encode_text([query.text or "" for query in one.queries], scorer.overflow)
             queries = model.join(torch.stack([queries, modifiers], dim=1))
-        scores = Products(model.lift.ranking_vectors(queries, query=True), scorer.model.index_vectors(one.gallery))
+        scores = plain_scores(model.lift, queries, model.encode_image(one.gallery))
         outcomes = defaultdict(list)
         for found in target_positions(scores, [q.targets for q in one.queries], [q.excluded for q in one.queries]):
             outcomes["map"].append(average_precision(found))
@@ -184,11 +186,27 @@ def guided_retrieval(scorer: Scorer, sets: list[GuidedSet], benchmark: Benchmark
     return Result(means, protocol | {"queries": total, "fusion": "zero-shot"})
 
 
+def hierarchy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    """HierarCaps' metrics, and ordinary retrieval on the leaves, which are the chains' most specific texts."""
+    texts = list(dict.fromkeys(text for record in records for chain in record.chains for text in chain))
+    images, number = [record.image for record in records], {text: i for i, text in enumerate(texts)}
+    landscape = Landscape.of(scorer, texts, scorer.model.encode_image(images))
+    chains = [[number[text] for text in chain] for record in records for chain in record.chains]
+    owners = [i for i, record in enumerate(records) for _ in record.chains]
+    leaves = [chain[-1] for chain in chains]
+    right = _right_pairs(records, [texts[i] for i in leaves], owners, strict=benchmark.protocol is not None)
+    t2i, i2t = first_hit_ranks(landscape.scores(leaves), *right)
+    both = by_image(i2t < 1, range(len(images)), len(images)), by_image(t2i < 1, owners, len(images))
+    values = {"leaf_r1": weighted_sum(both, 0.5), "leaf_i2t_r1": both[0], "leaf_t2i_r1": both[1]}
+    return Result(chain_metrics(landscape, chains, owners) | values, scorer.protocol(texts, images))
+
+
 class Task(NamedTuple):
     run: Callable[[Scorer, Any, Benchmark], Result]
     reads: str  # records, questions or guided
     headline: tuple[str, ...]
     any_scorer: bool = True
+    own_scorers: tuple[str, ...] = ()
 
 
 TASKS = {
@@ -199,6 +217,7 @@ TASKS = {
     "hard-negatives": Task(multiple_choice, "questions", ("accuracy", "shuffled_images")),
     "negation-pairs": Task(negation_pairs, "records", ("accuracy", "shuffled_images")),
     "classification": Task(classification, "records", ("top1",), any_scorer=False),
+    "hierarchy": Task(hierarchy, "records", ("precision", "recall", "tau", "leaf_r1"), False, ("words", "gromov")),
     "composed": Task(guided_retrieval, "guided", ("r10", "map10"), any_scorer=False),
     "sketch": Task(guided_retrieval, "guided", ("map",), any_scorer=False),
 }

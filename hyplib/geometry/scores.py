@@ -1,10 +1,12 @@
-"""The one score that losses and rankings share, in either geometry."""
+"""The scores that losses and rankings share, in every geometry."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib.geometry.kernels import Curvature, pairwise_distance
+from hyplib.geometry.kernels import Curvature, exterior_angle, half_aperture, pairwise_distance
+
+FLAT = 1e-10  # stands for curvature 0, which the kernels divide by: here they give flat space's values, to rounding
 
 
 def similarity(u: Tensor, v: Tensor, curvature: Curvature | None) -> Tensor:
@@ -14,3 +16,18 @@ def similarity(u: Tensor, v: Tensor, curvature: Curvature | None) -> Tensor:
     dtype = torch.promote_types(u.dtype, torch.float32)
     with torch.autocast(u.device.type, enabled=False):
         return F.normalize(u.to(dtype), dim=-1) @ F.normalize(v.to(dtype), dim=-1).mT
+
+
+def gromov_product(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
+    """(r_u + r_v - distance) / 2, the depth at which two paths from the root part. Shapes are `similarity`'s."""
+    return (u.norm(dim=-1)[..., :, None] + v.norm(dim=-1)[..., None, :] - pairwise_distance(u, v, curvature)) / 2
+
+
+def cone_aperture(parent: Tensor, cone_constant: Curvature, curvature: Curvature = 1.0) -> Tensor:
+    """`half_aperture` with K as a length, so that flat space has cones too: arcsin(2K / r)."""
+    return half_aperture(parent, float(cone_constant * curvature**0.5), curvature)
+
+
+def cone_excess(parent: Tensor, child: Tensor, cone_constant: Curvature, curvature: Curvature = 1.0) -> Tensor:
+    """The angle by which `child` lies outside the cone at `parent`, negative inside: (..., d) twice -> (...)."""
+    return exterior_angle(parent, child, curvature) - cone_aperture(parent, cone_constant, curvature)

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -36,6 +37,8 @@ def save(model: Model, folder: Path) -> None:
         "image_reader": asdict(backbone.image_reader),
         "context_length": model.context_length,
         "lift": model.lift.kind,
+        "dimension": model.lift.dimension,
+        "own_lift": None if model.lift.own is None else type(model.lift.own).__name__,
         "curvature": model.curvature,
         "history": model.history,
     }
@@ -48,7 +51,18 @@ def save(model: Model, folder: Path) -> None:
         (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
 
 
-def _load_checkpoint(folder: Path) -> Model:
+def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: dict[str, Any], own: Any) -> Lift:
+    if (name := description.get("own_lift")) and own is None:
+        raise HyplibError(f"{folder} has a lift of its author's own. Load it with hyplib.load(folder, lift={name}).")
+    lift = Lift(description["lift"], width, dimension=description.get("dimension"), own=own if name else None)
+    try:
+        lift.load_state_dict(state)
+    except RuntimeError as error:
+        raise HyplibError(f"{folder} was trained with the lift {name or lift.kind}, not this one. {error}") from None
+    return lift.eval()
+
+
+def _load_checkpoint(folder: Path, own: Any) -> Model:
     verify(folder / WEIGHTS, description := read_json(folder / DESCRIPTION), "train again with --force")
     state = read_weights(folder / WEIGHTS)
     lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
@@ -66,22 +80,22 @@ def _load_checkpoint(folder: Path) -> Model:
         reader = ImageReader(**description["image_reader"])
         backbone = Backbone(origin["name"], config, tokenizer, reader, False, origin["digest"])
     model = Model(backbone, state)
-    model.lift = Lift(description["lift"], model.width)
-    model.lift.load_state_dict(lift)
+    model.lift = _stored_lift(folder, description, model.width, lift, own)
     model.history = description["history"]
     return model
 
 
 @torch.inference_mode(False)
-def load(name: str | Path, device: str = "auto") -> Model:
+def load(name: str | Path, device: str = "auto", lift: type[torch.nn.Module] | None = None) -> Model:
     """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
 
-    A backbone that was not trained here loads as what it is: Euclidean, at its own context length.
+    A backbone that was not trained here loads as what it is: Euclidean, at its own context length. A model with a
+    `lift` of the user's needs that class, since a checkpoint holds only its name and weights.
     """
     target, folder = pick_device(device), Path(name)
     if (folder / DESCRIPTION).is_file():
         try:
-            return _load_checkpoint(folder).to(target)
+            return _load_checkpoint(folder, lift).to(target)
         except KeyError as error:
             raise HyplibError(f"{folder / DESCRIPTION} is damaged: it lacks {error}. Restore it.") from error
     if folder.is_dir() and not (folder / "config.json").is_file():

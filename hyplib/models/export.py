@@ -34,6 +34,22 @@ tokenizer = open_clip.get_tokenizer(f"local-dir:{{folder}}")
 image_features = model.encode_image(torch.stack([preprocess(image) for image in images]))""",
 }
 
+# Lines of the card's code, for the lifts that have weights.
+WEIGHTS = """from safetensors.torch import load_file
+from torch.nn.functional import gelu, layer_norm, linear, normalize
+
+w = load_file(pathlib.Path(folder, "lift.safetensors"))
+"""
+DEPTH = """hidden = layer_norm(text_features, text_features.shape[-1:])
+hidden = gelu(linear(hidden, w["depth.0.weight"], w["depth.0.bias"]))
+depth = linear(hidden, w["depth.2.weight"], w["depth.2.bias"]).clamp(0, 1)
+lift["text"]["scale"] = torch.lerp(*w["text_radii"], depth)
+"""
+PROJECTION = """image_features = linear(normalize(image_features) - w["projection.centre"][0], w["projection.weight"])
+text_features = linear(normalize(text_features) - w["projection.centre"][1], w["projection.weight"])
+"""
+GROMOV = "scores = (u.norm(dim=-1)[:, None] + v.norm(dim=-1) + (scores if k else -torch.cdist(u, v))) / 2\n"
+
 CARD = """---
 library_name: {format}
 tags: [hyplib, zero-shot-image-classification]
@@ -58,13 +74,14 @@ import torch
 ## Apply the lift
 
 The lift keeps a feature's direction and sets its length, which in a hyperbolic model is its distance from the origin.
-Scores are minus the geodesic distance at curvature -k, or cosines if `curvature` is null. Higher is closer.
+Scores are minus the geodesic distance at curvature -k, or cosines if `curvature` is null. Those of the kind `depth` are
+Gromov products. Higher is closer.
 
 ```python
 import json, pathlib
 
 lift = json.loads(pathlib.Path(folder, "lift.json").read_text())
-
+{head}
 def embed(features, side):
     norm = features.norm(dim=-1, keepdim=True)
     return features / norm * side["scale"] * (norm / side["typical_norm"]) ** side["exponent"]
@@ -74,7 +91,7 @@ scores = torch.cosine_similarity(u[:, None], v[None], dim=-1)
 if k := lift["curvature"]:
     a, b = k**0.5 * u.norm(dim=-1)[:, None], k**0.5 * v.norm(dim=-1)
     scores = -((a - b).cosh() + a.sinh() * b.sinh() * (1 - scores)).clamp_min(1).acosh() / k**0.5
-```
+{score}```
 
 ## Limits
 
@@ -194,12 +211,16 @@ def _write_lift_and_card(model: Model, folder: Path, format: str) -> None:
     radius = "scale * (norm(features) / typical_norm) ** exponent"
     write_json(folder / "lift.json", {"kind": lift.kind, "curvature": model.curvature, "radius": radius, **sides})
     facts = {"base_model": model.backbone.name, "lift": lift.kind, "training": _summary(model.history) or "none"}
+    if head := DEPTH * (lift.kind == "depth") + PROJECTION * bool(lift.projection):
+        _save_weights({key: value.cpu() for key, value in lift.state_dict().items()}, folder / "lift.safetensors")
     card = CARD.format(
+        head=head and WEIGHTS + head,
+        score=GROMOV * (lift.kind == "depth"),
         format=format,
-        space="Euclidean" if flat else "hyperbolic",
+        space="hyperbolic" if model.curvature else "Euclidean",
         version=__version__,
         context=model.context_length,
-        width=model.width,
+        width=lift.dimension or model.width,
         # Nothing can end an indented block from inside, so users' text is never read as Markdown or HTML.
         facts=indent(json.dumps(facts, indent=1, ensure_ascii=False, default=str), "    "),
         loading=LOADING[format].format(adjust=_adjustments(model, format)),
@@ -217,6 +238,8 @@ def export(model: Model, folder: Path, format: str) -> None:
     folder = Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
+    if model.lift.own is not None:
+        raise HyplibError("A lift of your own is code, which an export cannot hold. Share the folder and the class.")
     merge_adapters(model)
     # A failure leaves the folder empty, for another try.
     with writing(folder / "README.md"), TemporaryDirectory(dir=folder) as partial:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from hyplib import geometry
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import digest
-from hyplib.geometry.scores import similarity
+from hyplib.geometry.scores import FLAT
 from hyplib.models.backbones import Backbone, weights_digest
 from hyplib.models.blocks import SplitAttention
 from hyplib.models.inputs import ImageInput, ImageSource
@@ -64,8 +64,10 @@ class Model(nn.Module):
 
     @property
     def curvature(self) -> float | None:
-        """None for a Euclidean model."""
-        return None if self.lift.curvature is None else self.lift.curvature.item()
+        """None for a model that is scored by cosine, and 0 for a flat twin."""
+        if self.lift.curvature is None:
+            return None
+        return found if (found := self.lift.curvature.item()) > 2 * FLAT else 0.0
 
     def token_lengths(self, texts: Sequence[str]) -> list[int]:
         return self.backbone.tokenizer.lengths(texts)
@@ -149,12 +151,12 @@ class Model(nn.Module):
         if self.curvature is None:
             midpoint = F.normalize(embeddings, dim=-1).sum(-2)
         else:
-            midpoint = geometry.einstein_midpoint(embeddings, curvature=self.curvature)
+            midpoint = geometry.einstein_midpoint(embeddings, curvature=self.curvature or FLAT)
         return F.normalize(midpoint, dim=-1) * embeddings.norm(dim=-1).mean(-1, keepdim=True)
 
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
-        """(n, d), (m, d) -> (n, m); higher is closer. Minus the geodesic distance, or a Euclidean model's cosine."""
-        return similarity(images, texts, self.curvature)
+        """(n, d), (m, d) -> (n, m); higher is closer: minus the geodesic distance, a cosine, or a Gromov product."""
+        return self.lift.similarity(images, texts)
 
     def index_vectors(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
         """Vectors for any vector index: their inner product with `query_vectors` ranks as `similarity` does."""

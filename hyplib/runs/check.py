@@ -26,7 +26,7 @@ def check(
     name, rows, finder = read_rows(path, images)
     records = rows if name == MULTIPLE_CHOICE else merge_rows(path, rows)
     first_rows = {record.image: record.row for record in reversed(records)}
-    photos = list(dict.fromkeys(record.image for record in records))
+    photos = list(dict.fromkeys(record.image for record in records if record.image))
 
     unreadable = {}
     for photo in photos:
@@ -47,6 +47,7 @@ def check(
         "images": len(photos),
         **{field: len(found) for field, found in texts.items()},
         "without_caption": sum(not (record.captions or record.long_captions) for record in records),
+        "chains": sum(len(record.chains) for record in records),
         "groups": len({record.group for record in records} - {None}),
         "splits": dict(Counter(record.split for record in records if record.split)),
         "labels": dict(Counter(record.label for record in records if record.label)),
@@ -79,7 +80,7 @@ def describe(report: dict[str, Any]) -> str:
             line += f"; median {lengths['median_tokens']:g} tokens, longest {lengths['max_tokens']:,}"
             line += f"; {lengths['over_context']:,} over the context of {report['context']}"
         lines.append(f"{field.replace('_', ' ').capitalize()}: {line}")
-    for field in ("without_caption", "groups"):
+    for field in ("without_caption", "chains", "groups"):
         if report[field]:
             lines.append(f"{field.replace('_', ' ').capitalize()}: {report[field]:,}")
     for field in ("splits", "labels"):

@@ -9,11 +9,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from hyplib.config import Benchmark, Config, RecipeSettings, Source
-from hyplib.data import scenes
+from hyplib.config import DRAWN_CHAINS, Benchmark, Config, Data, RecipeSettings, Source
+from hyplib.data import portraits, scenes
 from hyplib.data.readers import read_records
 from hyplib.data.records import Record
-from hyplib.data.sources import check_images, data_digest, image_paths, read_source, rooted
+from hyplib.data.sources import AnySource, check_images, data_digest, image_paths, missing, read_source, rooted
 from hyplib.data.splits import shared_images
 from hyplib.errors import unknown
 from hyplib.evaluation.benchmark import read_benchmark
@@ -57,23 +57,43 @@ class RunData:
     def _wanted_scenes(self) -> dict[str, Any]:
         return {**lasting(self.config.data.scenes), "code": revision_mark("scenes", scenes.REVISION)}
 
-    @cached_property
-    def root(self) -> Path:
-        if self.config.data.root is not None:
-            return Path(self.config.data.root).expanduser()
-        record = self.folder / "scenes" / "scenes.json"
-        if self.changed_scenes() or not record.is_file():
+    def _draw(self, name: str, wanted: dict[str, Any], draw: Callable[[Path], None]) -> Path:
+        """The folder of generated pictures, in which the file `name` says what has been drawn."""
+        record = self.folder / "scenes" / name
+        if not record.is_file() or read_json(record) != wanted:
             with self.lock("scenes"), writing(record):
-                if self.changed_scenes() or not record.is_file():  # unless another job has just drawn them
+                if not record.is_file() or read_json(record) != wanted:  # unless another job has just drawn them
                     record.unlink(missing_ok=True)
-                    scenes.write_scenes(record.parent, self.config.data.scenes.train, self.config.data.scenes.test)
-                    write_json(record, self._wanted_scenes())
+                    draw(record.parent)
+                    write_json(record, wanted)
         return record.parent
 
+    @cached_property
+    def root(self) -> Path:
+        if (data := self.config.data).root is not None:
+            return Path(data.root).expanduser()
+        counts = data.scenes.train, data.scenes.test
+        return self._draw("scenes.json", self._wanted_scenes(), lambda folder: scenes.write_scenes(folder, *counts))
+
+    def _rooted(self, source: AnySource) -> AnySource:
+        if self.config.data.root is None and source.path == DRAWN_CHAINS:  # drawn only once they are asked for
+            self._draw("chains.json", {"revision": portraits.REVISION}, portraits.write_portraits)
+        return rooted(source, self.root)
+
     def benchmark(self, name: str) -> Benchmark:
-        if name not in self.config.benchmarks:
-            raise unknown("benchmark", name, self.config.benchmarks)
-        return rooted(self.config.benchmarks[name], self.root)
+        if name not in (known := self.config.all_benchmarks):
+            raise unknown("benchmark", name, known)
+        return self._rooted(known[name])
+
+    @property
+    def lacks_chains(self) -> list[str]:
+        """Why the hierarchy recipe cannot be trained and scored here, if it cannot."""
+        if self.config.data.root is None:
+            return []
+        if "hierarchy" not in self.config.benchmarks:
+            return ["there is no benchmark named hierarchy"]
+        training = self.training_source("hierarchy", self.config.hierarchy.data)
+        return missing(training) + missing(self.benchmark("hierarchy"))
 
     def items(self, benchmark: str) -> list[Any]:
         """A benchmark's records, questions or guided sets."""
@@ -102,8 +122,10 @@ class RunData:
         return self.used[key]
 
     def training_source(self, recipe: str, own: Source | None = None) -> Source:
-        data = self.config.data
-        return rooted(own or getattr(data, recipe_named(recipe, self.config).source) or data.train, self.root)
+        data, kind = self.config.data, recipe_named(recipe, self.config)
+        if kind.lone_chains and data.root is None and data.train == Data().train:
+            own = own or Source(path=DRAWN_CHAINS, split="train")
+        return self._rooted(own or getattr(data, kind.source) or data.train)
 
     def validation(self, recipe: str) -> Benchmark | None:
         if (source := self.config.data.validation) is None:
@@ -115,10 +137,12 @@ class RunData:
     def rows(self, recipe: str, settings: RecipeSettings) -> tuple[list[Record], str]:
         """The rows that a recipe trains on, and their digest."""
         source, skip = self.training_source(recipe, settings.data), self.config.data.skip_unreadable
+        kind = recipe_named(recipe, self.config)
 
         def read() -> tuple[list[Record], str]:
-            everything = self.once(repr(source), lambda: read_source(source, need_images=not skip, training=True))
-            records = training_rows(recipe, settings, everything, source.path, recipe_named(recipe, self.config))
+            options = {"need_images": not skip, "training": True, "lone_chains": kind.lone_chains}
+            everything = self.once((repr(source), kind.lone_chains), lambda: read_source(source, "records", **options))
+            records = training_rows(recipe, settings, everything, source.path, kind)
             return records, data_digest(records)
 
         return self.once((recipe, repr(source), settings.rows, settings.sample_rows), read)

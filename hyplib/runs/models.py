@@ -24,7 +24,7 @@ from hyplib.runs.launch import launch
 from hyplib.runs.own_code import objects_digest
 from hyplib.training.job import Job, recipe_named, train, unused_captions
 from hyplib.training.loop import make_accelerator, uses_bf16
-from hyplib.training.own import load_own_loss
+from hyplib.training.own import load_own_lift, load_own_loss
 
 NOT_SETTINGS = ("data", "micro_batch_size")  # the data has a digest of its own, and the other only bounds memory
 
@@ -33,6 +33,7 @@ def check_job(run: Any, job: Job) -> None:
     """Refuse in seconds what training would fail on, and say what it will leave unused. `run` gives the data."""
     for loss in job.settings.losses.values():
         load_own_loss(loss)
+    load_own_lift(job.settings.lift)
     if (tracker := run.config.trainer.tracker) and not find_spec(tracker):
         raise HyplibError(f"trainer.tracker is {tracker}, which is not installed. Run: pip install {tracker}")
     if unused := unused_captions(recipe_named(job.recipe, run.config)(job.settings, run.training_data(job)[0])):
@@ -48,6 +49,7 @@ class StoredModels:
         self.on_change, self.interactive = on_change, interactive
         self._started = time.time()
         self._loaded: dict[str, tuple[Any, Model]] = {}
+        self._own_lifts: dict[str | Path, Any] = {}  # the classes that loading these folders needs
 
     @property
     def device(self) -> torch.device:
@@ -68,7 +70,7 @@ class StoredModels:
         return None if cell.recipe == "pretrained" else self.job(str(cell.recipe), seed, cell.backbone, **cell.settings)
 
     def _load(self, name: str | Path) -> Model:
-        model = load(name, self.config.device)
+        model = load(name, self.config.device, self._own_lifts.get(name))
         if layers := self.config.trainer.shared_layers:
             model.share_states(layers)
         return model
@@ -197,6 +199,7 @@ class StoredModels:
         check_job(self.data, job)
         starts = [self.train(parent) for parent in job.parents(self.config)]
         folder, identity, accelerator = self.model_folder(job), self.identity(job), make_accelerator(self.device)
+        self._own_lifts[folder] = load_own_lift(job.settings.lift) or next(map(self._own_lifts.get, starts), None)
         stale_before = reuse.forced_since(self._started) if self.config.force else None
         self.used[folder], alone = job.recipe, accelerator.num_processes == 1
         record = self.on_change if accelerator.is_main_process and folder.parent == self.folder else lambda: None

@@ -57,7 +57,8 @@ class Run:
         job = models.cell_job(cell, seed)
         untrained = self.folder / "cells" / f"pretrained-{digest(models.backbone_identity(backbone))[:10]}"
         folder, revision = models.train(job) if job else untrained, revision_mark("scores", scoring.REVISION)
-        key = digest([lasting(self.config.benchmarks[name], "show") | changes, data.benchmark_digest(name), revision])
+        asked = lasting(self.config.all_benchmarks[name], "show") | changes
+        key = digest([asked, data.benchmark_digest(name), revision])
         if not (path := folder / "scores" / f"{name}-{key[:10]}.json").is_file():
             model = models.kept("trained", folder) if job else models.pretrained(backbone)
             result = scoring.evaluate(model, benchmark, items)

@@ -25,7 +25,7 @@ from hyplib.runs.report import REPORT, write_report
 from hyplib.runs.results import forget
 from hyplib.runs.reuse import one_attempt
 from hyplib.runs.run import Run
-from hyplib.runs.studies import grid_cells, published_figures
+from hyplib.runs.studies import grid_cells, grid_seeds, published_figures
 from hyplib.training.job import Job
 
 # glibc hands each large tensor back to the system when it is freed. Keeping them makes a processor a fifth faster.
@@ -47,12 +47,24 @@ def _asked_by(number: int) -> dict[str, Any]:
     return next(filter(None, (json.loads(path.read_bytes())["metadata"].get("hyplib") for path in paths)), {})
 
 
+def chosen_notebooks(run: Run) -> list[int]:
+    """Notebook 08 needs chains. Without them the others still run, as they did before it existed."""
+    if 8 not in (numbers := run.config.notebooks) or len(numbers) == 1 or not run.lacks_chains:
+        return numbers
+    run.once("no chains", lambda: say(f"Notebook 08 is left out: {run.lacks_chains[0]}."))
+    return [number for number in numbers if number != 8]
+
+
 def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
     """The jobs, benchmarks and backbones that the chosen notebooks will ask for, apart from notebook 07's own."""
     config, jobs, benchmarks = run.config, [], []
-    for asked in map(_asked_by, config.notebooks):
+    for asked in map(_asked_by, chosen_notebooks(run)):
         jobs += [run.job(**row | (config.one_model if "start_from" in row else {})) for row in asked.get("models", [])]
         benchmarks += [*asked.get("benchmarks", []), *filter(config.benchmarks.get, asked.get("optional", []))]
+        if (with_chains := asked.get("with_chains")) and not run.lacks_chains:
+            seeds = grid_seeds(config) if with_chains.get("every_seed") else [config.seed]
+            jobs += [run.job("hierarchy", seed, **row) for row in with_chains["models"] for seed in seeds]
+            benchmarks.append("hierarchy")
     backbones = [config.backbone] if set(config.notebooks) - {1, 4} else []
     for name, row, seed in grid_cells(config) if 4 in config.notebooks else ():
         cell = config.ablations.studies[name].rows()[row]
@@ -149,7 +161,7 @@ def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
 def run_notebooks(config: Config) -> Path:
     """Execute the configuration's notebooks into its run folder, and return the report's path."""
     preflight(run := Run(config))
-    folder = run.folder
+    folder, numbers = run.folder, chosen_notebooks(run)
     del run
     gc.collect()  # the kernels need the memory that its model holds
     (folder / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models
@@ -158,7 +170,7 @@ def run_notebooks(config: Config) -> Path:
     parameters = {"extends": str(asked), "out": str(folder), "force": config.force}
     try:
         with one_attempt(config, folder, "run"):
-            for number in config.notebooks:
+            for number in numbers:
                 source, started = notebook_path(number), time.perf_counter()
                 forget(folder, number)
                 execute(source, folder / "notebooks" / source.name, parameters)

@@ -62,7 +62,7 @@ def run_study(run: Run, study: Study, seeds: Sequence[int]) -> pd.DataFrame:
             if cell.published:
                 figures = published_figures(cell.published).set_index("metric")
                 published = figures.value[figures.protocol == own[0].protocol["published_protocol"]].to_dict()
-            for line in compared(own, baseline, headline_metrics(run.config.benchmarks[name])):
+            for line in compared(own, baseline, headline_metrics(run.config.all_benchmarks[name])):
                 cited = published.get(line["metric"])
                 origin = {"published": cited, "published_model": None if cited is None else cell.published}
                 lines.append({"model": row, "benchmark": name, **line, "against": against, **origin})

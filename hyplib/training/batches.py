@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -18,6 +19,7 @@ from hyplib.text.captions import normalised
 from hyplib.training.recipes import Contrastive
 
 MOST_SKIPS_IN_A_ROW = 100
+BLANK = Image.new("RGB", (8, 8))  # stands in for the photo of a chain that has none; its group_id is negative
 
 
 @dataclass
@@ -88,7 +90,7 @@ class Batches(Dataset):
         records = self.recipe.records
         for candidate in ((row + offset) % len(records) for offset in range(MOST_SKIPS_IN_A_ROW)):
             try:
-                image = ImageInput.of(records[candidate].image)
+                image = ImageInput.of(records[candidate].image or BLANK)
                 if not (self.cached_as and self.cache.holds([self.cached_as + image.key])[0]):
                     image.pixels = self.read_image(image.source)
                 return candidate, image
@@ -110,7 +112,9 @@ class Batches(Dataset):
         ]
         texts = {role: [one[role] for one in written] for role in written[0]}
         ids = {f"{role}_id": [stable_id(normalised(text)) for text in column] for role, column in texts.items()}
-        ids["group_id"] = [stable_id(r.group or image.key) for r, (_, image) in zip(records, found, strict=True)]
+        ids["group_id"] = [
+            stable_id(r.group or image.key) if r.image else ~row for r, (row, image) in zip(records, found, strict=True)
+        ]
         return MicroBatch(
             [image for _, image in found],
             {role: self.read_text(column) for role, column in texts.items() if role not in self.recipe.teacher_only},

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hyplib.config import Benchmark, Config, RecipeSettings
+from hyplib.config import Benchmark, Config, RecipeSettings, is_own
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import evaluate, read_benchmark
@@ -47,7 +47,8 @@ class Job:
         return list(filter(None, [own] if own == twins else [own, twins]))
 
     def own_code(self) -> list[Any]:
-        return list(filter(None, [*(loss.function for loss in self.settings.losses.values()), self.definition]))
+        named = [*(loss.function for loss in self.settings.losses.values()), self.definition, self.settings.lift]
+        return list(filter(is_own, named))
 
     def own_files(self) -> list[Path]:
         """The user's files that training depends on."""
@@ -71,13 +72,14 @@ def training_rows(
     rows = kind.usable(records)
     if len(rows) < 2:
         raise HyplibError(f"{recipe} needs at least two images with {kind.needs}, and {path} has {len(rows)}.")
-    if len(rows) < len(records):
-        say(f"{recipe} leaves out {len(records) - len(rows)} of {len(records)} images: it needs {kind.needs}.")
+    if (left_out := len(records) - len({(row.image, row.row) for row in rows})) > 0:
+        say(f"{recipe} leaves out {left_out} of {len(records)} images: it needs {kind.needs}.")
     sampled = settings.sample_rows and (settings.rows or len(rows)) < len(rows)
     rows = random.Random(0).sample(rows, settings.rows or 0) if sampled else rows[: settings.rows]
     first = rows[0]
-    if all((row.group or row.image) == (first.group or first.image) for row in rows) or all(
-        (row.captions, row.long_captions) == (first.captions, first.long_captions) for row in rows
+    if all(row.image and (row.group or row.image) == (first.group or first.image) for row in rows) or all(
+        (row.captions, row.long_captions, row.chains) == (first.captions, first.long_captions, first.chains)
+        for row in rows
     ):
         raise HyplibError(f"{recipe} has nothing to contrast. Give it two or more rows, of other groups and captions.")
     return rows

@@ -30,6 +30,8 @@ class Objective:
         self.own_losses = {name: load_own_loss(loss) for name, loss in own.items()}
         self.weights = self.recipe.weights() | {name: loss.weight for name, loss in own.items()}
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        if not self.parameters:
+            raise HyplibError("Nothing in this model can learn. Set towers to text, or give it a dimension.")
 
     @property
     def gradients(self) -> list[Tensor]:

@@ -6,7 +6,6 @@ from torch import Tensor
 from hyplib import geometry
 from hyplib.config import RecipeSettings
 from hyplib.models.adapters import adapt
-from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 from hyplib.training.batches import Batches
 
@@ -37,20 +36,26 @@ def prepare_lift(model: Model, settings: RecipeSettings, batches: Batches, twin:
     A control is measured on `twin`, the model that its hyperbolic twin starts from, if that is another than its own.
     """
     measured, control = twin or model, settings.geometry == "euclidean"
-    lift, fresh = measured.lift, measured.lift.curvature is None
-    if fresh:
-        lift = Lift(settings.lift, model.width, settings.radius, settings.curvature).to(model.device)
-    needs_norms = fresh and settings.lift == "lossless"
-    if batches.steps > 0 if control else needs_norms:
+    lift, new = measured.lift, batches.recipe.new_lift(model.width).to(model.device)
+    # Radii that stand for depth suit only the settings that they were learned with.
+    other_head = "depth" in (lift.kind, new.kind) or new.own is not None or new.dimension not in (None, lift.dimension)
+    lift = new if (fresh := lift.curvature is None or other_head) else lift
+    needs_norms, sloped = fresh and lift.kind == "lossless", control and batches.steps > 0 and lift.kind != "depth"
+    if (fresh and lift.projection) or sloped or (needs_norms and not control):
         sample = batches.load(list(range(min(CALIBRATION_ROWS, len(batches.recipe.records)))), variant=0)
         images = measured.encode_batches(measured.image, sample.images)[:, 0]
         texts = measured.encode_batches(measured.text, sample.texts[batches.recipe.main_role])[:, 0]
+        if fresh and lift.projection:
+            roles = torch.stack([measured.encode_batches(measured.text, x)[:, 0] for x in sample.texts.values()])
+            lift.projection.start_at_principal_axes(images, roles, sample.constants["group_id"].to(model.device) >= 0)
         if needs_norms:
-            lift.typical_norm.copy_(torch.stack([images.norm(dim=-1).mean(), texts.norm(dim=-1).mean()]))
-        if control:
+            norms = [lift.head(images, "image").norm(dim=-1).mean(), lift.head(texts, "text").norm(dim=-1).mean()]
+            lift.typical_norm.copy_(torch.stack(norms))
+        if sloped:
             lift.slope.copy_(slope_on_cosine(lift(images, "image"), lift(texts, "text"), lift.log_curvature.exp()))
     if control:
-        lift.kind = "euclidean"
-    elif settings.lift != "fixed":
-        lift.unfreeze()
+        lift.make_euclidean()
+    if twin and not fresh:  # the twin gave the slope, but a control goes on with its own parent's head
+        lift.projection, lift.own = model.lift.projection, model.lift.own
+    lift.unfreeze(radii=settings.lift != "fixed")
     model.lift = lift

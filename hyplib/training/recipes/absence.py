@@ -53,6 +53,8 @@ class Absence(HANCLIP):
         }
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
+        if lift.dimension:
+            raise HyplibError("absence compares embeddings with its teacher's features, so it can have no dimension.")
         options = torch.stack([batch[role] for role in self.OPTIONS], dim=1)
         things = batch["teacher_present_thing"], batch["teacher_absent_thing"]
         held = [role for role in ("positive", "rehearsed") if role in batch]

@@ -16,6 +16,7 @@ from hyplib.losses.contrastive import info_nce
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
+from hyplib.training.own import load_own_lift
 
 Outputs = dict[str, Tensor]
 
@@ -35,6 +36,7 @@ class Contrastive:
     source = "train"  # the entry of `data` that it reads, if that is set
     validation_task = "retrieval"
     main_role = "caption"
+    lone_chains = False  # whether it also takes chains that have no photo
     teacher_roles: ClassVar[tuple[str, ...]] = ()  # "image", and the captions that the frozen teacher encodes
     teacher_only: ClassVar[tuple[str, ...]] = ()
 
@@ -49,6 +51,11 @@ class Contrastive:
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
         captions = record.captions or record.long_captions
         return {"caption": captions[variant % len(captions)]}
+
+    def new_lift(self, width: int) -> Lift:
+        s = self.settings
+        own = load_own_lift(s.lift)
+        return Lift("own" if own else s.lift, width, s.radius, s.curvature, s.dimension, own)
 
     def outputs(self, model: Model, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
         together = model.lift(model.text([item for items in texts.values() for item in items]).pooled, "text")
