@@ -27,10 +27,11 @@ hanclip: {epochs: 1, rows: 800}  # the other training photos served to choose se
 absence: {rows: 800, epochs: 5, score_weight: 3.0e+4}
 hierarchy:
   data: {path: hierarcaps/chains_train.csv, images: coco}
-  rows: 2400  # the chains of the other 300 photos served to choose settings
+  rows: 2800  # as many as two cores encode in a quarter of an hour
   batch_size: 64
   epochs: 8
   lr: 2.0e-3
+  weight_decay: 5.0
 one_model: {rows: 160, epochs: 10, score_weight: 0}  # every text must be encoded again at the longer context
 
 ablations:

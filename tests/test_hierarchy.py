@@ -20,6 +20,7 @@ from hyplib.data.portraits import write_portraits
 from hyplib.data.readers import read_records
 from hyplib.geometry.scores import FLAT, cone_excess, gromov_product
 from hyplib.models.export import export
+from hyplib.models.lift import Lift
 from hyplib.runs.runner import chosen_notebooks
 from hyplib.search import Index
 
@@ -191,8 +192,32 @@ def test_chains_of_any_depth_with_and_without_photos(train, chains, tmp_path):
         hyplib.evaluate(model, "hierarchy", tmp_path / "lone.csv")
 
 
-def test_a_stopped_head_resumes(train):
-    settings = KINDS["cones"] | {"trainer": {"save_every": 1}}
+class Noisy(torch.nn.Sequential):
+    def __init__(self, width):
+        super().__init__(torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(width))
+
+    def forward(self, features, modality):
+        return super().forward(features) / 10
+
+
+def test_an_own_lift_is_in_training_mode_only_while_it_trains(train):
+    model = train(lift=Noisy)
+    assert model.lift.own[1].num_batches_tracked == 3 * 2  # images and texts, at each step
+    assert torch.equal(model.encode_text("a dog"), model.encode_text("a dog"))
+
+
+def test_texts_past_the_deepest_level_keep_their_order_and_none_strays_inward():
+    lift, radii = Lift("depth", 4, 3.0), []
+    lift.text_radii = torch.tensor([1.0, 2.0])
+    for depth in (-1.0, 0.0, 0.5, 1.0, 1.2, 1.4):
+        lift.depth[2].bias.fill_(depth)
+        radii.append(lift(torch.ones(1, 4), "text").norm().item())
+    assert radii == pytest.approx([1, 1, 1.5, 2, 2.01, 2.02])
+
+
+@pytest.mark.parametrize("head", [KINDS["cones"], {"lift": Noisy}])
+def test_a_stopped_head_resumes(train, head):
+    settings = head | {"trainer": {"save_every": 1}}
     stop_training(lambda: train(**settings), 2)
     with steps_taken() as steps:
         resumed = train(**settings)

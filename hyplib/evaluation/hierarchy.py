@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -15,7 +15,7 @@ from torch import Tensor
 from hyplib.config import HierarchySettings
 from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Scores
-from hyplib.evaluation.scorers import Planar, Scorer, gromov_products, plain_scores
+from hyplib.evaluation.scorers import Planar, Scorer, plain_scores
 from hyplib.evaluation.statistics import Values, by_image
 from hyplib.geometry.scores import cone_aperture, cone_excess
 from hyplib.models.lift import Lift
@@ -26,13 +26,12 @@ EQUAL_RADII = 1e-5  # radii that differ by less are one radius, rounded differen
 
 @dataclass
 class Landscape:
-    """Embedded texts and images, each text's radius, and how the two are scored against each other."""
+    """Embedded texts and images, each text's radius, and the lift that scores them."""
 
     texts: Tensor
     images: Tensor
     radii: Tensor
     lift: Lift
-    score: Callable[[Tensor, Tensor], Scores] | None = None  # by default the lift's
 
     @staticmethod
     def of(scorer: Scorer, texts: Sequence[str], images: Tensor) -> "Landscape":
@@ -51,18 +50,14 @@ class Landscape:
         spread, middle = torch.std_mean(torch.linspace(*usual.text_radii, 4), correction=0)
         lengths = middle + spread * (radii - radii.mean()) / radii.std(correction=0).clamp_min(100 * EQUAL_RADII)
         embedded = F.normalize(embedded, dim=-1) * lengths.clamp(1e-3, usual.radius)[:, None]
-        score = partial(gromov_products, curvature=usual.curvature)
-        return Landscape(embedded, usual.radius * F.normalize(images, dim=-1), radii, model.lift, score)
-
-    def scores(self, chosen: Sequence[int] | Tensor) -> Scores:
-        return (self.score or partial(plain_scores, self.lift))(self.texts[chosen], self.images)
+        return Landscape(embedded, usual.radius * F.normalize(images), radii, Lift("depth", 1).to(images.device))
 
     def walks(self) -> Iterator[list[int]]:
         """For each image, the distinct texts that score best within each of 50 radii, from the outermost inward."""
         radii, order = self.radii.sort(stable=True)
         limits = torch.linspace(radii[-1].item(), radii[0].item(), THRESHOLDS, device=radii.device)
         last = torch.searchsorted(radii, limits + EQUAL_RADII, right=True) - 1
-        for block in _blocks(self.scores(order)):
+        for block in _blocks(plain_scores(self.lift, self.texts[order], self.images)):
             for picks in order[block.cummax(0).indices[last]].T.tolist():
                 yield list(dict.fromkeys(picks))
 
@@ -86,12 +81,10 @@ def chain_metrics(landscape: Landscape, chains: list[list[int]], owners: list[in
         raise HyplibError("No chain has two levels. Write each from general to specific, as in: animal > dog > puppy.")
     steps = (np.array([radii[inner] - radii[outer] for outer, inner in combinations(chains[i], 2)]) for i in ordered)
     tau = [np.mean(np.sign(step) * (abs(step) > EQUAL_RADII)) for step in steps]
-    values["tau"] = by_image(tau, [owners[i] for i in ordered], images)
-    has_cones = landscape.lift.kind == "depth" and not landscape.score
-    return values | (_cone_metrics(landscape, chains, owners) if has_cones else {})
+    return values | {"tau": by_image(tau, [owners[i] for i in ordered], images)}
 
 
-def _cone_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int]) -> dict[str, Values]:
+def cone_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int]) -> dict[str, Values]:
     """How many cones are half-spaces and, by level, how often one holds its own photo, and what share of the others."""
     cone = {"cone_constant": landscape.lift.cone_constant, "curvature": landscape.lift.log_curvature.exp()}
     excess, images = Planar(landscape.texts, landscape.images, partial(cone_excess, **cone)), len(landscape.images)

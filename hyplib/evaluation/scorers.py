@@ -12,7 +12,6 @@ from hyplib import geometry
 from hyplib.errors import HyplibError
 from hyplib.evaluation.clause_scores import ClauseChoices, ClauseRanking
 from hyplib.evaluation.ranking import Products, Scores
-from hyplib.geometry.kernels import Curvature
 from hyplib.geometry.scores import FLAT
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
@@ -45,14 +44,11 @@ class ExteriorAngles(Planar):
         super().__init__(texts, images, lambda text, image: -geometry.exterior_angle(text, image, curvature))
 
 
-def gromov_products(texts: Tensor, images: Tensor, curvature: Curvature) -> Planar:
-    return Planar(texts, images, lambda u, v: (u[..., 0] + v.norm(dim=-1) - geometry.distance(u, v, curvature)) / 2)
-
-
 def plain_scores(lift: Lift, queries: Tensor, gallery: Tensor) -> Scores:
     """Scores of embeddings that rank as the model's similarity does, in both directions."""
     if lift.kind == "depth":
-        return gromov_products(queries, gallery, lift.log_curvature.exp())
+        k = lift.log_curvature.exp()
+        return Planar(queries, gallery, lambda u, v: (u[..., 0] + v.norm(dim=-1) - geometry.distance(u, v, k)) / 2)
     return Products(lift.ranking_vectors(queries, query=True), lift.ranking_vectors(gallery, query=False))
 
 

@@ -14,7 +14,7 @@ from hyplib.data.denials import can_negate, negative
 from hyplib.data.records import GuidedSet, Question, Record
 from hyplib.data.splits import match_ids
 from hyplib.errors import HyplibError, unknown
-from hyplib.evaluation.hierarchy import Landscape, chain_metrics
+from hyplib.evaluation.hierarchy import Landscape, chain_metrics, cone_metrics
 from hyplib.evaluation.prompts import class_embeddings
 from hyplib.evaluation.ranking import average_precision, first_hit_ranks, target_positions, to_beat
 from hyplib.evaluation.scorers import Scorer, plain_scores
@@ -195,9 +195,10 @@ def hierarchy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
     owners = [i for i, record in enumerate(records) for _ in record.chains]
     leaves = [chain[-1] for chain in chains]
     right = _right_pairs(records, [texts[i] for i in leaves], owners, strict=benchmark.protocol is not None)
-    t2i, i2t = first_hit_ranks(landscape.scores(leaves), *right)
+    t2i, i2t = first_hit_ranks(plain_scores(landscape.lift, landscape.texts[leaves], landscape.images), *right)
     both = by_image(i2t < 1, range(len(images)), len(images)), by_image(t2i < 1, owners, len(images))
     values = {"leaf_r1": weighted_sum(both, 0.5), "leaf_i2t_r1": both[0], "leaf_t2i_r1": both[1]}
+    values |= cone_metrics(landscape, chains, owners) if scorer.model.lift.kind == "depth" else {}
     return Result(chain_metrics(landscape, chains, owners) | values, scorer.protocol(texts, images))
 
 

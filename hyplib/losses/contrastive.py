@@ -12,13 +12,16 @@ def cross_entropy(logits: Tensor, matches: Tensor | None = None) -> Tensor:
     """(n, m) logits against the boolean (n, n) `matches`, the diagonal by default. Columns past n are negatives."""
     if matches is None:
         return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
-    log_probabilities = logits.log_softmax(dim=1)[:, : len(logits)]
-    return -((log_probabilities * matches).sum(dim=1) / matches.sum(dim=1)).mean()
+    log_probabilities = logits.log_softmax(dim=-1)[..., : logits.shape[-2]]
+    return -((log_probabilities * matches).sum(dim=-1) / matches.sum(dim=-1)).mean()
+
+
+def both_ways(logits: Tensor, matches: Tensor | None = None) -> Tensor:
+    return (cross_entropy(logits, matches) + cross_entropy(logits.mT, matches)) / 2
 
 
 def info_nce(
     images: Tensor, texts: Tensor, curvature: Curvature | None, temperature: float, matches: Tensor | None = None
 ) -> Tensor:
     """The mean of the image-to-text and text-to-image cross-entropies of (n, d) pairs. `matches` is symmetric."""
-    logits = similarity(images, texts, curvature) / temperature
-    return (cross_entropy(logits, matches) + cross_entropy(logits.T, matches)) / 2
+    return both_ways(similarity(images, texts, curvature) / temperature, matches)

@@ -1,13 +1,10 @@
 """The hierarchy recipe's terms. `texts` is (n, levels, d), and `real` (n, levels) is false past a chain's end."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from hyplib.geometry.kernels import Curvature
 from hyplib.geometry.scores import cone_excess
-from hyplib.losses.contrastive import cross_entropy
 
 
 def _mean(values: Tensor, counted: Tensor) -> Tensor:
@@ -18,14 +15,6 @@ def depth(radii: Tensor, real: Tensor, first: float, deepest: float) -> Tensor:
     """The squared error of (n, levels) radii against evenly spaced ones, as a share of their span."""
     wanted = torch.linspace(0, 1, radii.shape[1], device=radii.device)
     return _mean(((radii - first) / (deepest - first) - wanted).square(), real)
-
-
-def contrast(
-    images: Tensor, texts: Tensor, matches: Tensor, score: Callable[[Tensor, Tensor], Tensor], temperature: float
-) -> Tensor:
-    """InfoNCE between the images and each level's texts. `matches` is (levels, n, n)."""
-    pairs = zip(score(images, texts.transpose(0, 1)) / temperature, matches, strict=True)
-    return torch.stack([cross_entropy(x, same) + cross_entropy(x.T, same) for x, same in pairs]).mean() / 2
 
 
 def cones(

@@ -59,7 +59,7 @@ def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: d
         lift.load_state_dict(state)
     except RuntimeError as error:
         raise HyplibError(f"{folder} was trained with the lift {name or lift.kind}, not this one. {error}") from None
-    return lift.eval()
+    return lift
 
 
 def _load_checkpoint(folder: Path, own: Any) -> Model:

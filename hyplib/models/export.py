@@ -8,6 +8,7 @@ from textwrap import indent
 from typing import Any
 
 import torch
+from jinja2 import Template
 from safetensors.torch import save_file
 
 from hyplib import __version__
@@ -15,7 +16,7 @@ from hyplib.errors import HyplibError, unknown
 from hyplib.files import atomic, write_json, writing
 from hyplib.models.adapters import merge_adapters
 from hyplib.models.conversion import State, config_to_transformers, misfits, to_transformers
-from hyplib.models.lift import SIDE
+from hyplib.models.lift import DEPTH_LEAK, SIDE
 from hyplib.models.model import Model
 
 LOADING = {
@@ -33,73 +34,7 @@ tokenizer = open_clip.get_tokenizer(f"local-dir:{{folder}}")
 {adjust}text_features = model.eval().encode_text(tokenizer(texts))
 image_features = model.encode_image(torch.stack([preprocess(image) for image in images]))""",
 }
-
-# Lines of the card's code, for the lifts that have weights.
-WEIGHTS = """from safetensors.torch import load_file
-from torch.nn.functional import gelu, layer_norm, linear, normalize
-
-w = load_file(pathlib.Path(folder, "lift.safetensors"))
-"""
-DEPTH = """hidden = layer_norm(text_features, text_features.shape[-1:])
-hidden = gelu(linear(hidden, w["depth.0.weight"], w["depth.0.bias"]))
-depth = linear(hidden, w["depth.2.weight"], w["depth.2.bias"]).clamp(0, 1)
-lift["text"]["scale"] = torch.lerp(*w["text_radii"], depth)
-"""
-PROJECTION = """image_features = linear(normalize(image_features) - w["projection.centre"][0], w["projection.weight"])
-text_features = linear(normalize(text_features) - w["projection.centre"][1], w["projection.weight"])
-"""
-GROMOV = "scores = (u.norm(dim=-1)[:, None] + v.norm(dim=-1) + (scores if k else -torch.cdist(u, v))) / 2\n"
-
-CARD = """---
-library_name: {format}
-tags: [hyplib, zero-shot-image-classification]
----
-
-# A {space} image-text model
-
-Exported by hyplib {version} for {format}, with any adapters merged. It reads up to {context} tokens.
-Its embeddings have {width} dimensions. Its base model and training:
-
-{facts}
-
-## Load it
-
-`folder` is this folder, `texts` a list of strings and `images` a list of RGB PIL images.
-
-```python
-import torch
-{loading}
-```
-
-## Apply the lift
-
-The lift keeps a feature's direction and sets its length, which in a hyperbolic model is its distance from the origin.
-Scores are minus the geodesic distance at curvature -k, or cosines if `curvature` is null. Those of the kind `depth` are
-Gromov products. Higher is closer.
-
-```python
-import json, pathlib
-
-lift = json.loads(pathlib.Path(folder, "lift.json").read_text())
-{head}
-def embed(features, side):
-    norm = features.norm(dim=-1, keepdim=True)
-    return features / norm * side["scale"] * (norm / side["typical_norm"]) ** side["exponent"]
-
-u, v = embed(image_features, lift["image"]).double(), embed(text_features, lift["text"]).double()
-scores = torch.cosine_similarity(u[:, None], v[None], dim=-1)
-if k := lift["curvature"]:
-    a, b = k**0.5 * u.norm(dim=-1)[:, None], k**0.5 * v.norm(dim=-1)
-    scores = -((a - b).cosh() + a.sinh() * b.sinh() * (1 - scores)).clamp_min(1).acosh() / k**0.5
-{score}```
-
-## Limits
-
-- Text past {context} tokens is cut.
-- The logit scale and bias are the base model's. After training, the library's own logits are not calibrated, and its
-  cosine ignores the lift, so it may rank differently.
-- The base model's licence, biases and limits carry over. Evaluate on your own data before you rely on it.
-"""
+CARD = (Path(__file__).parents[1] / "templates" / "model_card.md").read_text("utf-8")
 
 
 def _save_weights(state: State, path: Path) -> None:
@@ -211,11 +146,10 @@ def _write_lift_and_card(model: Model, folder: Path, format: str) -> None:
     radius = "scale * (norm(features) / typical_norm) ** exponent"
     write_json(folder / "lift.json", {"kind": lift.kind, "curvature": model.curvature, "radius": radius, **sides})
     facts = {"base_model": model.backbone.name, "lift": lift.kind, "training": _summary(model.history) or "none"}
-    if head := DEPTH * (lift.kind == "depth") + PROJECTION * bool(lift.projection):
+    if lift.kind == "depth" or lift.projection:
         _save_weights({key: value.cpu() for key, value in lift.state_dict().items()}, folder / "lift.safetensors")
-    card = CARD.format(
-        head=head and WEIGHTS + head,
-        score=GROMOV * (lift.kind == "depth"),
+    card = Template(CARD, trim_blocks=True, keep_trailing_newline=True).render(
+        {"depth": lift.kind == "depth", "projection": lift.dimension, "leak": DEPTH_LEAK},
         format=format,
         space="hyperbolic" if model.curvature else "Euclidean",
         version=__version__,

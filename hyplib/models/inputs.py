@@ -87,7 +87,9 @@ class Tokenizer:
             return [self.inner.encode(text, add_special_tokens=True) for text in texts]
         if self.kind == "open_clip":
             return [ids.tolist() for ids in self.inner(list(texts), 8 * MAX_CAPTION_CHARACTERS, pad=False)]
-        return self.inner(list(texts), verbose=False)["input_ids"]
+        distinct = list(dict.fromkeys(texts))  # this kind is slow, and the general levels of chains repeat
+        found = dict(zip(distinct, self.inner(distinct, verbose=False)["input_ids"], strict=True))
+        return [found[text] for text in texts]
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         new = iter(self([text for text in texts if text not in self.latest]))

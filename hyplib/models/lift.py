@@ -14,6 +14,7 @@ Modality = Literal["image", "text"]
 SIDE = {"image": 0, "text": 1}
 CURVATURE_RANGE = (0.01, 10.0)
 DEPTH_UNITS = 128
+DEPTH_LEAK = 0.05  # past the deepest level a radius still grows this fast, so that such texts keep their order
 
 
 class Projection(nn.Module):
@@ -55,13 +56,7 @@ class Lift(nn.Module):
     text_radii: Tensor
 
     def __init__(
-        self,
-        kind: str,
-        width: int,
-        radius: float = 1.2,
-        curvature: float = 1.0,
-        dimension: int | None = None,
-        own: Any = None,
+        self, kind: str, width: int, radius: float = 1.2, curvature: float = 1.0, dimension: Any = None, own: Any = None
     ) -> None:
         super().__init__()
         if (dimension or 0) > width:
@@ -83,7 +78,7 @@ class Lift(nn.Module):
             self.depth = nn.Sequential(nn.Linear(width, DEPTH_UNITS), nn.GELU(), last := nn.Linear(DEPTH_UNITS, 1))
             nn.init.zeros_(last.weight)  # at one radius, an untrained model ranks as its backbone does
             nn.init.constant_(last.bias, 0.5)
-        self.requires_grad_(False)
+        self.requires_grad_(False).eval()
 
     @property
     def curvature(self) -> Tensor | None:
@@ -116,13 +111,15 @@ class Lift(nn.Module):
             return features if self.own is None else self.own(features, modality)
 
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
-        return (gromov_product if self.kind == "depth" else similarity)(images, texts, self.curvature)  # type: ignore[arg-type]
+        score: Any = gromov_product if self.kind == "depth" else similarity
+        return score(images, texts, self.curvature)
 
     def _text_radius(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
             depth = self.depth(F.layer_norm(features.float(), features.shape[-1:]))
         # A few stray texts near the origin would be met on every walk. The gradient passes, so that none is stuck.
-        return self.text_radii[0].lerp(self.text_radii[1], depth.clamp(0, 1).detach() + (depth - depth.detach()))
+        bounded = depth.clamp(0, 1) + DEPTH_LEAK * (depth - 1).relu()
+        return self.text_radii[0].lerp(self.text_radii[1], bounded.detach() + (depth - depth.detach()))
 
     def forward(self, features: Tensor, modality: Modality) -> Tensor:
         given, features, side = features, self.head(features, modality), SIDE[modality]

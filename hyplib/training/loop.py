@@ -59,7 +59,8 @@ def make_optimiser(objective: Objective) -> torch.optim.AdamW:
 
 
 def _save(path: Path, objective: Objective, optimiser: torch.optim.Optimizer, progress: Progress) -> None:
-    tensors: dict[str, torch.Tensor] = {f"weight/{name}": value for name, value in objective.parameters.items()}
+    weights = objective.parameters | dict(objective.model.lift.named_buffers("lift"))  # a user's lift may alter them
+    tensors: dict[str, torch.Tensor] = {f"weight/{name}": value for name, value in weights.items()}
     for index, state in optimiser.state_dict()["state"].items():
         tensors |= {f"{key}/{index}": value for key, value in state.items()}
     tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
@@ -81,11 +82,11 @@ def read_resume(path: Path) -> tuple[Progress, dict[str, torch.Tensor]]:
 
 @torch.no_grad()
 def _restore(path: Path, objective: Objective, optimiser: torch.optim.Optimizer) -> Progress:
-    stored, (progress, tensors) = optimiser.state_dict(), read_resume(path)
+    weights, stored, (progress, tensors) = objective.model.state_dict(), optimiser.state_dict(), read_resume(path)
     for key, value in tensors.items():
         kind, name = key.split("/")
         if kind == "weight":
-            objective.parameters[name].copy_(value)
+            weights[name].copy_(value)
         else:
             stored["state"].setdefault(int(name), {})[kind] = value.clone()
     optimiser.load_state_dict(stored)

@@ -49,6 +49,7 @@ class Objective:
 
     def _outputs(self, part: MicroBatch, seed: str) -> Outputs:
         torch.manual_seed(stable_id(seed))  # the second pass, and a resumed run, draw the same dropout masks
+        self.model.lift.train()
         with self.autocast():
             return self.recipe.outputs(self.model, part.images, part.texts)
 
@@ -102,6 +103,7 @@ class Objective:
             torch.autograd.backward([outputs[name] for name in names], [batch[name].grad[start:end] for name in names])
             end = start
         self._sum_gradients()
+        self.model.lift.eval()
         return logged | self._diagnostics(batch)
 
     def _sum_gradients(self) -> None:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from hyplib.config import HierarchySettings
 from hyplib.data.records import Record
 from hyplib.losses import hierarchy
+from hyplib.losses.contrastive import both_ways
 from hyplib.models.lift import Lift
 from hyplib.training.own import load_own_lift
 from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
@@ -19,7 +20,7 @@ from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
 class Hierarchy(Contrastive):
     Settings = HierarchySettings
-    revision = 1
+    revision = 2
     needs = "a chain of two levels or more"
     validation_task = "hierarchy"
     main_role = "leaf"
@@ -62,8 +63,8 @@ class Hierarchy(Contrastive):
         texts = F.normalize(texts, dim=-1) * texts.norm(dim=-1, keepdim=True).detach()
         if s.contrast_weight and pictured.any():
             same = torch.stack([matches(batch, role)[pictured][:, pictured] for role in self.levels])
-            pairs = images[pictured], texts[pictured]
-            terms["contrast"] = hierarchy.contrast(*pairs, same, lift.similarity, s.temperature)
+            scores = lift.similarity(images[pictured], texts[pictured].transpose(0, 1))  # (levels, n, n)
+            terms["contrast"] = both_ways(scores / s.temperature, same)
         if s.cone_weight and lift.curvature is not None:
             terms["cone"] = hierarchy.cones(images, pictured, texts, real, s.cone_constant, lift.curvature)
         return terms
