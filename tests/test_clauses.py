@@ -1,7 +1,9 @@
 """Reading negation in queries. The sentences are model-written."""
 
+import json
 import random
 import time
+from pathlib import Path
 
 import pytest
 
@@ -297,6 +299,16 @@ NEGATED = [
     ("a bed that has not been made", "a bed", "made"),
     ("A hat is not absent.", "A hat", ""),
     ("The shelf isn't lacking books.", "The shelf; books", ""),
+    ("cats -dogs", "cats", "dogs"),
+    ('-leash dog -"tennis ball" in a park', "dog in a park", "leash; tennis ball"),
+    ('a sign "no -dogs" -people', 'a sign "no -dogs"', "people"),
+    ("no people beach", "beach", "people"),
+    ("dog no leash park", "dog; park", "leash"),
+    ("Dog No Leash Park", "Dog; Park", "Leash"),
+    ("street no traffic lights", "street", "traffic lights"),
+    ("not red bus", "bus", "red"),
+    ("a dog never seen with a leash", "a dog", "a leash"),
+    ("No Frisbee is visible on the lawn", "the lawn", "Frisbee"),
 ]
 
 NOT_NEGATED = [
@@ -346,6 +358,11 @@ NOT_NEGATED = [
     "a notice board",
     "a nose ring",
     "a house number 0",
+    "Chanel No 5 perfume",
+    "cake mostly gone",
+    "I don't remember where, a red barn in snow",
+    '"no dogs"',
+    "a t-shirt at -5 degrees",
 ]
 
 
@@ -385,6 +402,31 @@ def test_concepts(text: str, expected: str) -> None:
     assert concepts(text) == phrases(expected)
 
 
+def is_read_right(query, denied, wanted, kind):
+    reading = read_query(query)
+    found = [phrase.lower() for phrase in reading.denied]
+    return (
+        all(any(thing in phrase for phrase in found) for thing in denied)
+        and all(any(thing in phrase for thing in denied) for phrase in found)
+        and all(word in " ".join(reading.affirmed).lower() and word not in " ".join(found).split() for word in wanted)
+    )
+
+
+@pytest.mark.parametrize(("name", "least"), [("development", 0.98), ("held_out", 0.9)])
+def test_queries_as_people_type_them(name, least):
+    """Model-labelled. The reader was written without a look at the held-out ones, so do not tune it on them."""
+    lines = (Path(__file__).parent / "queries" / f"{name}.jsonl").read_text("utf-8").splitlines()
+    assert sum(is_read_right(**json.loads(line)) for line in lines) >= least * len(lines)
+
+
+def test_a_long_description_denies_only_what_it_plainly_rules_out():
+    scene = "A row of tall houses with narrow windows stands beside a canal under a grey sky. " * 4
+    for aside in ("The lamp is not lit.", "The tips are out of view.", "The top has no windows.", "No other boats."):
+        assert read_query(aside).denied and not read_query(scene + aside).negated
+    for wish in ("There are no people.", "I do not want people.", "-people"):
+        assert read_query(scene + wish).denied == ("people",)
+
+
 def test_reading_prints_for_users() -> None:
     assert str(Reading(("a kitchen",), ("chair", "people"), True)) == "with: a kitchen | without: chair; people"
     assert str(Reading((), ("dog",), True)) == "without: dog"
@@ -408,7 +450,9 @@ def test_no_input_crashes() -> None:
         assert bool(concepts(text)) == bool(text), text
 
 
-@pytest.mark.parametrize("unit", ["no ", "a, ", "no cat, dog, ", "cat and ", "not that is ", "“", "a-", " ", "x"])
+@pytest.mark.parametrize(
+    "unit", ["no ", "a, ", "no cat, dog, ", "cat and ", "not that is ", "“", "a-", " ", "x", " -a", ' -"', "No A "]
+)
 def test_long_text_takes_linear_time(unit: str) -> None:
     text = "no " + unit * (100_000 // len(unit)) + " are missing"
     start = time.process_time()

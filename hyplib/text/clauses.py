@@ -1,12 +1,16 @@
 """Split an English query or caption into what it affirms and what it denies, by rules.
 
 Each negation cue claims a scope: the things after it ("without cars or buses") or its subject ("a chair is missing").
-What no cue claims is affirmed. The phrases are meant for a text encoder, so cues and framing are stripped from them.
+What no cue claims is affirmed, and so is whatever is in doubt. -word and -"two words" always deny; "quotes" never do.
 """
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
+from hyplib.text import english
 from hyplib.text.english import BARE, CONTENT, EVERY, PICTURE, PLURAL, TRACE, Role, Token, tokenize
 
 Phrase = list[Token]
@@ -17,6 +21,8 @@ _SEPARATORS = {Role.COMMA, Role.AND, Role.OR}
 _NOUN_PHRASE = {Role.WORD, Role.ADJECTIVE, Role.ARTICLE, Role.OF}
 _PREDICATES = {Role.VERB, Role.BE, Role.HAVE}
 _GLUE = _FRAMING | _SEPARATORS | {Role.RELATIVE, Role.WITH, Role.OF, Role.PLACE, Role.BUT, Role.STOP, Role.CANCELLED}
+_MINUS = re.compile(r"""["“][^"“”]{1,300}["”]|(?<![^\s,(])-(?:["“]([^"“”]{1,300})["”]|([^\W\d][\w'’-]*))""")
+DESCRIPTION_WORDS = 50  # past this, "not" and "missing" mostly speak of a part or a manner, so only a plain "no" counts
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,12 @@ class Reading:
 
 def read_query(text: str) -> Reading:
     """Read the negations in a text. One that has none comes back untouched, as the only affirmed phrase."""
-    reader = _Reader(tokenize(text))
+    exact = [word for match in _MINUS.findall(text) if (word := "".join(match).strip())]
+    reader = _Reader(tokenize(_MINUS.sub(lambda match: "" if match.lastindex else match[0], text)))
     reader.read()
-    affirmed = _render(_split(reader.kept, {Role.STOP}))
-    affirmed = tuple(phrase for phrase in affirmed if not PICTURE.fullmatch(phrase))
-    denied = _render(reader.denied)
-    if denied or (reader.negated and affirmed):
-        return Reading(affirmed, denied, True)
-    return Reading((text,), (), False)
+    affirmed = tuple(phrase for phrase in _render(_split(reader.kept, {Role.STOP})) if not PICTURE.fullmatch(phrase))
+    denied = tuple(dict.fromkeys([*_render(reader.denied), *exact]))
+    return Reading(affirmed, denied, True) if denied or (reader.negated and affirmed) else Reading((text,), (), False)
 
 
 def concepts(phrase: str) -> tuple[str, ...]:
@@ -65,12 +69,16 @@ class _Reader:
         self.clause: Phrase = []  # read since the last stop or cue, so still open to "... is missing"
         self.excluding = False  # whether the sentence so far has denied something or called a place bare
         self.universal = False  # whether it has said "all" or "any"
+        self.keywords = not any(token.role in (Role.BE, Role.WITH) or token.key in ("a", "an") for token in tokens)
+        self.cased = any(token.role is Role.WORD and token.text.islower() for token in tokens)
+        self.description = sum(len(token.text.split()) for token in tokens if token.space) > DESCRIPTION_WORDS
+        self.uses = Counter(token.key for token in tokens if token.role is Role.WORD)
 
     def read(self) -> None:
         i = 0
         while i < len(self.tokens):
             token = self.tokens[i]
-            if token.role in _CUES:
+            if token.role in _CUES and not self._in_doubt(i):
                 i = self._cue(i)
                 continue
             self.clause.append(token)
@@ -88,6 +96,21 @@ class _Reader:
         while self._role(i) in roles:
             i += 1
         return i
+
+    def _in_doubt(self, i: int) -> bool:
+        """Whether the cue is in a name or a title, is said of the searcher, or is an aside in a long description."""
+        cue, before, after = self.tokens[i], self.tokens[max(0, i - 3) : i], self.tokens[i + 1 : i + 5]
+        verbs = {token.key for token in after[:3] if token.role in (Role.HAVE, Role.SEEN)}
+        framed = any(token.role in (Role.BE, Role.SEEN, Role.IMAGE) and token.key != "'s" for token in after)
+        opens = not (before and before[-1].text[:1].isalnum())
+        named = self.tokens[self._skip(i + 1, {Role.ARTICLE})].text.istitle() and not framed
+        speaker = {token.key for token in before} & {"i", "im", "ive", "we"} or (opens and cue.key in english.UNSAID)
+        wishes = verbs - {"find", "seen", "have", "got"} or any(token.key == "any" for token in after)
+        titled = cue.text.istitle() and self.cased and (named or not opens)
+        sure = cue.key in ("no", "without", "neither", "nor") or cue.role is Role.NOBODY or verbs & {"want", "contain"}
+        # In "the top has no windows" and "no other people", the thing is there all the same.
+        aside = self.description and (not sure or after[0].key == "other" or self.uses[after[0].key] > 1)
+        return bool(titled or aside or (speaker and cue.role is Role.NOT and not wishes))
 
     def _keep(self, *, cut: bool) -> None:
         if cut:
@@ -131,7 +154,15 @@ class _Reader:
         if cue.role is Role.NOBODY:
             self.tokens[i] = Token("people", Role.WORD)
             return self._deny_following(cue, i)
-        if cue.role in (Role.NOT, Role.ABSENT) or cue.key == "none":
+        modifies = self._role(i + 1) in CONTENT and not english.TRANSITIVE.fullmatch(self.tokens[i + 1].key)
+        if cue.key == "not" and self._role(i - 1) is Role.STOP and modifies and self._role(i + 2) is Role.WORD:
+            self.denied.append([self.tokens[i + 1]])  # "not red bus" still wants a bus
+            return i + 2
+        if (
+            (cue.role is Role.NOT and self._role(start) is not Role.WITH)
+            or cue.role is Role.ABSENT
+            or cue.key == "none"
+        ):
             has_object = self._role(start) in _NOUN_PHRASE - {Role.OF} or self._role(start) is Role.VERB
             about_presence = cue.role is Role.ABSENT or between & {Role.SEEN, Role.IMAGE}
             inverted = self._role(start - 1) is Role.BE or self.tokens[start - 1].key == "there"
@@ -139,7 +170,7 @@ class _Reader:
             takes_object = has_object and (inverted or not between & {Role.SEEN, Role.IMAGE})
             if cue.role is Role.ABSENT and inverted and self._role(i - 1) is Role.WORD:
                 takes_object = False  # "a pizza with a slice missing is sitting there"
-            if not takes_object and (about_presence or self._role(start) not in (Role.PLACE, Role.WITH)):
+            if not takes_object and (about_presence or self._role(start) is not Role.PLACE):
                 self._deny_subject(cue)
                 return start
             if inverted and cue.role is Role.ABSENT:
@@ -164,8 +195,7 @@ class _Reader:
         limits = _SEPARATORS | {Role.BUT, Role.RELATIVE, Role.HAVE}
         if not finite or auxiliaries & {"that", "which"}:  # then the subject is only the nearest noun
             limits |= {Role.WITH, Role.PLACE, Role.VERB, Role.BE}
-        subjects = [_pop_until(clause, limits)]
-        listed = False
+        subjects, listed = [_pop_until(clause, limits)], False
         while clause and clause[-1].role in _SEPARATORS:
             listed |= clause[-1].role is Role.OR or (clause[-1].role is Role.AND and not auxiliaries & {"is", "isn't"})
             separator = clause.pop()
@@ -221,7 +251,12 @@ class _Reader:
             if TRACE.fullmatch(self.tokens[end + skipped].key) and self._role(end + skipped + 1) is Role.OF:
                 i = end = self._skip(end + skipped + 2, {Role.FILLER})
                 break
-        end = self._skip(end, _NOUN_PHRASE)
+        while self._role(end) in _NOUN_PHRASE:
+            noun, end = self.tokens[end], end + 1
+            if self.keywords and english.ends_keyword(self.tokens[i - 1], noun, self.tokens[end]):
+                break
+            if noun.key.endswith("ed") and end == i + 1 and self._role(end) in (Role.PLACE, Role.WITH):
+                end += 1  # "not covered in snow"
         return self.tokens[i:end], end
 
     def _list(self, start: int, leads: bool) -> tuple[list[Phrase], int]:
@@ -271,12 +306,8 @@ def _pop_until(tokens: Phrase, roles: set[Role]) -> Phrase:
 
 
 def _split(tokens: Phrase, roles: Collection[Role]) -> Iterator[Phrase]:
-    start = 0
-    for i, token in enumerate(tokens):
-        if token.role in roles:
-            yield tokens[start:i]
-            start = i + 1
-    yield tokens[start:]
+    cuts = [-1, *(i for i, token in enumerate(tokens) if token.role in roles), len(tokens)]
+    return (tokens[start + 1 : end] for start, end in pairwise(cuts))
 
 
 def _unframed(tokens: Phrase) -> Phrase:

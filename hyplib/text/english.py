@@ -13,31 +13,21 @@ class Role(Enum):
     """What a word or set phrase does in a sentence."""
 
     WORD = auto()  # content, including whatever only looks like a negation
-    ADJECTIVE = auto()
-    VERB = auto()
+    ADJECTIVE, VERB, PRONOUN, RELATIVE, FILLER = auto(), auto(), auto(), auto(), auto()
     ARTICLE = auto()  # any determiner or number
     NO = auto()  # denies the things after it: "without"
     NOT = auto()  # denies a predicate, or its subject when the predicate is only framing
     ABSENT = auto()  # denies its object if it has one, and otherwise its subject: "missing"
-    NOBODY = auto()
+    NOBODY, EXCEPT = auto(), auto()
     FREE = auto()  # "car-free"
-    EXCEPT = auto()
     CANCELLED = auto()  # a set double negation: "no doubt"
     BE = auto()  # any auxiliary
     HAVE = auto()  # a verb whose object is in the image: "shows"
     SEEN = auto()  # says that its subject is in the image: "visible"
     IMAGE = auto()  # "in this photo"
-    FILLER = auto()
-    PRONOUN = auto()
-    RELATIVE = auto()
-    WITH = auto()
-    OF = auto()
+    WITH, OF = auto(), auto()
     PLACE = auto()  # any other preposition
-    AND = auto()
-    OR = auto()
-    BUT = auto()
-    COMMA = auto()
-    STOP = auto()
+    AND, OR, BUT, COMMA, STOP = auto(), auto(), auto(), auto(), auto()
 
 
 @dataclass
@@ -88,126 +78,94 @@ _SHOW = """show contain include feature depict display showcase capture portray 
     exhibit illustrate possess involve"""
 _STRIKING = _any("""notable noticeable noteworthy conspicuous striking evident apparent obvious distinct complete total
     marked remarkable stark glaring clear prominent""")
+# Said of the searcher, and not of the photo.
+_MUSING = _any("""remember recall know forget think believe mind care ask tell sure certain mistaken wrong idea clue
+    memory matter wonder way(?!_to) luck expert bother(?:ed)? figure (?:get|got)_(?:a?round|over|enough) before""")
+_SCENES = """beach park street road kitchen room garden field forest mountain hill lake river sea city sky sunset night
+    winter summer portrait"""
+_OPENS_COMPOUND = """traffic street road stop fire power wind ice life teddy christmas palm cell tennis baseball sports
+    soccer golf beach wine coffee tea water trash garbage hair paper plastic glass metal stone brick sun rain snow face
+    seat license police school train gas pickup cruise sail cream peanut chocolate birthday party picket lens time tv"""
 
 # The first pattern that matches wins, so idioms come before cues, and phrases before their first words.
-_PHRASES: list[tuple[Role, str]] = [
-    (Role.WORD, r"""\"[^"]{1,300}" “[^“”]{1,300}” (?<!\w)['‘][^'‘]{1,80}\' """),
-    (
-        Role.WORD,
-        rf"""no\._?\d+ (?:[a-z]\.){{2,4}} (?:st|mr|mrs|dr|mt|vs)\. (?<=\w)-(?=_) no_\d+(?!_?[a-z])
-        no_{_BANNED}(?:_{_W}){{0,2}}?_{_POSTED} no_man's_land middle_of_no_?where
+_PHRASES = {
+    Role.WORD: rf"""\"[^"]{{1,300}}" “[^“”]{{1,300}}” (?<!\w)['‘][^'‘]{{1,80}}' no\.?_?\#?\d+ (?:[a-z]\.){{2,4}}
+        (?:st|mr|mrs|dr|mt|vs)\. (?<=\w)-(?=_) no_{_BANNED}(?:_{_W}){{0,2}}?_{_POSTED} no_man's_land middle_of_no_?where
         (?:do_not|don'?t)_(?:enter|disturb|walk|cross|touch|block|feed|litter|pass)(?=(?:_{_W})?_{_POSTED})
         do_not_(?:enter|disturb) (?:says?|saying|said|reads|stat(?:es|ing)):?_(?:no|do_not|don't|not|never)
-        (?:no|not)_(?:more|less|fewer|{_W}er)_than not_(?:too_|very_|that_)?(?:far|long_(?:ago|after|before))
-        not_unlike no_matter whether_or_not or_not(?!_\w) if_not last_but_not_least never_ending
+        (?:no|not)_(?:more|less|fewer|{_W}er)_than not_(?:too_|very_|that_)?(?:far|long_(?:ago|after|before)) not_unlike
+        whether_or_not or_not(?!_\w) if_not last_but_not_least never_ending (?:second|next)_to_none
         missing_(?:{_W}_)?(?:posters?|flyers?|fliers?|notices?|reports?) (?:hands|duty|toll|care|stress|scot)-free
         (?:ground|sub|below|above|number)_zero zero_(?:gravity|degrees?|waste) minus_(?:sign|symbol|\d+) sans_serif
-        (?:second|next)_to_none like_no_other (?:can't|cannot)_(?:help|wait)""",
-    ),
-    (
-        Role.CANCELLED,
-        """(?:no|without(?:_a|_any)?)_(?:doubt|question|denying|mistaking)(?:_that)?
+        like_no_other (?:can'?t|cannot)_(?:help|wait|stop) not_(?:quite|yet|fully|all|as|much|many) missing_(?:you|me)
+        (?<=a_)missing
+        (?:mostly|almost|nearly|half|partly|partially)_(?:missing|absent|removed|nothing|out_of|no(?:ne|body)?)
+        (?:no|not|never|without|\w+n'?t|cannot)_(?:(?:\w+ly|quite|even|too|so|an?|100%)_)?{_MUSING}
+        \w+n'?t_(?:i|we|be_\w+er) memory_is_?n[o']?t""",
+    Role.CANCELLED: """(?:no|without(?:_a|_any)?)_(?:doubt|question|denying|mistaking)(?:_that)?
         no_(?:shortage|scarcity|lack|absence)_of (?:can't|cannot|can_not|won't)_(?:miss|deny) never_fails?_to""",
-    ),
-    (
-        Role.FILLER,
-        rf"""(?:is|are|does|do)n'?t_(?:just|only|merely) not_(?:only|just|merely|simply) not_to_mention
-        (?:nothing|none)_(?:else_)?(?:but|except(?:_for)?|other_than|more_than)
-        ,_(?:however|though),(?=_(?:is|are|do))
+    Role.FILLER: rf"""(?:is|are|does|do)n'?t_(?:just|only|merely) not_(?:only|just|merely|simply) not_to_mention
+        (?:nothing|none)_(?:else_)?(?:but|except(?:_for)?|other_than|more_than) ,_(?:however|though),(?=_(?:is|are|do))
         (?:any_|an?_|the_)?(?:{_STRIKING}_)?(?:presence|inclusion|existence)_of at_all whatsoever
         of_any_(?:kind|sort|type) any_(?:kind|sort|type|form)s?_of in_fact of_course as_well(?!_as) a_single
         even(?=_an?_|_one_) also both either too(?!_\w) anywhere anymore please still(?!_life|_water) any(?!_longer)
-        really actually definitely certainly clearly notably simply quite entirely completely totally altogether
-        indeed else (?:true|the_case)(?=_that) mostly partially pls thanks worth_(?:noting|mentioning)
+        really actually definitely certainly clearly notably simply quite entirely completely totally altogether indeed
+        else (?:true|the_case)(?=_that) mostly partially pls thanks worth_(?:noting|mentioning)
         (?:important|interesting)_to_note note(?=_that) as_(?:for|to)(?=_an?_|_the_) leaving(?=_only|_just) currently
         preferably unfortunately sadly to_speak_of for_sure at_the_moment this_time""",
-    ),
-    (Role.NOBODY, "no[-_]?one(?!_of) nobody not_a_(?:single_)?soul"),
-    (
-        Role.ABSENT,
-        """nowhere(?:_near)? out_of_(?:the_)?(?:sight|view|frame|picture|shot) left_out non-?existent
+    Role.NOBODY: "no[-_]?one(?!_of) nobody not_a_(?:single_)?soul",
+    Role.ABSENT: """nowhere(?:_near)? out_of_(?:the_)?(?:sight|view|frame|picture|shot) left_out non-?existent
         (?:conspicuous|notable)_(?:by|for|in)_(?:its|their)_absence absent missing lacking(?:_in(?!_th))? omitted
-        excluded unseen gone removed(?!_\\w)""",
-    ),
-    (
-        Role.NO,
-        rf"""(?:no|zero)(?:_more|_such)?(?!_longer) without with_out(?!_of) w/o(?:ut)?
+        excluded unseen removed(?!_\\w)""",
+    Role.NO: rf"""(?:no|zero)(?:_more|_such)?(?!_longer) without with_out(?!_of) w/o(?:ut)?
         neither(?:_of_(?:them|which|whom))? nor sans minus nary none(?:_of(?:_them|_which|_whom)?)?
         nothing(?:_resembling|_like)? (?:free|devoid|empty|void|bereft)_(?:of|from)
         (?:clear|stripped|cleared|bare|deprived)_of (?:{_NOTED}_)?(?:(?:the|an?|its)_)?(?:{_STRIKING}_)?{_LACK}_of
         lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid(?:ing)? (?:leaves?|leaving|filter)_out
         instead_of rather_than in_(?:place|lieu)_of as_opposed_to the_same_(?:cannot|can't)_be_said_(?:for|of|about)
         (?:any|every)(?:thing|one|where)_but let_alone unaccompanied_by""",
-    ),
-    (
-        Role.NOT,
-        """not never cannot no_longer (?:is|are|was|were|do|does|did|has|have|had|could|would|should|must|ca|ai)n'?t
-        won't by_no_means in_no_way far_from(?=_(?:absent|missing|lacking)) fail(?:s|ed|ing)?_to
-        (?:false|untrue)(?=_that) (?:unable|impossible)_to""",
-    ),
-    (
-        Role.EXCEPT,
-        f"except(?:ing|_for)? with_the_(?:{_W}_)?exception_of other_than (?:apart|aside)_from save_for besides",
-    ),
-    (Role.FREE, rf"{_W}-free"),
-    (
-        Role.IMAGE,
-        rf"""{_INSIDE}_{_THIS}(?:{_PICTURE}|{_SETTING}(?!_of)) {_THIS}{_PICTURE}(?!_frame) this_{_SETTING}
+    Role.NOT: """not never cannot no_longer
+        (?:is|are|was|were|do|does|did|has|have|had|could|would|should|must|ca|ai)n'?t won't by_no_means in_no_way
+        far_from(?=_(?:absent|missing|lacking)) fail(?:s|ed|ing)?_to (?:false|untrue)(?=_that)
+        (?:unable|impossible)_to""",
+    Role.EXCEPT: f"""except(?:ing|_for)? with_the_(?:{_W}_)?exception_of other_than (?:apart|aside)_from save_for
+        besides""",
+    Role.FREE: rf"{_W}-free",
+    Role.IMAGE: rf"""{_INSIDE}_{_THIS}(?:{_PICTURE}|{_SETTING}(?!_of)) {_THIS}{_PICTURE}(?!_frame) this_{_SETTING}
         in_a_(?:scene|setting)(?=_with|_that|_devoid|_free|_lacking) the_(?:frame|setting|view)(?!_of)
         in_(?:sight|view|frame|shot|evidence|attendance)(?!_of) on_(?:display|show)
         (?:among|one_of)_the_(?:{_W}_)?{_THING}
         (?:the_|an?_|one_)(?:main_|only_|key_|{_STRIKING}_)?{_THING}(?=_(?:is|that|you|not|missing|absent))""",
-    ),
-    (
-        Role.SEEN,
-        rf"""visible present(?!_an?_) seen found shown pictured observed spotted detected discernible detectable
-        observable noticeable evident apparent {_inflected(_SHOW, "ed")}
-        accompan(?:ies|ying)(?=_(?:it|them|him|her)\b) represented available allowed wanted needed here there exists?
-        appear(?:s|ing)?(?!_to) shows?_up (?:makes?|making)_an_appearance make_it(?=_in)
-        (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out steals_the_show (?:catch(?:es)?|draws?)_the_eye
+    Role.SEEN: rf"""visible present(?!_an?_) seen found shown pictured observed spotted detected discernible detectable
+        observable noticeable evident apparent {_inflected(_SHOW, "ed")} accompan(?:ies|ying)(?=_(?:it|them|him|her)\b)
+        represented available allowed wanted needed here there exists? appear(?:s|ing)?(?!_to) shows?_up
+        (?:makes?|making)_an_appearance make_it(?=_in) (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out
+        steals_the_show (?:catch(?:es)?|draws?)_the_eye
         (?:the_)?(?:main_|central_)?(?:focus|focal_point|subject)(?=_of_th|_is|_here|[,.]|$) overhead(?!_\w)
         around(?!_\w) nearby(?!_\w) {_STRIKING}(?=[.,]|$|_in_th|_here)(?<!clear)""",
-    ),
-    (
-        Role.HAVE,
-        rf"""{_inflected(_SHOW, "", "s", "ing")} has have had having got sees? find spot notice observe detect want
-        need (?:looking|searching|look|search)_for give(?=_me)
+    Role.HAVE: rf"""{_inflected(_SHOW, "", "s", "ing")} has have had having got sees? find spot notice observe detect
+        want need (?:looking|searching|look|search)_for give(?=_me)
         (?:focus(?:es|ed|ing)?|cent(?:er|re)(?:s|ed|ing))_(?:instead_|\w+ly_)?(?:on|around) consist(?:s|ing)?_of
         (?<='d_)like (?<=would_)like make_sure""",
-    ),
-    (
-        Role.BE,
-        r"""is are was were am be been being do does did will would could should must may might remains?
+    Role.BE: r"""is are was were am be been being do does did will would could should must may might remains?
         can(?=_(?:be|not|you|we|i|one|see|find|spot|observe|also|\w+ly)\b) (?:appears?|seems?|happens?)_to seems?
         to(?=_(?:be|see|have|show|include)\b) (?<=\w)'(?:s|re|m|ll|ve|d)""",
-    ),
-    (
-        Role.PRONOUN,
-        "it they them he she i we you me us him what something anything one(?=_(?:can|will|would|is)) theres",
-    ),
-    (Role.RELATIVE, "that which who where when whose in_which"),
-    (Role.WITH, "(?:along_|together_)?with w/ accompanied_by"),
-    (Role.OF, "of"),
-    (
-        Role.PLACE,
-        """in_front_of next_to close_to on_top_of in on at by near under over above below behind beside between inside
-        outside into onto from to for through across along alongside around against among amid during down up beneath
-        underneath atop within towards? past beyond than as(?!_(?:there|it|no|well)\\b)""",
-    ),
-    (Role.AND, "and(?!/) as_well_as plus &"),
-    (Role.OR, "or and/or"),
-    (
-        Role.BUT,
-        """but yet while whilst whereas (?:even_)?though although however despite in_spite_of instead rather only just
-        because since so(?!_many) as(?=_(?:there|it|no)\\b) nevertheless nonetheless meanwhile (?:in|by)_contrast
+    Role.PRONOUN: "it they them he she i we you me us him what something anything one(?=_(?:can|will|would|is)) theres",
+    Role.RELATIVE: "that which who where when whose in_which",
+    Role.WITH: "(?:along_|together_)?with w/ accompanied_by",
+    Role.OF: "of",
+    Role.PLACE: """in_front_of next_to close_to on_top_of in on at by near under over above below behind beside between
+        inside outside into onto from to for through across along alongside around against among amid during down up
+        beneath underneath atop within towards? past beyond than as(?!_(?:there|it|no|well)\\b)""",
+    Role.AND: "and(?!/) as_well_as plus &",
+    Role.OR: "or and/or",
+    Role.BUT: """but yet while whilst whereas (?:even_)?though although however despite in_spite_of instead rather only
+        just because since so(?!_many) as(?=_(?:there|it|no)\\b) nevertheless nonetheless meanwhile (?:in|by)_contrast
         on_the_other_hand""",
-    ),
-    (
-        Role.ARTICLE,
-        f"an? the this these those some several many lots plenty one another his her its their my your {_NUMBER}",
-    ),
-]
-_GROUPS = [_any(choices) for _, choices in _PHRASES]
+    Role.ARTICLE: f"""an? the this these those some several many lots plenty one another his her its their my your
+        {_NUMBER}""",
+}
+_GROUPS = [_any(choices) for choices in _PHRASES.values()]
 _TOKEN = _compile(
     "(?:" + "|".join(f"({group})" for group in _GROUPS) + r")(?!\w|-\w)|\w+(?:(?:[-']|\.(?=\d))\w+)*|--|\S"
 )
@@ -224,11 +182,17 @@ _ACTIONS = """sit stand lie lay walk run ride hold wear carry eat drink play sle
     cook cut float grow stretch fill occupy move travel stroll roam gather lounge nap bark shine fall go make take"""
 _VERB = re.compile(_inflected(_ACTIONS, "s", "ing") + "|lying|sat|stood|rode|parked|seated|placed|dressed|filled")
 _BEFORE_VERB = {Role.WORD, Role.BE, Role.NOT, Role.NOBODY, Role.RELATIVE, Role.SEEN, Role.PRONOUN, Role.FILLER}
+_NO_OBJECT = {Role.PLACE, Role.WITH, Role.STOP, Role.COMMA, Role.AND}
 _ALSO_NOUN = re.compile("(?:present|display|feature|exhibit|show|spot|highlight)s?")
 _ADVERB = re.compile(r"\w+(?:[ai]bly|ingly|ously|ally|edly|[ae]ntly|tely|ctly|dly|gely|ainly|arly|rkly|ively)")
 
 TRACE = _compile(_TRACE)
+_SCENE = _compile(_any(_SCENES) + r"(?:e?s)?|\d{4}")
+_MANY = _compile(r"people|children|men|women|(?!sports|news|christmas|kids')\w+[^isu]s")
+_COMPOUND = _compile(_any(_OPENS_COMPOUND) + r"|\w{3,}ing")
+TRANSITIVE = _compile(_inflected("wear hold carry ride eat use drink", "ing"))
 PICTURE = _compile(f"(?:an?_|some_)?{_PICTURE}")
+UNSAID = frozenset(["can't", "cant", "cannot", "couldn't", "haven't", "didn't"])  # these open with an unsaid "I"
 EVERY = frozenset(["all", "any", "every", "anything", "everything", "everyone", "anyone"])
 BARE = frozenset(["empty", "bare", "blank", "deserted", "dark", "clear", "cloudless", "alone"])
 PLURAL = frozenset(["are", "were", "aren't", "arent", "weren't", "werent", "do", "don't", "dont", "remain"])
@@ -238,19 +202,24 @@ CONTENT = frozenset({Role.WORD, Role.ADJECTIVE, Role.VERB})
 def tokenize(text: str) -> list[Token]:
     """Cut a text into tokens, of which the last is always a stop."""
     text = "\n".join(" ".join(line.split()) for line in text.strip().splitlines())
-    if text[:1] in '"“' and text[-1:] in '"”' and not re.search('["“”]', text[1:-1]):
-        text = text[1:-1]  # quotes around the whole query are not sign text
     tokens = []
     for match in _TOKEN.finditer(text.replace("’", "'")):
         before = text[match.start() - 1 : match.start()]
         if before == "\n":
             tokens.append(Token("", Role.STOP))
-        role = _PHRASES[match.lastindex - 1][0] if match.lastindex else _PUNCTUATION.get(match[0], Role.WORD)
+        role = [*_PHRASES][match.lastindex - 1] if match.lastindex else _PUNCTUATION.get(match[0], Role.WORD)
         tokens.append(Token(text[match.start() : match.end()], role, " " if before == " " else ""))
     tokens.append(Token("", Role.STOP))
     for i, token in enumerate(tokens[:-1]):
         token.role = _in_context(tokens[i - 1], token, tokens[i + 1])
     return tokens
+
+
+def ends_keyword(cue: Token, noun: Token, after: Token) -> bool:
+    """Whether `after` is a new keyword, as in "dog no leash park", and not the rest of "no traffic lights"."""
+    alone = cue.key == "no" and not (_COMPOUND.fullmatch(noun.key) or _MANY.fullmatch(after.key))
+    ends = alone or _MANY.fullmatch(noun.key) or _SCENE.fullmatch(after.key)
+    return bool(ends) and noun.role is Role.WORD and after.role in CONTENT
 
 
 def _in_context(before: Token, token: Token, after: Token) -> Role:
@@ -275,7 +244,7 @@ def _in_context(before: Token, token: Token, after: Token) -> Role:
                 return Role.VERB
     elif key == ":" and before.role in (Role.NO, Role.NOT, Role.ABSENT, Role.SEEN, Role.HAVE, Role.IMAGE):
         return Role.BE  # "not pictured: a dog"
-    elif role is Role.NO and key in ("no", "zero", "minus") and after_article:
+    elif role is Role.NO and key in ("no", "zero", "minus") and (after_article or after.role in _NO_OBJECT):
         return Role.WORD
     elif role in (Role.HAVE, Role.SEEN) and " " not in key:
         ends_compound = role is Role.HAVE and before.role in CONTENT and after.role in (Role.STOP, Role.AND, Role.PLACE)
