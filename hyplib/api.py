@@ -27,7 +27,7 @@ from hyplib.text.captions import PERTURBATIONS
 
 Location = str | Path
 _RUN_OPTIONS = ("backbone", "seed", "device", "force", "trainer")
-_SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit")
+_SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit", "also")
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +43,7 @@ def train(recipe: str | type, data: Location, *, out: Location | None = None, **
     folder, settings = Path(out or default_folder("python")).expanduser(), _plain(settings)
     source = _plain({"path": data} | {key: settings.pop(key) for key in _SOURCE_OPTIONS if key in settings})
     source |= {key: str(Path(source[key]).expanduser().absolute()) for key in ("path", "images") if source.get(key)}
+    source |= {"also": [str(Path(x).expanduser().absolute()) for x in source["also"]]} if source.get("also") else {}
     fresh: dict[str, Any] = {"name": "python", "data": {"root": ".", "train": source}, "benchmarks": {}}
     values = load_config(folder / RECORD).model_dump() if (folder / RECORD).is_file() else fresh
     values |= {key: settings.pop(key) for key in _RUN_OPTIONS if key in settings} | {"out": str(folder)}

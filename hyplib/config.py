@@ -46,6 +46,7 @@ class Source(Section):
     count: Count | None = None  # the count to expect in place of the protocol's
     held_back: Count | None = None
     limit: Count | None = None  # use only the first rows
+    also: list[str] | None = None  # more manifests, read like `path` and joined to it photo by photo
 
     @model_validator(mode="before")
     @classmethod

@@ -152,3 +152,19 @@ def test_check_and_the_help_ask_the_recipe(command, scenes, monkeypatch):
     monkeypatch.setitem(RECIPES, "picky", Picky)
     assert check(scenes / "train.jsonl")["recipes"] == ["contrastive", "hyfl", "hanclip", "absence"]
     assert Picky.needs in command("check", scenes / "train.jsonl")[1] and Picky.needs in command("train", "--help")[1]
+
+
+def test_manifests_are_joined_photo_by_photo(backbone, scenes, tmp_path):
+    rows = [json.loads(line) for line in (scenes / "train.jsonl").read_text().splitlines()]
+    for name, part in (("a", rows[:5]), ("b", rows[4:8])):
+        lines = [
+            json.dumps(row | {"image": str(scenes / row["image"]), "caption": f"{name} {i}"})
+            for i, row in enumerate(part)
+        ]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
+    joined = {"data": tmp_path / "a.jsonl", "also": [str(tmp_path / "b.jsonl")], "device": "cpu"}
+    protocol = hyplib.evaluate(backbone, "retrieval", **joined).protocol
+    assert (protocol["gallery"], protocol["texts"]) == (8, 9)
+    assert hyplib.train("hyfl", backbone=backbone, out=tmp_path / "run", steps=1, **joined).history["rows"] == 8
+    with pytest.raises(HyplibError, match=r"lost\.jsonl is missing"):
+        hyplib.evaluate(backbone, "retrieval", tmp_path / "a.jsonl", also=["lost.jsonl"])

@@ -12,7 +12,7 @@ from hyplib.data.records import Record
 from hyplib.data.scenes import write_scenes
 from hyplib.models.inputs import Tokenizer
 from hyplib.text import absence, negation
-from hyplib.text.captions import PERTURBATIONS, perturb, sentences, windows
+from hyplib.text.captions import PERTURBATIONS, later_windows, perturb, sentences, windows
 from hyplib.text.clauses import read_query
 
 PARTS = ["Dr. Lee holds a 2.5 kg cat.", 'A sign reads "Stop!"', "Is it raining?", "The end"]
@@ -46,6 +46,38 @@ def test_windows_fit_and_lose_nothing(text, size):
     pieces = windows(text, lambda piece: len(piece) <= size)
     assert all(len(piece) <= size for piece in pieces)
     assert "".join("".join(pieces).split()) == "".join(text.split())
+
+
+SPOKEN = [
+    "in this image a man is holding a red kite",
+    "behind him two dogs run on the grass",
+    "on the left we can see a bench and a lamp",
+    "in the background there are trees",
+]
+
+
+@pytest.mark.parametrize("end", ["", "."])
+def test_speech_has_sentences_too(end):
+    text = " ".join(SPOKEN) + end
+    assert sentences(text) == [*SPOKEN[:-1], SPOKEN[-1] + end]
+    assert perturb(text, "no_first") == text.removeprefix(f"{SPOKEN[0]} ")
+    assert all(len(perturb(text, "keep2", seed)) < 0.6 * len(text) for seed in range(5))
+    assert len({perturb(text, "shuffle", seed) for seed in range(9)}) > 1
+    assert [len(part.split()) for part in sentences("word " * 60)] == [25, 25, 10]
+    assert sentences(f"Look. {text}") == ["Look.", text]  # someone who uses full stops is taken at their word
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab.", min_size=1, max_size=6), min_size=1, max_size=60), st.integers(8, 60))
+def test_later_windows_fit_and_reach_the_end(words, size):
+    text = " ".join(words)
+    later = later_windows(text, lambda piece: len(piece) <= size)
+    assert all(len(piece) <= size for piece in later) and bool(later) == (len(text) > size)
+    assert not later or text.replace(" ", "").endswith(later[-1].replace(" ", ""))
+
+
+def test_a_short_last_window_is_filled_out():
+    assert later_windows("One two three four. Five.", lambda piece: len(piece) <= 19) == ["three four. Five."]
 
 
 def test_windows_do_linear_work():

@@ -241,3 +241,15 @@ def test_stored_scores_give_the_intervals_of_fresh_ones(make_run):
     fresh = hyplib.evaluate(run.pretrained(), "mcq", run.benchmark("mcq").path).summary()
     assert np.allclose(*(list(one["intervals"].values()) for one in (stored, fresh)))
     assert json.dumps(stored["metrics"]) == json.dumps(fresh["metrics"])
+
+
+@pytest.mark.parametrize(("ending", "trains_again"), [("", True), (".", False)])
+def test_only_what_format_1_learned_from_speech_is_trained_again(make_run, own_scenes, ending, trains_again):
+    spoken = f"in this picture we can see a dog{ending} " * 5
+    edit_rows(own_scenes / "train.jsonl", lambda i, _: {"long_caption": f"{spoken}and {i} trees"})
+    with pytest.MonkeyPatch.context() as format1:
+        format1.setattr("hyplib.runs.data.is_speech", lambda _: False)
+        make_run(data={"root": str(own_scenes)}).model("hyfl")
+    with steps_taken() as steps:
+        make_run(data={"root": str(own_scenes)}).model("hyfl")
+    assert bool(steps) == trains_again

@@ -12,7 +12,7 @@ from hyplib.data.guided import read_guided
 from hyplib.data.images import image_digest, image_problem, open_image
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.questions import read_questions
-from hyplib.data.readers import read_records
+from hyplib.data.readers import merge_rows, read_records
 from hyplib.data.records import GuidedSet
 from hyplib.errors import HyplibError, unknown
 
@@ -29,7 +29,10 @@ _DIGESTED = (
 
 def rooted(source: AnySource, root: Path) -> AnySource:
     paths = {field: getattr(source, field, None) for field in PATH_FIELDS}
-    return source.model_copy(update={k: str(root / Path(path).expanduser()) for k, path in paths.items() if path})
+    found: dict[str, Any] = {k: str(root / Path(path).expanduser()) for k, path in paths.items() if path}
+    return source.model_copy(
+        update=found | {"also": source.also and [str(root / Path(x).expanduser()) for x in source.also]}
+    )
 
 
 def protocol_of(source: Source) -> Protocol:
@@ -41,7 +44,7 @@ def protocol_of(source: Source) -> Protocol:
 def missing(source: Source) -> list[str]:
     """A line for each file or folder that is not there, with where to get it."""
     origin = protocol_of(source).source
-    paths = [getattr(source, field, None) for field in PATH_FIELDS]
+    paths = [*(getattr(source, field, None) for field in PATH_FIELDS), *(source.also or ())]
     return [
         f"{path} is missing" + (f": get it from {origin}" if origin else "")
         for path in paths
@@ -56,14 +59,20 @@ def read_source(source: Source, kind: str = "records", need_images: bool = True,
     protocol = protocol_of(source)
     split = source.split or protocol.split
     items: Any
+    if source.also and kind != "records":
+        raise HyplibError(f"{source.path}: `also` joins manifests, not questions or queries. Leave it out.")
     if kind == "guided":
         items = read_guided(source.path, source.images, gallery=getattr(source, "gallery", None))
     elif kind == "questions":
         items = read_questions(source.path, source.images, split=split, held_back=source.held_back)
     else:
-        items = read_records(
-            source.path, source.images, split=split, held_back=source.held_back, need_images=need_images, **options
-        )
+        asked: dict[str, Any] = {"split": split, "held_back": source.held_back, "need_images": need_images, **options}
+        items = [
+            record
+            for path in (source.path, *(source.also or ()))
+            for record in read_records(path, source.images, **asked)
+        ]
+        items = merge_rows(Path(source.path), items) if source.also else items
     found = sum(len(one.queries) for one in items) if kind == "guided" else len(items)
     if (expected := source.count or protocol.count) not in (None, found):
         raise HyplibError(

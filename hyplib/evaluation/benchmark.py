@@ -11,7 +11,7 @@ from hyplib.evaluation.statistics import Result
 from hyplib.evaluation.tasks import TASKS, check_records, task_named
 from hyplib.models.model import Model
 
-REVISION = 1  # raised by hand when a change alters any score, so that stored ones are measured again
+REVISION = 2  # raised by hand when a change alters any score, so that stored ones are measured again
 
 
 def read_benchmark(benchmark: Benchmark) -> list[Any]:
@@ -38,7 +38,9 @@ def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None)
     scorer = Scorer(model, benchmark.scorer, benchmark.overflow, bank)
     settings = benchmark.model_copy(update={"captions": benchmark.captions or published.captions})
     result = task_named(benchmark.task).run(scorer, read_benchmark(benchmark) if items is None else items, settings)
-    changes = [getattr(benchmark, key) for key in ("count", "limit", "held_back", "split", "captions", "prompts")]
+    changes = [
+        getattr(benchmark, key) for key in ("count", "limit", "also", "held_back", "split", "captions", "prompts")
+    ]
     unchanged = not any(changes) and (benchmark.scorer, benchmark.overflow) == ("plain", "cut")
     result.protocol |= {"task": benchmark.task, "published_protocol": benchmark.protocol if unchanged else None}
     if benchmark.calibration:

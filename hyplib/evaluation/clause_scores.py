@@ -1,11 +1,10 @@
 """Clause scoring: an image should be inside what a text affirms and outside what it denies.
 
-A phrase's similarity is first standardised over a bank of unlabelled images, since a raw similarity says little
-about presence. The constants were chosen on validation photos; docs/methods.md has the reasons.
+The constants were chosen on training photos; docs/methods.md has the reasons.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,63 +14,113 @@ from hyplib.evaluation.ranking import paired_products
 from hyplib.text.clauses import concepts, read_query
 
 Encode = Callable[[Sequence[str]], Tensor]
+Wording = tuple[str, float]  # with what its absent level is raised by
 
-PRESENT_ABOVE = 0.75  # standard deviations
-PENALTY_ABOVE = 1.5
-PENALTY_WEIGHT = 1.0
+# Assorted things, of which any photo shows few. None is a class of COCO, on which we measure.
+NOUNS = """tree flower grass mountain river cloud building bridge fence tower window door lamp carpet curtain mirror
+    shelf pillow basket box bucket ladder rope candle guitar piano drum camera newspaper map flag tent barrel hammer
+    wheel tractor helicopter rabbit deer duck fish butterfly lion monkey snake frog bread cheese soup tomato lemon egg
+    mushroom hat shoe glove scarf necklace coin key balloon statue fountain cave""".split()  # noqa: SIM905
+# Captions seldom say "person", so no one word finds them all.
+PEOPLE = ("person", "people", "man", "woman", "child")
+ABSENT_SHARE = 0.025  # so few of a bank's images are taken to lack a thing, however common it is
+# The rest are in z, the unit of `Presence`.
+PRESENT_ABOVE, SHARPNESS = 2.75, 0.5
+PENALTY_ABOVE, PENALTY_WEIGHT = 1.0, 0.25
+SURE_ABOVE = 4.0
+BEST_OF_FIVE = 1.0  # the best of PEOPLE stands so much higher by chance alone
 
 
-def _bare(phrase: str) -> str:
-    return re.sub(r"^(?:an?|the|any|some) ", "", phrase.strip().lower())
+def _wordings(phrase: str) -> list[Wording]:
+    bare = re.sub(r"^(?:an?|the|any|some) ", "", phrase.strip().lower())
+    people = re.fullmatch("people|persons?|humans?|(?:any|some)(?:one|body)", bare)
+    return [(word, BEST_OF_FIVE) for word in PEOPLE] if people else [(bare, 0.0)]
 
 
-def _spread(phrases: Tensor, bank: Tensor) -> tuple[Tensor, Tensor]:
-    """Mean and standard deviation of each phrase's inner product with the bank."""
-    moments = [torch.std_mean(part @ bank.T, dim=1, correction=0) for part in phrases.split(max(1, 2**24 // len(bank)))]
-    return torch.cat([mean for _, mean in moments]), torch.cat([std for std, _ in moments]).clamp_min(1e-6)
+class Presence:
+    """How far a phrase stands above the level at which it is absent, as z. Images are (n, views, d), the whole first.
+
+    A raw similarity says little: some images are near every phrase, and some phrases near every image.
+    """
+
+    def __init__(self, images: Tensor, bank: Tensor, encode: Encode) -> None:
+        self.bank, self.encode = bank, encode
+        usual = self.evidence(bank @ (nouns := encode(NOUNS)).T)
+        self.bank_level, self.unit = usual.median(1).values, usual.std(1).median().clamp_min(1e-6)
+        self.image_level = self.bank_level if images is bank else self.evidence(images @ nouns.T).median(1).values
+
+    @staticmethod
+    def evidence(similarities: Tensor) -> Tensor:
+        """(n, views, ...) -> (n, ...): the whole image's, mixed with its best region's, which finds small objects."""
+        return similarities[:, 0].lerp(similarities.amax(dim=1), 0.4)
+
+    def absent_level(self, phrases: Tensor) -> Tensor:
+        rank, parts = 1 + int(ABSENT_SHARE * len(self.bank)), phrases.split(max(1, 2**24 // self.bank[..., 0].numel()))
+        return torch.cat(
+            [(self.evidence(self.bank @ x.T) - self.bank_level[:, None]).kthvalue(rank, 0).values for x in parts]
+        )
+
+    def read(self, wordings: Collection[Wording]) -> tuple[Tensor, Tensor]:
+        """Their vectors and absent levels."""
+        vectors = self.encode([word for word, _ in wordings])
+        return vectors, self.absent_level(vectors) + self.unit * vectors.new_tensor([raised for _, raised in wordings])
+
+    def z(self, evidence: Tensor, absent_level: Tensor, images: Tensor | slice) -> Tensor:
+        return (evidence - self.image_level[images] - absent_level) / self.unit
 
 
 class ClauseRanking:
-    """For retrieval: similarity to all that is affirmed, less a penalty where a denied thing stands out.
+    """For retrieval: similarity to all that is affirmed, less a penalty for the denied thing that shows most.
 
-    A text without negation keeps exactly its plain scores.
+    A text that denies nothing keeps exactly its plain scores.
     """
 
     def __init__(self, texts: Sequence[str], gallery: Tensor, bank: Tensor, encode: Encode) -> None:
         readings = [read_query(text) for text in texts]
+        affirmed = [", ".join(reading.affirmed) for reading in readings]
         self.gallery, self.shape = gallery, (len(texts), len(gallery))
-        self.queries = encode(
-            [", ".join(reading.affirmed) or text for reading, text in zip(readings, texts, strict=True)]
-        )
-        self.level, self.scale = _spread(self.queries, bank)
-        # A text that only denies has nothing to be near: it stays at its mean level, less the penalties.
-        self.only_denies = torch.tensor([bool(r.denied and not r.affirmed) for r in readings], device=gallery.device)
-        phrases = {phrase: i for i, phrase in enumerate(dict.fromkeys(_bare(p) for r in readings for p in r.denied))}
-        self.phrases = encode(list(phrases)) if phrases else gallery[:0]
-        self.phrase_mean, self.phrase_std = _spread(self.phrases, bank) if phrases else (self.level[:0], self.level[:0])
-        slots = max(len(reading.denied) for reading in readings)
-        table = [[phrases[_bare(p)] for p in r.denied] + [-1] * (slots - len(r.denied)) for r in readings]
+        self.queries = encode([phrase or text for phrase, text in zip(affirmed, texts, strict=True)])
+        denied = [[word for phrase in reading.denied for word in _wordings(phrase)] for reading in readings]
+        phrases = {word: i for i, word in enumerate(dict.fromkeys(word for words in denied for word in words))}
+        slots = max(map(len, denied))
+        table = [[phrases[word] for word in words] + [-1] * (slots - len(words)) for words in denied]
         self.denied = torch.tensor(table, dtype=torch.long, device=gallery.device)  # (texts, slots), -1 where empty
+        if not slots:
+            return
+        views = gallery[:, None]
+        self.presence = Presence(views, views if bank is gallery else bank[:, None], encode)
+        self.phrases, self.phrase_level = self.presence.read(phrases)
+        self.query_level = self.presence.absent_level(self.queries)
+        # Up to three words name a kind of thing, which many photos show. From six on, a text describes one photo.
+        self.kind = gallery.new_tensor([(6 - len(phrase.split())) / 3 for phrase in affirmed]).clamp(0, 1)
+        self.affirms = gallery.new_tensor([bool(phrase) for phrase in affirmed])
 
-    def _score(self, rows: Tensor | slice, products: Callable[[Tensor], Tensor]) -> Tensor:
+    def _score(self, rows: Tensor | slice, columns: Tensor | slice, products: Callable[[Tensor], Tensor]) -> Tensor:
         """`products` takes one vector for each row, and gives (rows, columns)."""
-        scores = products(self.queries[rows]).where(~self.only_denies[rows, None], self.level[rows, None])
-        for phrase in self.denied[rows].T:
-            z = (products(self.phrases[phrase]) - self.phrase_mean[phrase, None]) / self.phrase_std[phrase, None]
-            penalty = PENALTY_WEIGHT * self.scale[rows, None] * F.softplus(z - PENALTY_ABOVE, beta=2)
-            scores = scores - penalty * (phrase >= 0)[:, None]
-        return scores
+        plain, denied = products(self.queries[rows]), self.denied[rows]
+        if not denied.shape[1]:
+            return plain
+        presence, worst = self.presence, torch.full_like(plain, -torch.inf)
+        for phrase in denied.T:
+            z = presence.z(products(self.phrases[phrase]), self.phrase_level[phrase, None], columns)
+            worst = worst.maximum(z.masked_fill(phrase[:, None] < 0, -torch.inf))
+        # Once a kind of thing is surely there, more of it must not make up for what is denied.
+        z = presence.z(plain, self.query_level[rows, None], columns)
+        levelled = (z - 0.9 * F.softplus(z - SURE_ABOVE, beta=2)) * self.affirms[rows, None]
+        typical = self.query_level[rows, None] + presence.bank_level.median()
+        wanted = plain.lerp(typical + presence.unit * levelled, self.kind[rows, None])
+        penalty = presence.unit * PENALTY_WEIGHT * F.softplus(worst - PENALTY_ABOVE, beta=2)
+        return (wanted - penalty).where(denied[:, :1] >= 0, plain)
 
     def block(self, rows: slice, columns: slice) -> Tensor:
-        return self._score(rows, lambda vectors: vectors @ self.gallery[columns].T)
+        return self._score(rows, columns, lambda vectors: vectors @ self.gallery[columns].T)
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
-        def score(rows: Tensor, images: Tensor) -> Tensor:
-            return self._score(rows, lambda vectors: (vectors * images).sum(-1, keepdim=True))[:, 0]
+        def score(rows: Tensor, columns: Tensor) -> Tensor:
+            images = self.gallery[columns]
+            return self._score(rows, columns[:, None], lambda vectors: (vectors * images).sum(-1, keepdim=True))[:, 0]
 
-        return torch.cat(
-            [score(i, self.gallery[j]) for i, j in zip(rows.split(1024), columns.split(1024), strict=True)]
-        )
+        return torch.cat([score(i, j) for i, j in zip(rows.split(1024), columns.split(1024), strict=True)])
 
 
 class ClauseChoices:
@@ -81,32 +130,28 @@ class ClauseChoices:
     """
 
     def __init__(self, options: Sequence[Sequence[str]], views: Tensor, bank: Tensor, encode: Encode) -> None:
-        phrases: dict[str, int] = {}
-        self.clauses: list[list[tuple[int, int]]] = []  # for each option: (phrase, sign), with sign 0 for plain
+        phrases: dict[Wording, int] = {}
+        self.clauses: list[list[tuple[list[int], int]]] = []  # for each option: (wordings, sign), 0 for plain
         for group in options:
             readings = [read_query(text) for text in group]
             for text, reading in zip(group, readings, strict=True):
-                signed = [(_bare(concept), 1) for phrase in reading.affirmed for concept in concepts(phrase)]
-                signed += [(_bare(phrase), -1) for phrase in reading.denied]
+                signed = [(_wordings(concept), 1) for phrase in reading.affirmed for concept in concepts(phrase)]
+                signed += [(_wordings(phrase), -1) for phrase in reading.denied]
                 if not any(other.negated for other in readings):
-                    signed = [(text, 0)]
-                self.clauses.append([(phrases.setdefault(p, len(phrases)), sign) for p, sign in signed or [(text, 1)]])
-        self.views, self.phrases = views, encode(list(phrases))
-        moments = [
-            torch.std_mean(self._evidence(bank @ part.T), dim=0, correction=0) for part in self.phrases.split(64)
-        ]
-        self.mean = torch.cat([mean for _, mean in moments])
-        self.std = torch.cat([std for std, _ in moments]).mean().clamp_min(1e-6)  # one for all: it is the steadier
-
-    @staticmethod
-    def _evidence(similarities: Tensor) -> Tensor:
-        """(n, views, ...) -> (n, ...): the whole image's plus its best region's, which finds small objects."""
-        return similarities[:, 0] + similarities.amax(dim=1)
+                    signed = [([(text, 0.0)], 0)]
+                signed = signed or [([(text, 0.0)], 1)]
+                self.clauses.append([([phrases.setdefault(w, len(phrases)) for w in ws], sign) for ws, sign in signed])
+        self.views, self.presence = views, Presence(views, bank, encode)
+        self.phrases, self.level = self.presence.read(phrases)
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
-        flat = [(at, *clause) for at, row in enumerate(rows.tolist()) for clause in self.clauses[row]]
-        at, phrase, sign = torch.tensor(flat, device=self.views.device).T
-        similarities = paired_products(self.phrases[:, None], self.views, phrase, columns.to(at.device)[at])
-        z = (self._evidence(similarities) - self.mean[phrase]) / self.std
-        terms = F.logsigmoid(sign * (z - PRESENT_ABOVE)).where(sign != 0, similarities[:, 0])
+        clauses = [(at, words, sign) for at, row in enumerate(rows.tolist()) for words, sign in self.clauses[row]]
+        at, sign = torch.tensor([(at, sign) for at, _, sign in clauses], device=self.views.device).T
+        clause, phrase = at.new_tensor([(i, word) for i, (_, words, _) in enumerate(clauses) for word in words]).T
+        images = columns.to(at.device)[at[clause]]
+        similarities = paired_products(self.phrases[:, None], self.views, phrase, images)
+        z = self.presence.z(self.presence.evidence(similarities), self.level[phrase], images)
+        z = z.where(sign[clause] != 0, similarities[:, 0])
+        best = z.new_full(at.shape, -torch.inf).scatter_reduce(0, clause, z, "amax")
+        terms = F.logsigmoid(SHARPNESS * sign * (best - PRESENT_ABOVE)).where(sign != 0, best)
         return terms.new_zeros(len(rows)).index_add(0, at, terms) / at.bincount()

@@ -20,7 +20,17 @@ from hyplib.models.blocks import SplitAttention
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
 from hyplib.models.towers import ImageTower, TextTower, TimmImageTower, Tower
-from hyplib.text.captions import windows
+from hyplib.text.captions import later_windows
+
+LATER_WEIGHT = 1 / 3  # of all later windows together, beside the first: people say first what matters most
+REPEATED_ABOVE = 0.97  # a cosine
+
+
+def window_weights(embeddings: Tensor) -> Tensor:
+    """(k, d) -> (k,). Windows that say the same count for little, as a text's boilerplate should."""
+    directions = F.normalize(embeddings, dim=-1)
+    weights = (directions @ directions.T > REPEATED_ABOVE).sum(1).clamp_min(1).float() ** -2
+    return torch.cat([weights[:1], LATER_WEIGHT * weights[1:] / weights[1:].sum().clamp_min(1)])
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -140,19 +150,22 @@ class Model(nn.Module):
             return self.lift(self.encode_batches(self.text, items)[:, 0], "text")
         pieces = [[text] for text in texts]
         for i in too_long:
-            pieces[i] = windows(texts[i], lambda piece: self.token_lengths([piece])[0] <= self.context_length)
+            pieces[i] += later_windows(texts[i], lambda piece: self.token_lengths([piece])[0] <= self.context_length)
         embedded = self.encode_text([piece for group in pieces for piece in group], "cut")
-        return torch.stack([self.join(group) for group in embedded.split([len(group) for group in pieces])])
+        groups = embedded.split([len(group) for group in pieces])
+        return torch.stack([self.join(group, window_weights(group)) for group in groups])
 
-    def join(self, embeddings: Tensor) -> Tensor:
+    def join(self, embeddings: Tensor, weights: Tensor | None = None) -> Tensor:
         """(..., k, d) -> (..., d): the midpoint's direction at the mean radius, for the midpoint itself lies inward."""
         if embeddings.shape[-2] == 1:
             return embeddings[..., 0, :]
+        weights = torch.ones_like(embeddings[..., 0]) if weights is None else weights
         if self.curvature is None:
-            midpoint = F.normalize(embeddings, dim=-1).sum(-2)
+            midpoint = (weights[..., None] * F.normalize(embeddings, dim=-1)).sum(-2)
         else:
-            midpoint = geometry.einstein_midpoint(embeddings, curvature=self.curvature or FLAT)
-        return F.normalize(midpoint, dim=-1) * embeddings.norm(dim=-1).mean(-1, keepdim=True)
+            midpoint = geometry.einstein_midpoint(embeddings, weights, self.curvature or FLAT)
+        radius = (weights * embeddings.norm(dim=-1)).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
+        return F.normalize(midpoint, dim=-1) * radius
 
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
         """(n, d), (m, d) -> (n, m); higher is closer: minus the geodesic distance, a cosine, or a Gromov product."""

@@ -20,7 +20,9 @@ from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.evaluation.tasks import task_named
 from hyplib.files import read_json, say, write_json, writing
 from hyplib.runs.format1 import lasting, revision_mark
+from hyplib.text.captions import is_speech
 from hyplib.training.job import Job, recipe_named, training_rows
+from hyplib.training.recipes import RECIPES
 
 
 def default_folder(name: str) -> Path:
@@ -143,7 +145,9 @@ class RunData:
             options = {"need_images": not skip, "training": True, "lone_chains": kind.lone_chains}
             everything = self.once((repr(source), kind.lone_chains), lambda: read_source(source, "records", **options))
             records = training_rows(recipe, settings, everything, source.path, kind)
-            return records, data_digest(records)
+            # Format 1 took a transcript for one sentence, so what it learned from one is not what is learned now.
+            spoken = issubclass(kind, RECIPES["hyfl"]) and any(is_speech(x) for r in records for x in r.long_captions)
+            return records, data_digest(records) + " spoken" * spoken
 
         return self.once((recipe, repr(source), settings.rows, settings.sample_rows), read)
 

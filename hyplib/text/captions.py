@@ -2,14 +2,39 @@
 
 import random
 import re
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"”’')])\s+|(?<=[。！？])|\n")
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|St|Mt|vs|e\.g|i\.e|approx)\.$")
+# Where someone who describes a picture aloud starts on a new thing.
+_SPOKEN_START = re.compile(
+    r"(?:(?:in|on|at|to) (?:the )?(?:back|fore|middle|cent|left|right|top|bottom|front)|(?:behind|beside|here|there) "
+    r"|(?:we|i) (?:can |also )*see |th(?:is|ese) (?:is|are) )",
+    re.IGNORECASE,
+)
+SPEECH_WORDS, SPOKEN_SENTENCE = 30, range(6, 25)
+
+
+def is_speech(text: str) -> bool:
+    """Whether a text is too long to be one sentence, yet has no sentence end inside, as a transcript has none."""
+    return not _SENTENCE_END.search(text.strip()) and len(text.split()) > SPEECH_WORDS
+
+
+def _spoken_sentences(words: list[str]) -> Iterator[str]:
+    start = 0
+    for end in range(len(words) - SPOKEN_SENTENCE.start // 2):
+        opens = end - start in SPOKEN_SENTENCE and _SPOKEN_START.match(" ".join(words[end : end + 5]))
+        if opens or end - start == SPOKEN_SENTENCE.stop:
+            yield " ".join(words[start:end])
+            start = end
+    yield " ".join(words[start:])
 
 
 def sentences(text: str) -> list[str]:
+    if is_speech(text):
+        return list(_spoken_sentences(text.split()))
     found: list[list[str]] = []
     for piece in filter(None, map(str.strip, _SENTENCE_END.split(text))):
         if found and _ABBREVIATION.search(found[-1][-1][-10:]):
@@ -87,3 +112,13 @@ def windows(text: str, fits: Callable[[str], bool]) -> list[str]:
         else:
             packed.append(piece)
     return packed
+
+
+def later_windows(text: str, fits: Callable[[str], bool]) -> list[str]:
+    """What is left to read of `text` after its first window. If that is little, the last is filled out backwards."""
+    pieces = windows(text, fits)
+    if len(pieces) in (2, 3):  # "and trees" alone would mislead, and here it would weigh a lot
+        words = pieces[-2].split()
+        start = bisect_left(range(len(words)), True, key=lambda i: fits(" ".join([*words[i:], pieces[-1]])))
+        pieces[-1] = " ".join([*words[start:], pieces[-1]])
+    return pieces[1:]
