@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -74,7 +75,7 @@ def _config(params: str, overrides: list[str] | None, out: str | None = None, fo
 def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
     with redirect_stdout(sys.stderr):  # whatever a library prints stays out of the result
         answer = work()
-    print(json.dumps(answer, allow_nan=False) if as_json else describe(answer))
+    print(json.dumps(answer, allow_nan=False) if as_json else describe(answer), flush=True)
 
 
 @app.command()
@@ -268,19 +269,27 @@ def search(
     folder: Annotated[
         Path, Argument(help="A folder of photos, or one that `hyplib embed` wrote.", exists=True, file_okay=False)
     ],
-    query: str,
+    query: Annotated[str | None, Argument(help='Words; -word and -"two words" deny, and "quotes" are literal.')] = None,
+    like: Annotated[
+        Path | None, Option(help="Find photos like this one. A query then steers.", exists=True, dir_okay=False)
+    ] = None,
     top: Annotated[int, Option(min=1)] = 10,
     scorer: Annotated[str, Option(help="clauses reads negation; plain does not.")] = "clauses",
     page: Annotated[Path | None, Option(help="Also write the results as a page of thumbnails.")] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Rank photos for a long or negated query. Only new or changed photos are encoded."""
+    """Rank photos for a query, a photo or both. With neither, answer one query a line from standard input.
 
-    def work() -> dict[str, Any]:
-        from hyplib.search import Index, results_page
+    Only new or changed photos are encoded. Put -- before a query that starts with a minus sign.
+    """
+    from hyplib.search import Index, results_page
 
-        answer = Index.open(hyplib.load(model, device), folder).search(query, top, scorer)
+    with redirect_stdout(sys.stderr):
+        index = Index.open(hyplib.load(model, device), folder)
+
+    def work(text: str) -> dict[str, Any]:
+        answer = index.search(text, top, scorer, like)
         if page:
             write_text(page, results_page(answer).encode(errors="replace").decode())
         return answer
@@ -290,7 +299,15 @@ def search(
             [f"Read as {answer['reading']}", *(f"{r['score']:8.4f}  {r['image']}" for r in answer["results"])]
         )
 
-    _answer(work, as_json, describe)
+    if query is not None or like:
+        return _answer(lambda: work(query or ""), as_json, describe)
+    index.search("a photo without people", 1, scorer)  # what every denial needs is encoded before the first query
+    say(f"{len(index.images)} photos are ready. Type a query a line; Ctrl-D ends.")
+    for text in filter(None, map(str.strip, sys.stdin)):
+        try:
+            _answer(partial(work, text), as_json, describe)
+        except HyplibError as error:  # one bad line must not end the search, nor put the answers out of step
+            print(json.dumps({"query": text, "error": str(error), "results": []}) if as_json else error, flush=True)
 
 
 @app.command()

@@ -1,6 +1,8 @@
 """Stored vectors for a set of photos, and search over them."""
 
 import math
+import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.images import list_images, open_image
+from hyplib.data.images import is_image, list_images, open_image
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.clause_scores import ClauseRanking
 from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
@@ -23,6 +25,19 @@ from hyplib.text.clauses import read_query
 
 INDEX = "index.json"
 CHUNK = 64
+STEERING = 1.0  # a query's weight beside a photo
+
+
+def _names_a_photo(query: str) -> bool:
+    """A lone word counts even if there is no such file, so that a mistyped path is refused and not read as text."""
+    return is_image(Path(query).name) and (" " not in query or os.path.isfile(query))  # noqa: PTH113
+
+
+def _steered(likeness: Tensor, scores: Tensor) -> Tensor:
+    """Photos lie far nearer each other than any text does, so a query's scores are first given the same spread."""
+    scale = likeness.std(correction=0) / scores.std(correction=0).clamp_min(1e-9)
+    ceiling = likeness.topk(min(3, len(likeness))).values[-1]  # or the photo itself would win, whatever the query
+    return likeness.clamp_max(ceiling) + STEERING * scale * (scores - scores.max())
 
 
 def _encode_readable(model: Model, paths: list[str], skipped: dict[str, str]) -> dict[str, Tensor]:
@@ -85,37 +100,52 @@ class Index:
         verify(folder / "vectors.npy", stored, "embed again")
         return Index(model, stored["ids"], torch.from_numpy(np.load(folder / "vectors.npy", allow_pickle=False)))
 
-    def search(self, query: str, top: int = 10, scorer: str = "clauses") -> dict[str, Any]:
-        """The best photos for a query of any length, with how the query was read."""
+    def _encode(self, texts: Sequence[str]) -> Tensor:
+        return self.model.query_vectors(texts).cpu()
+
+    def _as_similarity(self, products: Tensor, query: Tensor) -> Tensor:
+        """From inner products of index vectors back to the model's own scores, for the embedding `query`."""
+        if self.model.lift.kind == "depth":  # they are cosines, and query and photo span a plane
+            photos = torch.polar(self.model.lift.log_scale[0].exp().cpu(), products.clamp(-1, 1).acos())
+            return self.model.similarity(torch.view_as_real(photos), torch.tensor([[query.norm().item(), 0.0]]))[:, 0]
+        curvature = self.model.curvature
+        return products if curvature is None else -(-products).clamp_min(1).acosh() / math.sqrt(curvature)
+
+    def search(
+        self, query: str = "", top: int = 10, scorer: str = "clauses", like: str | Path | None = None
+    ) -> dict[str, Any]:
+        """The best photos for a query of any length, for the photo `like`, or for both, with how the query was read."""
         if scorer not in ("plain", "clauses"):
             raise unknown("scorer", scorer, ("plain", "clauses"))
-        if not query.strip():
-            raise HyplibError("The query is empty. Describe the photo that you want.")
-
-        def encode(texts: Sequence[str]) -> Tensor:
-            return self.model.query_vectors(texts).cpu()
-
         self.model.token_lengths([query])  # refuses a query past the limit before it is parsed
-        reading = read_query(query)
+        like, text = (query.strip(), "") if like is None and _names_a_photo(query.strip()) else (like, query)
+        text = re.sub(r"^\s*(?:but|and)\s+", "", text, flags=re.IGNORECASE) if like else text
+        if not (like or text.strip()):
+            raise HyplibError("The query is empty. Describe the photo that you want.")
+        reading, said = read_query(text), []
         by_clause = scorer == "clauses" and reading.negated
-        if by_clause:
-            scores = ClauseRanking([query], self.vectors, self.vectors, encode).block(slice(None), slice(None))[0]
-        else:
-            scores = self.vectors @ encode([query])[0]
+        if text.strip():
+            embedded = self.model.encode_text(text, "windows")
+            if by_clause:
+                ranking = ClauseRanking([text], self.vectors, self.vectors, self._encode)
+                scores = ranking.block(slice(None), slice(None))[0]
+            else:
+                scores = self.vectors @ self.model.lift.ranking_vectors(embedded, query=True)[0].cpu()
+            said.append(str(reading) if by_clause else "one description, with nothing denied")
+        if like:
+            embedded = self.model.encode_image([like := Path(like).expanduser()])
+            likeness = self.vectors @ self.model.lift.ranking_vectors(embedded, query=True)[0].cpu()
+            scores = _steered(likeness, scores) if said else likeness
+            said.insert(0, f"like: {like.name}")
         best, where = scores.topk(min(top, len(scores)))
-        if self.model.lift.kind == "depth":  # from cosines to Gromov products, in the plane of query and photo
-            photos = self.model.lift.log_scale[0].exp().item() * torch.stack([best, best.clamp(-1, 1).acos().sin()], 1)
-            text = torch.tensor([[self.model.encode_text(query, "windows").norm().item(), 0.0]])
-            best = self.model.similarity(photos, text)[:, 0]
-        elif self.model.curvature is not None:
-            best = -(-best).clamp_min(1).acosh() / math.sqrt(self.model.curvature)
         return {
             "query": query,
-            "reading": str(reading) if by_clause else "one description, with nothing denied",
+            "like": like and str(like),
+            "reading": " | ".join(said),
             "calibration": f"the {len(self.images)} photos being searched" if by_clause and reading.denied else None,
             "results": [
                 {"image": self.images[i], "score": score}
-                for i, score in zip(where.tolist(), best.tolist(), strict=True)
+                for i, score in zip(where.tolist(), self._as_similarity(best, embedded).tolist(), strict=True)
             ],
             "skipped": list(self.skipped),
         }
@@ -150,7 +180,7 @@ def results_page(answer: dict[str, Any], whole_page: bool = True) -> str:
 
 
 def query_box(index: Index, query: str = "", top: int = 5) -> Any:
-    """A live search box for JupyterLab."""
+    """A live search box for JupyterLab. Under each result, "more like this" searches by that photo."""
     import html
 
     import ipywidgets
@@ -158,14 +188,30 @@ def query_box(index: Index, query: str = "", top: int = 5) -> Any:
     box = ipywidgets.Text(
         placeholder="Describe a photo, then press Enter", continuous_update=False, layout={"width": "95%"}
     )
-    results = ipywidgets.HTML()
+    results, like = ipywidgets.HTML(), None
+    whole = ipywidgets.VBox([box, results])
 
-    def update(change: Any) -> None:
+    def button(label: str, photo: str | None) -> Any:
+        made = ipywidgets.Button(description=label, layout={"width": "150px", "margin": "0 12px 4px 0"})
+        made.on_click(lambda _: choose(photo))
+        return made
+
+    def choose(photo: str | None) -> None:
+        nonlocal like
+        like, typed, box.value = photo, box.value, ""
+        if not typed:  # otherwise emptying the box has searched already
+            update()
+
+    def update(change: Any = None) -> None:
         try:
-            results.value = results_page(index.search(box.value, top), whole_page=False)
+            answer = index.search(box.value, top, like=like)
+            results.value, found = results_page(answer, whole_page=False), answer["results"]
         except HyplibError as error:
-            results.value = html.escape(str(error))
+            results.value, found = html.escape(str(error)), []
+        more = [button(f"{rank}. more like this", one["image"]) for rank, one in enumerate(found, 1)]
+        more += [button("forget the photo", None)] if like else []
+        whole.children = box, results, ipywidgets.HBox(more, layout={"flex_flow": "row wrap"})
 
     box.observe(update, "value")
     box.value = query
-    return ipywidgets.VBox([box, results])
+    return whole

@@ -1,3 +1,5 @@
+import io
+import json
 import shutil
 
 import faiss
@@ -82,3 +84,52 @@ def test_the_page_and_the_box_show_the_reading_as_text(model, photos):
             and "without: a cat" in page
             and "data:image/jpeg" in page
         )
+
+
+@pytest.mark.parametrize("recipe", ["pretrained", "hyfl"])
+def test_search_by_photo_ranks_as_similarity_does(model, make_run, photos, recipe):
+    model = make_run().pretrained() if recipe == "pretrained" else model
+    index, photo = Index.open(model, photos), str(photos / "test_0003.png")
+    expected = model.similarity(model.encode_image(index.images), model.encode_image(photo))[:, 0].topk(5)
+    results = index.search(like=photo, top=5)["results"]
+    assert [one["image"] for one in results] == [index.images[i] for i in expected.indices]
+    assert [one["score"] for one in results] == pytest.approx(expected.values.tolist(), abs=5e-3)
+    assert index.search(photo, 5)["results"] == results  # a path is never read as words
+    with pytest.raises(HyplibError, match=r"lost\.jpg"):
+        index.search("lost.jpg")
+
+
+def test_a_query_steers_a_photo(model, photos):
+    index, photo = Index.open(model, photos), photos / "test_0003.png"
+
+    def places(**asked):
+        found = [one["image"] for one in index.search(top=99, **asked)["results"]]
+        return np.array([found.index(image) for image in index.images])
+
+    alone, words, both = places(like=photo), places(query="at night"), places(query="but at night", like=photo)
+    assert min(np.corrcoef(both, one)[0, 1] for one in (alone, words)) > np.corrcoef(alone, words)[0, 1]
+    assert index.search("but without a cat", like=photo)["reading"] == "like: test_0003.png | without: a cat"
+
+
+def test_more_like_this(model, photos):
+    index = Index.open(model, photos)
+    whole = query_box(index, "a dog")
+    box, results, buttons = whole.children
+    buttons.children[1].click()
+    second = index.search("a dog")["results"][1]["image"]
+    assert results.value == results_page(index.search(like=second, top=5), whole_page=False)
+    box.value = "but at night"
+    assert results.value == results_page(index.search("but at night", 5, like=second), whole_page=False)
+    whole.children[2].children[-1].click()
+    box.value = "a cat"
+    assert "like:" not in results.value
+
+
+def test_queries_come_a_line_at_a_time(command, backbone, photos, monkeypatch):
+    photo = photos / "test_0003.png"
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"cats -dogs\r\n\nlost.jpg\n{photo}\n"))
+    status, output = command("search", backbone, photos, "--json")
+    first, broken, last = map(json.loads, output.splitlines())
+    assert status == 0 and "lost.jpg" in broken["error"]
+    assert first == json.loads(command("search", backbone, photos, "cats -dogs", "--json")[1])
+    assert last["results"] == json.loads(command("search", backbone, photos, "--like", photo, "--json")[1])["results"]
