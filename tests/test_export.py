@@ -6,11 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import SIZES, noise_images, nudge, tiny_clip, tiny_open_clip_siglip, tiny_siglip, tiny_transformers_clip
+from tiny import (
+    SIZES,
+    noise_images,
+    nudge,
+    tiny_clip,
+    tiny_open_clip_siglip,
+    tiny_siglip,
+    tiny_siglip2,
+    tiny_transformers_clip,
+)
 
 import hyplib
 from hyplib import HyplibError
 from hyplib.models.adapters import adapt
+from hyplib.models.checkpoint import save
 from hyplib.models.export import export
 from hyplib.models.lift import Lift
 
@@ -118,3 +128,20 @@ def test_history_stays_text_in_the_card(tmp_path):
     block = re.search(r"\n\n((?:    .*\n)+)\n", card)[1]
     assert json.loads(block)["training"] == model.history | {"log": "500 entries"}
     assert "<b>" not in card.replace(block, "")
+
+
+@pytest.mark.parametrize("format", ["transformers", "open_clip"])
+def test_siglip2_reads_lower_case_wherever_it_goes(tmp_path, format):
+    from transformers import AutoModel, Siglip2Tokenizer
+
+    folder, texts = tiny_siglip2(tmp_path / "source"), ["A Red BUS", "a dog"]
+    ids = Siglip2Tokenizer.from_pretrained(folder)(texts, padding="max_length", max_length=64, return_tensors="pt")
+    with torch.no_grad():
+        expected = AutoModel.from_pretrained(folder).get_text_features(input_ids=ids.input_ids).pooler_output
+    model = hyplib.load(folder, "cpu")
+    close(model.encode_text(texts), expected)
+    save(model, tmp_path / "saved")
+    close(hyplib.load(tmp_path / "saved", "cpu").encode_text(texts), expected)
+    export(model, tmp_path / "out", format)
+    names = run_code_in(tmp_path / "out/README.md", folder=str(tmp_path / "out"), texts=texts, images=IMAGES)
+    close(names["text_features"], expected)

@@ -66,6 +66,18 @@ def tiny_siglip(folder: Path) -> str:
     return _save(SiglipModel, config, folder, tokenizer, SiglipImageProcessor(size={"height": 32, "width": 32}))
 
 
+def tiny_siglip2(folder: Path) -> str:
+    """SigLIP 2 as it is published: SigLIP's towers, and Gemma's tokenizer with a `do_lower_case` that it ignores."""
+    from transformers import GemmaTokenizer, SiglipConfig, SiglipImageProcessor, SiglipModel
+
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *map(chr, range(33, 127))]
+    options = {"do_lower_case": True, "add_eos_token": True, "add_bos_token": False, "padding_side": "right"}
+    tokenizer = GemmaTokenizer({piece: i for i, piece in enumerate(pieces)}, [], **options)
+    text = SIZES | {"vocab_size": 100, "max_position_embeddings": 64, "bos_token_id": None, "eos_token_id": 1}
+    config, resize = SiglipConfig(text_config=text, vision_config=VISION), {"height": 32, "width": 32}
+    return _save(SiglipModel, config, folder, tokenizer, SiglipImageProcessor(size=resize, resample=2))
+
+
 def tiny_transformers_clip(folder: Path) -> str:
     """A transformers CLIP with QuickGELU and the real vocabulary."""
     from open_clip.tokenizer import SimpleTokenizer

@@ -99,8 +99,9 @@ def _write_open_clip(model: Model, folder: Path) -> None:
 def _adjustments(model: Model, format: str) -> str:
     """Code for the card. The two libraries clean text and round pixels differently, and no setting says how."""
     reader, native = model.backbone.image_reader, model.backbone.tokenizer.kind == "transformers"
+    lowered = "texts = [x.lower() for x in texts]\n" * model.backbone.tokenizer.lowers
     if native == (format == "transformers"):
-        return ""
+        return lowered
     side, mode = reader.size, f"transforms.InterpolationMode.{reader.interpolation.upper()}"
     resize = f"{[side] * (2 if reader.resize_mode == 'squash' else 1)}, {mode}"
     lines = [
@@ -129,7 +130,7 @@ def _adjustments(model: Model, format: str) -> str:
         lower = ".lower()" if clean in ("lower", "canonicalize") else ""
         lines += [f'texts = [" ".join(x.split()){lower} for x in texts]']
         lines += [f"images = [F.center_crop(F.resize(x, {resize}), {side}) for x in images]"]
-    return "\n".join(lines) + "\n\n"
+    return lowered + "\n".join(lines) + "\n\n"
 
 
 def _summary(value: Any) -> Any:

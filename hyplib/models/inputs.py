@@ -76,6 +76,11 @@ class Tokenizer:
     def pad_id(self) -> int:
         return getattr(self.inner, "pad_token_id", None) or 0
 
+    @property
+    def lowers(self) -> bool:
+        """SigLIP 2 learned from lower-case text. Its tokenizer's settings say so, but that class ignores them."""
+        return self.kind == "transformers" and bool(self.inner.init_kwargs.get("do_lower_case"))
+
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """Token ids, with the special ones, neither cut nor padded."""
         for text in texts:
@@ -88,7 +93,8 @@ class Tokenizer:
         if self.kind == "open_clip":
             return [ids.tolist() for ids in self.inner(list(texts), 8 * MAX_CAPTION_CHARACTERS, pad=False)]
         distinct = list(dict.fromkeys(texts))  # this kind is slow, and the general levels of chains repeat
-        found = dict(zip(distinct, self.inner(distinct, verbose=False)["input_ids"], strict=True))
+        cased = [text.lower() for text in distinct] if self.lowers else distinct
+        found = dict(zip(distinct, self.inner(cased, verbose=False)["input_ids"], strict=True))
         return [found[text] for text in texts]
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
