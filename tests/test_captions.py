@@ -12,7 +12,7 @@ from hyplib.data.records import Record
 from hyplib.data.scenes import write_scenes
 from hyplib.models.inputs import Tokenizer
 from hyplib.text import absence, negation
-from hyplib.text.captions import PERTURBATIONS, later_windows, perturb, sentences, windows
+from hyplib.text.captions import PERTURBATIONS, later_windows, perturb, sentences, window_weights, windows
 from hyplib.text.clauses import read_query
 
 PARTS = ["Dr. Lee holds a 2.5 kg cat.", 'A sign reads "Stop!"', "Is it raining?", "The end"]
@@ -78,6 +78,19 @@ def test_later_windows_fit_and_reach_the_end(words, size):
 
 def test_a_short_last_window_is_filled_out():
     assert later_windows("One two three four. Five.", lambda piece: len(piece) <= 19) == ["three four. Five."]
+
+
+def test_the_later_windows_together_weigh_a_third_of_the_first():
+    assert window_weights("A red bus. A wet road. A grey sky.", ["A wet road.", "A grey sky."]) == [1, 1 / 6, 1 / 6]
+
+
+@pytest.mark.parametrize("size", range(120, 400, 35))
+def test_boilerplate_weighs_little_wherever_the_windows_part_it(size):
+    filler = "All rights are reserved by the agency. Prints come in three sizes. Ask us for a licence today. " * 12
+    text = filler + "A snail sits beside a red car, and above them both hangs a very large watermelon."
+    later = later_windows(text, lambda piece: len(piece) <= size)
+    *boilerplate, news = window_weights(text, later)
+    assert news > 3 * sum(boilerplate)
 
 
 def test_windows_do_linear_work():

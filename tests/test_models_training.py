@@ -19,8 +19,8 @@ from hyplib.models.cache import FeatureCache
 from hyplib.models.checkpoint import save
 from hyplib.models.inputs import ImageInput
 from hyplib.models.lift import Lift
-from hyplib.models.model import Model, window_weights
-from hyplib.text.captions import later_windows
+from hyplib.models.model import Model
+from hyplib.text.captions import later_windows, window_weights
 
 TEXTS = ["a dog", "a cat but no leash", "the quick brown fox jumps over the lazy dog. " * 9]
 IMAGES = noise_images()
@@ -214,19 +214,10 @@ def test_windows(model, kind):
     cut, whole = model.encode_text(texts, "cut"), model.encode_text(texts, "windows")
     assert torch.equal(whole[0], cut[0])
     assert torch.equal(cut[1], cut[2]) and (whole[1] - whole[2]).abs().max() > 1e-3
-    pieces = model.encode_text(
-        [texts[2], *later_windows(texts[2], lambda x: model.token_lengths([x])[0] <= model.context_length)], "cut"
-    )
-    weights = window_weights(pieces)
+    later = later_windows(texts[2], lambda x: model.token_lengths([x])[0] <= model.context_length)
+    pieces, weights = model.encode_text([texts[2], *later], "cut"), torch.tensor(window_weights(texts[2], later))
     torch.testing.assert_close(whole[2].norm(), weights @ pieces.norm(dim=-1) / weights.sum())
     if kind != "paper":  # at one radius the midpoint lies in the direction of the weighted mean
         assert torch.cosine_similarity(whole[2], weights @ torch.nn.functional.normalize(pieces), dim=0) > 0.99999
     with pytest.warns(UserWarning, match="2 of 3 texts were cut"):
         assert torch.equal(model.encode_text(texts), cut)
-
-
-def test_the_first_window_weighs_most_unless_it_is_boilerplate():
-    a, b, c = torch.eye(3)
-    assert window_weights(torch.stack([a, b, c])).tolist() == pytest.approx([1, 1 / 6, 1 / 6])
-    *boilerplate, news = window_weights(torch.stack([a] * 6 + [b]))
-    assert news > 3 * sum(boilerplate)

@@ -11,7 +11,7 @@ from hyplib.evaluation.statistics import Result
 from hyplib.evaluation.tasks import TASKS, check_records, task_named
 from hyplib.models.model import Model
 
-REVISION = 2  # raised by hand when a change alters any score, so that stored ones are measured again
+REVISION = 3  # raised by hand when a change alters any score, so that stored ones are measured again
 
 
 def read_benchmark(benchmark: Benchmark) -> list[Any]:

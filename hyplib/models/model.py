@@ -20,17 +20,7 @@ from hyplib.models.blocks import SplitAttention
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
 from hyplib.models.towers import ImageTower, TextTower, TimmImageTower, Tower
-from hyplib.text.captions import later_windows
-
-LATER_WEIGHT = 1 / 3  # of all later windows together, beside the first: people say first what matters most
-REPEATED_ABOVE = 0.97  # a cosine
-
-
-def window_weights(embeddings: Tensor) -> Tensor:
-    """(k, d) -> (k,). Windows that say the same count for little, as a text's boilerplate should."""
-    directions = F.normalize(embeddings, dim=-1)
-    weights = (directions @ directions.T > REPEATED_ABOVE).sum(1).clamp_min(1).float() ** -2
-    return torch.cat([weights[:1], LATER_WEIGHT * weights[1:] / weights[1:].sum().clamp_min(1)])
+from hyplib.text.captions import later_windows, window_weights
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -153,7 +143,8 @@ class Model(nn.Module):
             pieces[i] += later_windows(texts[i], lambda piece: self.token_lengths([piece])[0] <= self.context_length)
         embedded = self.encode_text([piece for group in pieces for piece in group], "cut")
         groups = embedded.split([len(group) for group in pieces])
-        return torch.stack([self.join(group, window_weights(group)) for group in groups])
+        weights = (embedded.new_tensor(window_weights(text, later)) for text, *later in pieces)
+        return torch.stack(list(map(self.join, groups, weights)))
 
     def join(self, embeddings: Tensor, weights: Tensor | None = None) -> Tensor:
         """(..., k, d) -> (..., d): the midpoint's direction at the mean radius, for the midpoint itself lies inward."""

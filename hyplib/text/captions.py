@@ -3,8 +3,10 @@
 import random
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from statistics import fmean
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"”’')])\s+|(?<=[。！？])|\n")
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|St|Mt|vs|e\.g|i\.e|approx)\.$")
@@ -15,6 +17,8 @@ _SPOKEN_START = re.compile(
     re.IGNORECASE,
 )
 SPEECH_WORDS, SPOKEN_SENTENCE = 30, range(6, 25)
+LATER_WEIGHT = 1 / 3  # of all later windows together, beside the first: people say first what matters most
+PASSAGE = 40  # so many characters seldom recur by chance
 
 
 def is_speech(text: str) -> bool:
@@ -122,3 +126,18 @@ def later_windows(text: str, fits: Callable[[str], bool]) -> list[str]:
         start = bisect_left(range(len(words)), True, key=lambda i: fits(" ".join([*words[i:], pieces[-1]])))
         pieces[-1] = " ".join([*words[start:], pieces[-1]])
     return pieces[1:]
+
+
+def window_weights(text: str, later: Sequence[str]) -> list[float]:
+    """The weights of `text`'s first window and of its `later` ones. What a text repeats is boilerplate."""
+
+    def passages(piece: str) -> list[str]:
+        piece = normalised(piece)
+        return [piece[start : start + PASSAGE] for start in range(max(1, len(piece) - PASSAGE + 1))]
+
+    if not later:
+        return [1.0]
+    counts, opening = Counter(passages(text)), text.lstrip()[: len(later[0])]
+    first, *rest = (fmean(counts.get(x, 1) ** -3 for x in passages(piece)) for piece in (opening, *later))
+    share = LATER_WEIGHT / max(1, sum(rest))
+    return [first, *(share * weight for weight in rest)]
