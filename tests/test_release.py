@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 import hyplib
+from hyplib.evaluation.benchmark import PART_REVISIONS
 from hyplib.notebook import Notebook, stored_tables
 from hyplib.parameters import load_config
 from hyplib.runs.report import write_report
@@ -75,8 +76,20 @@ def test_the_report_is_current(released):
 
 
 def test_stored_vectors_are_searched(released):
-    results = Index.open(hyplib.load("run/hyfl"), "vectors").search("a dog without a cat")["results"]
-    assert results == [pytest.approx(result, abs=1e-4) for result in EXPECTED["search"]]
+    model, photos = hyplib.load("run/hyfl"), [result["image"] for result in EXPECTED["search"]]
+    stored, fresh = Index.open(model, "vectors"), Index(model, photos, model.index_vectors(photos).cpu())
+    for query in ("a dog", "a dog without a cat"):  # a denial's scores have been corrected since they were recorded
+        assert stored.search(query)["results"] == [pytest.approx(x, abs=1e-4) for x in fresh.search(query)["results"]]
+
+
+@pytest.mark.parametrize(("part", "way"), [("clauses", "scorer"), ("windows", "overflow")])
+def test_a_revised_part_measures_only_its_own_scores_again(released, monkeypatch, part, way):
+    rows = {"plain": {}, part: {way: part}}
+    released.compare("02_again", "", rows, ["long"])
+    before = stored_files()
+    monkeypatch.setitem(PART_REVISIONS, part, 99)
+    released.compare("02_again", "", rows, ["long"])
+    assert len(stored_files()) == len(before) + 1
 
 
 def test_stored_scores_get_the_corrected_intervals(released):

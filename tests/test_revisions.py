@@ -21,10 +21,13 @@ from hyplib.training.recipes import RECIPES
 
 RECORDED = Path(__file__).with_name("revisions.json")
 FIXTURES = Path(__file__).with_name("format1")
-KINDS = [*RECIPES, "scores", "scenes", "portraits"]
+KINDS = [*RECIPES, "scores", *benchmark.PART_REVISIONS, "scenes", "portraits"]
+SCORED = {"clauses": ("scorer", ["mcq", "negated"]), "windows": ("overflow", ["far"])}
 
 
 def revision(kind):
+    if kind in benchmark.PART_REVISIONS:
+        return benchmark.PART_REVISIONS[kind]
     modules = {"scores": benchmark, "scenes": scenes, "portraits": portraits}
     return RECIPES[kind].revision if kind in RECIPES else modules[kind].REVISION
 
@@ -39,14 +42,10 @@ def behaviour(kind, folder):
         return {"chains.jsonl": digest((folder / "chains.jsonl").read_text("utf-8"))}
     data = {"root": str(FIXTURES / "run/scenes")}
     run = Run(validated({"backbone": str(FIXTURES / "backbone"), "device": "cpu", "out": str(folder), "data": data}))
-    if kind == "scores":
-        ways = [(name, {}) for name in run.config.benchmarks] + [("far", {"overflow": "windows"})]
-        ways += [(name, {"scorer": "clauses"}) for name in ("mcq", "negated")]
-        return {
-            " ".join([name, *way.values(), metric]): value
-            for name, way in ways
-            for metric, value in run.score(Cell(recipe="pretrained", **way), 0, name).metrics.items()
-        }
+    if kind == "scores" or kind in SCORED:
+        key, names = SCORED.get(kind, (None, run.config.benchmarks))
+        cell = Cell(recipe="pretrained", **({key: kind} if key else {}))
+        return {f"{name} {metric}": x for name in names for metric, x in run.score(cell, 0, name).metrics.items()}
     settings = {"steps": 3, "batch_size": 4, "variants": None, "lr": 1e-3}
     if kind == "hierarchy":  # on the stored pictures, which are the same on every machine
         words = [(record.image, record.captions[0].split()) for record in run.items("short")]

@@ -253,3 +253,13 @@ def test_only_what_format_1_learned_from_speech_is_trained_again(make_run, own_s
     with steps_taken() as steps:
         make_run(data={"root": str(own_scenes)}).model("hyfl")
     assert bool(steps) == trains_again
+
+
+def test_what_format_1_scored_on_perturbed_speech_is_measured_again(make_run, own_scenes):
+    edit_rows(own_scenes / "test.jsonl", lambda i, _: {"long_caption": "here we can see a dog " * 6 + f"and {i} trees"})
+    run = make_run(data={"root": str(own_scenes)})
+    with pytest.MonkeyPatch.context() as format1:
+        format1.setattr("hyplib.evaluation.benchmark.is_speech", lambda _: False)
+        run.score(Cell(recipe="pretrained"), 0, "long")
+    run.score(Cell(recipe="pretrained"), 0, "long")
+    assert len(list(run.folder.glob("cells/*/scores/long-*"))) == 2

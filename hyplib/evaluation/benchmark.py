@@ -8,10 +8,20 @@ from hyplib.data.sources import check_images, image_paths, protocol_of, read_sou
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
-from hyplib.evaluation.tasks import TASKS, check_records, task_named
+from hyplib.evaluation.tasks import TASKS, check_records, owned_captions, task_named
 from hyplib.models.model import Model
+from hyplib.text.captions import is_speech
 
-REVISION = 3  # raised by hand when a change alters any score, so that stored ones are measured again
+REVISION = 1  # raised by hand when a change alters any score, so that stored ones are measured again
+PART_REVISIONS = {"clauses": 2, "windows": 2}  # raised in its place when only the scores that use this part change
+
+
+def revised_parts(benchmark: Benchmark, items: list[Any]) -> str:
+    """The parts that this score rests on and that have changed since format 1."""
+    parts = [f" {part} {n}" for part, n in PART_REVISIONS.items() if part in (benchmark.scorer, benchmark.overflow)]
+    # Format 1 took a transcript for one sentence, and so perturbed it in another way.
+    spoken = bool(benchmark.perturbations) and any(map(is_speech, owned_captions(items, benchmark)[0]))
+    return "".join(parts) + " spoken" * spoken
 
 
 def read_benchmark(benchmark: Benchmark) -> list[Any]:

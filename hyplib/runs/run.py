@@ -58,7 +58,7 @@ class Run:
         untrained = self.folder / "cells" / f"pretrained-{digest(models.backbone_identity(backbone))[:10]}"
         folder, revision = models.train(job) if job else untrained, revision_mark("scores", scoring.REVISION)
         asked = lasting(self.config.all_benchmarks[name], "show") | changes
-        key = digest([asked, data.benchmark_digest(name), revision])
+        key = digest([asked, data.benchmark_digest(name), revision + scoring.revised_parts(benchmark, items)])
         if not (path := folder / "scores" / f"{name}-{key[:10]}.json").is_file():
             model = models.kept("trained", folder) if job else models.pretrained(backbone)
             result = scoring.evaluate(model, benchmark, items)
