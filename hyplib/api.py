@@ -31,7 +31,8 @@ _SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit",
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: os.fspath(value) if isinstance(value, Path) else value for key, value in options.items()}
+    plain = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in options.items()}
+    return plain | ({"also": list(map(os.fspath, also))} if isinstance(also := plain.get("also"), list | tuple) else {})
 
 
 def train(recipe: str | type, data: Location, *, out: Location | None = None, **settings: Any) -> Model:
@@ -43,7 +44,8 @@ def train(recipe: str | type, data: Location, *, out: Location | None = None, **
     folder, settings = Path(out or default_folder("python")).expanduser(), _plain(settings)
     source = _plain({"path": data} | {key: settings.pop(key) for key in _SOURCE_OPTIONS if key in settings})
     source |= {key: str(Path(source[key]).expanduser().absolute()) for key in ("path", "images") if source.get(key)}
-    source |= {"also": [str(Path(x).expanduser().absolute()) for x in source["also"]]} if source.get("also") else {}
+    if isinstance(source.get("also"), list):
+        source["also"] = [str(Path(x).expanduser().absolute()) for x in source["also"]]
     fresh: dict[str, Any] = {"name": "python", "data": {"root": ".", "train": source}, "benchmarks": {}}
     values = load_config(folder / RECORD).model_dump() if (folder / RECORD).is_file() else fresh
     values |= {key: settings.pop(key) for key in _RUN_OPTIONS if key in settings} | {"out": str(folder)}

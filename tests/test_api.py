@@ -162,9 +162,11 @@ def test_manifests_are_joined_photo_by_photo(backbone, scenes, tmp_path):
             for i, row in enumerate(part)
         ]
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
-    joined = {"data": tmp_path / "a.jsonl", "also": [str(tmp_path / "b.jsonl")], "device": "cpu"}
+    joined = {"data": tmp_path / "a.jsonl", "also": [tmp_path / "b.jsonl"], "device": "cpu"}
     protocol = hyplib.evaluate(backbone, "retrieval", **joined).protocol
     assert (protocol["gallery"], protocol["texts"]) == (8, 9)
     assert hyplib.train("hyfl", backbone=backbone, out=tmp_path / "run", steps=1, **joined).history["rows"] == 8
     with pytest.raises(HyplibError, match=r"lost\.jsonl is missing"):
         hyplib.evaluate(backbone, "retrieval", tmp_path / "a.jsonl", also=["lost.jsonl"])
+    with pytest.raises(HyplibError, match=r"also.*list"):
+        hyplib.train("hyfl", tmp_path / "a.jsonl", backbone=backbone, out=tmp_path / "other", also="b.jsonl")
