@@ -13,6 +13,7 @@ def pytest_configure(config: pytest.Config) -> None:
     runs = tempfile.TemporaryDirectory(prefix="hyplib-nbval-")
     config.add_cleanup(runs.cleanup)
     os.environ.update(REUSE_MEMORY, HYPLIB_RUNS=runs.name)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # on a new machine they would be outputs that were never stored
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
