@@ -9,7 +9,7 @@ import pandas as pd
 
 from hyplib.config import RECIPE_NAMES, Benchmark
 from hyplib.data.readers import read_texts
-from hyplib.errors import HyplibError, unknown
+from hyplib.errors import HyplibError, advising, unknown
 from hyplib.evaluation import benchmark as scoring
 from hyplib.evaluation.comparison import compared
 from hyplib.evaluation.hierarchy import Landscape
@@ -28,6 +28,12 @@ from hyplib.text.captions import PERTURBATIONS
 Location = str | Path
 _RUN_OPTIONS = ("backbone", "seed", "device", "force", "trainer")
 _SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit", "also")
+_KEYWORDS = {
+    r"\(--set \S+\.images=FOLDER\)|\(--images\)": "(images=FOLDER)",
+    r"`hyplib train --force`|--force\b": "force=True",
+    r"--out\b": "`out`",
+    r"set data\.skip_unreadable to true": "pass skip_unreadable=True",
+}
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
@@ -35,11 +41,12 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
     return plain | ({"also": list(map(os.fspath, also))} if isinstance(also := plain.get("also"), list | tuple) else {})
 
 
+@advising(_KEYWORDS)
 def train(recipe: str | type, data: Location, *, out: Location | None = None, **settings: Any) -> Model:
     """Train a recipe, named or given as its class, into OUT/RECIPE, and return the model. Finished work is reused.
 
     `settings` are the recipe's, such as epochs=2 or losses={"name": function}; the data's, such as images and split;
-    and the run's: backbone, seed, device, force and trainer, which default to those that `out` has recorded.
+    and the run's: backbone, seed, device, force, trainer and skip_unreadable, by default as `out` has recorded them.
     """
     folder, settings = Path(out or default_folder("python")).expanduser(), _plain(settings)
     source = _plain({"path": data} | {key: settings.pop(key) for key in _SOURCE_OPTIONS if key in settings})
@@ -49,6 +56,7 @@ def train(recipe: str | type, data: Location, *, out: Location | None = None, **
     fresh: dict[str, Any] = {"name": "python", "data": {"root": ".", "train": source}, "benchmarks": {}}
     values = load_config(folder / RECORD).model_dump() if (folder / RECORD).is_file() else fresh
     values |= {key: settings.pop(key) for key in _RUN_OPTIONS if key in settings} | {"out": str(folder)}
+    values["data"] |= {key: settings.pop(key) for key in ("skip_unreadable",) if key in settings}
     section = {"variants": None, **settings, "data": source}
     if not isinstance(name := recipe, str):
         name = getattr(recipe, "__name__", "own").lower()

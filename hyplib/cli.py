@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import json
 import shutil
 import sys
@@ -72,10 +73,11 @@ def _config(params: str, overrides: list[str] | None, out: str | None = None, fo
     return config.model_copy(update={"out": out or config.out, "force": force or config.force})
 
 
-def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> Any:
     with redirect_stdout(sys.stderr):  # whatever a library prints stays out of the result
         answer = work()
     print(json.dumps(answer, allow_nan=False) if as_json else describe(answer), flush=True)
+    return answer
 
 
 @app.command()
@@ -209,6 +211,9 @@ def check(
     model: Annotated[
         str | None, Option(help="Count tokens with this model's tokenizer and context, not CLIP's.")
     ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Fail on missing, unreadable or repeated photos, or a caption that many share.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Say what a manifest or folder holds, what is wrong with it, and which recipes it can feed."""
@@ -224,7 +229,8 @@ def check(
         counting = (loaded.token_lengths, loaded.context_length) if loaded else (token_lengths, 77)
         return checking.check(data, images, *counting)
 
-    _answer(work, as_json, checking.describe)
+    if (problems := checking.problem_counts(_answer(work, as_json, checking.describe))) and strict:
+        raise HyplibError(f"{data} has problems ({'; '.join(problems)}).")
 
 
 @app.command()
@@ -254,9 +260,9 @@ def embed(
     from hyplib.data.readers import read_records
     from hyplib.data.sources import check_images
 
-    paths = [record.image for record in read_records(data, images)]
+    paths = [record.image for record in read_records(data, images, need_images=not skip_unreadable)]
     if not skip_unreadable:
-        check_images(paths, "Repair them, or pass --skip-unreadable.")
+        check_images(paths, "To leave them out, pass --skip-unreadable.")
     from hyplib import search as searching
 
     index = searching.embed(hyplib.load(model, device), paths, folder, skip_unreadable)
@@ -300,7 +306,8 @@ def search(
         )
 
     if query is not None or like:
-        return _answer(lambda: work(query or ""), as_json, describe)
+        _answer(lambda: work(query or ""), as_json, describe)
+        return
     index.search("a photo without people", 1, scorer)  # what every denial needs is encoded before the first query
     say(f"{len(index.images)} photos are ready. Type a query a line; Ctrl-D ends.")
     for text in filter(None, map(str.strip, sys.stdin)):
@@ -358,6 +365,9 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
 
 
 def main() -> None:
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):  # a file's name need not be in the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="hyplib")
     except (HyplibError, OSError) as error:

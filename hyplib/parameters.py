@@ -174,8 +174,8 @@ def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
         *parents, last = key.strip().split(".")
         section = values
         for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
+            if not isinstance(held := section.get(parent), dict):
+                section[parent] = {"path": held} if isinstance(held, str) else {}  # a source may be a bare path
             section = section[parent]
         section[last] = value
     return values

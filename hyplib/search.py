@@ -4,7 +4,9 @@ import math
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.images import is_image, list_images, open_image
+from hyplib.data.images import image_problem, is_image, is_stray, survey
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.clause_scores import ClauseRanking
 from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
@@ -25,6 +27,7 @@ from hyplib.text.clauses import read_query
 
 INDEX = "index.json"
 CHUNK = 64
+_SKIP = "To leave it out, pass --skip-unreadable (in Python, skip_unreadable=True)."
 STEERING = 1.0  # a query's weight beside a photo
 
 
@@ -40,15 +43,24 @@ def _steered(likeness: Tensor, scores: Tensor) -> Tensor:
     return likeness.clamp_max(ceiling) + STEERING * scale * (scores - scores.max())
 
 
+def _stamp(path: str) -> tuple[int, ...]:
+    with suppress(OSError, ValueError):  # encoding will say what is wrong
+        stat = Path(path).stat()
+        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return ()
+
+
+def _kind(path: Path) -> str:
+    if is_stray(path.name):
+        return "hidden or a system's own"
+    return "links to folders already seen" if path.is_dir() else path.suffix.lower() or "without a suffix"
+
+
 def _encode_readable(model: Model, paths: list[str], skipped: dict[str, str]) -> dict[str, Tensor]:
     try:
         return dict(zip(paths, model.index_vectors(paths).cpu().split(1), strict=True))
     except HyplibError:
-        for path in paths:
-            try:
-                open_image(path)
-            except HyplibError as error:
-                skipped[path] = str(error)
+        skipped |= {path: cause for path in paths if (cause := image_problem(path, decode=True))}
     readable = [path for path in paths if path not in skipped]
     return dict(zip(readable, model.index_vectors(readable).cpu().split(1), strict=False))
 
@@ -66,11 +78,7 @@ class Index:
     ) -> "Index":
         """Encode the photos that `store` does not know by their path, size and time of change."""
         store, prefix = store or model.image.cache, model.fingerprint()
-        stats = {path: Path(path).stat() for path in images}
-        keys = {
-            path: prefix + digest([path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-            for path, stat in stats.items()
-        }
+        keys = {path: prefix + digest([path, *_stamp(path)]) for path in images}
         found = {path: x for path, x in zip(keys, store.get(list(keys.values())), strict=True) if x is not None}
         new, skipped = [path for path in keys if path not in found], dict[str, str]()
         if new:
@@ -80,7 +88,7 @@ class Index:
             store.put({keys[path]: vector for path, vector in fresh.items()})
             found |= fresh
             if skipped and not skip_unreadable:
-                raise HyplibError(f"{next(iter(skipped.values()))} Or pass --skip-unreadable.")
+                raise HyplibError(f"{next(iter(skipped.values()))} {_SKIP}")
         for reason in skipped.values():
             say(f"Left out: {reason}")
         if not found:
@@ -93,10 +101,23 @@ class Index:
         """A folder of photos, or one that `embed` wrote."""
         folder = Path(folder)
         if not ((folder / INDEX).is_file() and (folder / "vectors.npy").is_file()):
-            return Index.build(model, list_images(folder), skip_unreadable=True)
+            photos, others, closed = survey(folder)
+            links = [path for path in others if not _stamp(path) and not is_stray(Path(path).name)]  # perhaps to albums
+            for cause in closed.values():
+                say(f"Left out: {cause}")
+            index = Index.build(model, photos + links, skip_unreadable=True)
+            index.skipped |= closed
+            if index.skipped or others:
+                kinds = Counter(_kind(Path(path)) for path in others if path not in index.skipped)
+                named = f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.most_common(8))})" * bool(kinds)
+                counts = f"{len(index.skipped):,} unreadable, {kinds.total():,} not photos"
+                say(f"{len(index.images):,} photos are searched. Left out: {counts}{named}.")
+            return index
         stored = read_json(folder / INDEX)
         if stored["model_fingerprint"] != model.fingerprint():
-            raise HyplibError(f"{folder} was embedded by another model. Search with that one, or embed again.")
+            raise HyplibError(
+                f"{folder} was embedded by another model. Search with that one, or embed into a new folder."
+            )
         verify(folder / "vectors.npy", stored, "embed again")
         return Index(model, stored["ids"], torch.from_numpy(np.load(folder / "vectors.npy", allow_pickle=False)))
 
@@ -147,6 +168,7 @@ class Index:
                 {"image": self.images[i], "score": score}
                 for i, score in zip(where.tolist(), self._as_similarity(best, embedded).tolist(), strict=True)
             ],
+            "searched": len(self.images),
             "skipped": list(self.skipped),
         }
 
@@ -158,7 +180,7 @@ def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bo
         if read_json(folder / INDEX)["model_fingerprint"] != model.fingerprint():
             raise HyplibError(f"{folder} holds another model's vectors. Choose another folder.")
     elif not progress.is_dir() and any((folder / name).exists() for name in ("vectors.npy", "ids.txt")):
-        raise HyplibError(f"{folder} holds vectors that hyplib did not write. Choose another folder.")
+        raise HyplibError(f"{folder} holds vectors without an index.json. Remove them, or choose another folder.")
     index = Index.build(model, images, FeatureCache(progress, math.inf), skip_unreadable)
     described = {"model_fingerprint": model.fingerprint(), "curvature": model.curvature, "metric": "inner product"}
     # Nothing is replaced until all three are written. The index comes last, so that it never describes other vectors.

@@ -1,10 +1,15 @@
 """Photos as people have them."""
 
 import hashlib
+import io
+import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from PIL import Image
+from photos import encoded, exif_block, flat_jpeg, tiff_of_12_bits
+from PIL import Image, ImageOps
 
 from hyplib.data import images
 from hyplib.data.images import image_digest, image_problem, list_images, open_image
@@ -59,7 +64,7 @@ def test_bad_files_are_named(tmp_path, noise):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("side", [10_001, 50_000])
+@pytest.mark.parametrize("side", [14_500, 50_000])
 def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     (tmp_path / "big.ppm").write_bytes(f"P6 {side} {side} 255 ".encode())
     assert f"{images.MAX_PIXELS:,} pixels" in image_problem(tmp_path / "big.ppm")
@@ -82,3 +87,101 @@ def test_digests_follow_content(tmp_path, noise):
     assert image_digest(Image.new("RGB", (2, 3))) != image_digest(Image.new("RGB", (3, 2)))
     with pytest.raises(HyplibError, match=r"gone\.png"):
         image_digest(tmp_path / "gone.png")
+
+
+RAMP = np.linspace(0, 1, 64).reshape(8, 8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "white"), [("<u2", 4095), (">u2", 4095), ("<u2", 1023), ("<u2", 65535), ("i4", 255), ("i4", 65535)]
+)
+def test_deep_values_reach_white(tmp_path, kind, white):
+    image = Image.fromarray((RAMP * white).round().astype(kind))
+    image.save(tmp_path / "a.tif")
+    for source in (image, tmp_path / "a.tif"):
+        assert np.abs(np.asarray(open_image(source))[..., 0] - RAMP * 255).max() < 0.7
+
+
+def test_a_stated_depth_is_believed(tmp_path):
+    (tmp_path / "dim.tif").write_bytes(tiff_of_12_bits(np.full((8, 8), 803)))
+    Image.new("I;16", (8, 8), 10 * 257).save(tmp_path / "night.png")
+    assert [open_image(tmp_path / name).getpixel((0, 0))[0] for name in ("dim.tif", "night.png")] == [50, 10]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP"])
+def test_each_orientation_is_as_pillow_turns_it(tmp_path, noise, kind, orientation):
+    (tmp_path / "a").write_bytes(data := encoded(noise, kind, exif=exif_block(orientation)))
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).tobytes()
+    assert open_image(tmp_path / "a").tobytes() == open_image(open_image(tmp_path / "a")).tobytes() == expected
+
+
+def test_an_image_in_memory_is_left_alone(noise):
+    open_image(noise).thumbnail((8, 8))
+    assert noise.size == (64, 48)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("kind", "tries"), [("JPEG", 1500), ("WEBP", 200), ("AVIF", 100)])
+def test_malformed_exif_is_passed_over(tmp_path, noise, kind, tries):
+    rng, data = random.Random(0), encoded(noise, kind, exif=(block := exif_block(6)))
+    for _ in range(tries):
+        damaged = bytearray(data)
+        for _ in range(rng.randint(1, 4)):
+            damaged[data.index(b"MM\0*") + rng.randrange(len(block) - 22)] = rng.choice([0, 1, 2, 3, 5, 7, 255])
+        (tmp_path / "a").write_bytes(damaged)
+        assert sorted(open_image(tmp_path / "a").size) == [48, 64]
+
+
+def test_a_photo_is_turned_although_another_tag_is_malformed(tmp_path, noise):
+    block = exif_block(6).replace(b"\x01\x1a\0\x05", b"\x01\x1a\0\x02")  # the resolution as a text
+    noise.save(tmp_path / "a.jpg", exif=block)
+    assert open_image(tmp_path / "a.jpg").size == (48, 64)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("restart", [0, 1])
+def test_a_jpeg_may_lack_its_end_marker_and_nothing_else(tmp_path, noise, progressive, restart):
+    data = encoded(noise.crop((0, 0, 32, 32)), "JPEG", progressive=progressive, restart_marker_blocks=restart)
+    whole, read = Image.open(io.BytesIO(data)).tobytes(), []
+    for lost in range(1, len(data)):
+        (tmp_path / "a.jpg").write_bytes(data[:-lost])
+        if image_problem(tmp_path / "a.jpg", decode=True) is None:
+            assert open_image(tmp_path / "a.jpg").tobytes() == whole
+            read.append(lost)
+    assert read[:2] == [1, 2] and len(read) < 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory as Linux counts it")
+def test_200_megapixels_are_read_within_a_gigabyte(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(flat_jpeg(16320, 12240, (200, 100, 50), exif=exif_block(6)))
+    code = (
+        "from hyplib.data.images import open_image; image = open_image('a.jpg'); "
+        "print(*image.size, *image.getpixel((9, 9)), open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    printed = subprocess.run([sys.executable, "-W", "error", "-c", code], cwd=tmp_path, capture_output=True, check=True)
+    *found, kilobytes = map(int, printed.stdout.split())
+    assert found == pytest.approx([3060, 4080, 200, 100, 50], abs=2) and kilobytes < 1e6
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16"])
+def test_any_large_photo_is_read_at_a_quarter(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(images, "FULL_SIZE", 1000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    Image.new(mode, (80, 40)).save(tmp_path / "a.tif")
+    assert open_image(tmp_path / "a.tif").size == (20, 10) and Image.MAX_IMAGE_PIXELS == 100
+
+
+def test_heic_is_read_upright(tmp_path):
+    photo = Image.new("RGB", (96, 64), (200, 40, 40))
+    photo.paste((40, 40, 200), (0, 0, 48, 64))
+    photo.save(tmp_path / "IMG_1.HEIC", exif=exif_block(6), quality=95)
+    shown = open_image(tmp_path / "IMG_1.HEIC")
+    assert shown.size == (64, 96) and shown.getpixel((32, 10)) == pytest.approx((40, 40, 200), abs=5)
+
+
+def test_heic_without_the_plugin_says_what_to_install(tmp_path, noise):
+    noise.save(tmp_path / "a.heic")
+    code = "import sys; sys.modules['pillow_heif'] = None; import hyplib.data.images as x; "
+    code += "print(x.image_problem('a.heic'))"
+    assert b"pip install pillow-heif" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)

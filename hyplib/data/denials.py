@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from hyplib.data.records import Record
 from hyplib.text.captions import with_article
@@ -31,15 +31,23 @@ def things(record: Record) -> tuple[str, ...]:
     return record.objects or tuple(dict.fromkeys(_THING.findall(". ".join(record.captions).lower())))
 
 
+def all_things(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(noun for record in records for noun in things(record)))
+
+
+def lacking(record: Record, nouns: Iterable[str]) -> Iterator[str]:
+    """Those of `nouns` that are not in the image, by its labels or by its captions' silence."""
+    present, said = things(record), " ".join(record.captions).lower()
+    return (noun for noun in nouns if noun not in present and noun.lower() not in said)
+
+
 def absent_thing(record: Record, others: Sequence[Record], rng: random.Random) -> str | None:
-    """Something that is not in the image, by its labels or by its captions' silence.
+    """Something that is not in the image.
 
     It is taken from other images, so a noun is denied about as often as it is affirmed and the words alone
     do not give the answer away. Listed absent objects serve when that fails.
     """
-    present, said = things(record), " ".join(record.captions).lower()
     for _ in range(20):
-        candidates = [noun for noun in things(rng.choice(others)) if noun not in present and noun.lower() not in said]
-        if candidates:
+        if candidates := list(lacking(record, things(rng.choice(others)))):
             return rng.choice(candidates)
     return rng.choice(record.absent_objects) if record.absent_objects else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from hyplib.data.images import absolute, is_stray, list_images
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake, open_text, texts
-from hyplib.data.splits import SIDES
+from hyplib.data.splits import SIDES, side_of
 from hyplib.errors import HyplibError
 
 
@@ -26,15 +26,17 @@ def read_folder(folder: Path) -> list[Record]:
         return _urban1k(folder)
     records = [Record(image) for image in list_images(folder)]
     places = [record.image.split(os.sep)[len(folder.parts) : -1] for record in records]  # noqa: PTH206
-    has_splits = all(place and place[0].lower() in SIDES for place in places)
+    # train/ among bus/ and car/ is a class, and so are train_station/ and train_track/.
+    tops = {place[0].lower() for place in places if place}
+    has_splits = tops <= SIDES.keys() or 2 * len(set(map(side_of, tops)) - {None}) > len(tops) > 1
     sidecars: dict[Path, dict[str, Path]] = {}
     for record, place in zip(records, places, strict=True):
-        record.split = place.pop(0).lower() if has_splits else None
+        record.split = place.pop(0).lower() if has_splits and place else None
         record.label = place[0] if place else None
         image = Path(record.image)
         if image.parent not in sidecars:
             sidecars[image.parent] = files_in(image.parent, ".txt")
-        if sidecar := sidecars[image.parent].get(image.stem) or sidecars[image.parent].get(image.name):
+        if sidecar := sidecars[image.parent].get(image.name) or sidecars[image.parent].get(image.stem):
             record.captions = _caption(sidecar)
     if len({record.label for record in records} - {None}) == 1:  # a lone subfolder is not a class
         for record in records:
@@ -43,12 +45,15 @@ def read_folder(folder: Path) -> list[Record]:
 
 
 def _urban1k(folder: Path) -> list[Record]:
-    images = {Path(image).stem: image for image in list_images(folder / "image")}
-    captions = files_in(folder / "caption", ".txt")
+    captions, images = files_in(folder / "caption", ".txt"), dict[str, str]()
+    for image in map(Path, list_images(folder / "image")):
+        name = image.name if image.name in captions else image.stem
+        if (other := images.setdefault(name, str(image))) != str(image):
+            raise mistake(folder, 0, f"{other} and {image} would both get caption/{name}.txt. Rename or remove one.")
     if alone := sorted(images.keys() ^ captions.keys()):
         cause = f"{alone[0]} is in only one of image/ and caption/ ({len(alone):,} such). Add what is missing."
         raise mistake(folder, 0, cause)
-    return [Record(image, long_captions=_caption(captions[stem])) for stem, image in images.items()]
+    return [Record(image, long_captions=_caption(captions[name])) for name, image in images.items()]
 
 
 def _caption(path: Path) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ Source = tuple[str, Iterator[Record]]  # the format's name and its rows
 # The columns that can fill each field, as `column_key` spells them. The first that a file has is used.
 _IMAGE_COLUMNS = ("image", "filepath", "imagepath", "imagefile", "filename")
 _COLUMNS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
-    "image": (text, _IMAGE_COLUMNS),
+    "image": (reading.file_name, _IMAGE_COLUMNS),
     "captions": (texts, ("caption", "captions", "title")),
     "long_captions": (texts, ("longcaption", "longcaptions")),
     "negative_captions": (texts, ("negativecaption", "negativecaptions")),

@@ -38,10 +38,10 @@ def read_guided(path: str | Path, images: str | Path | None = None, *, gallery: 
 def _resolve(
     listing: Path, images: str | Path | None, written: Iterable[tuple[int, str]], suffixes: Sequence[str] = ("",)
 ) -> list[str]:
-    finder = ImageFinder(listing, images)
-    records = [Record(finder.find(name, suffixes), row=row) for row, name in written]
-    finder.require(records)
-    return [record.image for record in records]
+    finder, rows = ImageFinder(listing, images), dict(written)
+    photos = finder.find_all(list(rows.values()), suffixes)
+    finder.require([Record(photo, row=row) for row, photo in zip(rows, photos, strict=True)])
+    return photos
 
 
 def _position(positions: dict[str, int], name: str, path: Path, row: int) -> int:

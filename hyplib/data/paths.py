@@ -1,9 +1,11 @@
 """Finds the photos that a file names, although its paths were written on another machine."""
 
 import os
+import posixpath
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +15,7 @@ from hyplib.errors import HyplibError
 
 _SEARCH_DEPTH = 3
 _ANNOTATION_FOLDERS = ("annotations", "captions", "image_splits", "zeroshot")
+_COCO_2014 = re.compile(r"\bCOCO_(?:train|val)2014_")  # COCO 2017 has the same photos without it
 
 
 class Located(Protocol):
@@ -27,20 +30,19 @@ def _fold(name: str) -> str:
 
 def _list(folder: str) -> tuple[dict[str, str], dict[str, str]]:
     """A folder's files and subfolders, each as paths by exact and by folded name."""
-    files: dict[str, str] = {}
-    folders: dict[str, str] = {}
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.is_file():
-                    files[entry.name] = path = entry.path
-                    files.setdefault(_fold(entry.name), path)
-                elif entry.is_dir():
-                    folders[entry.name] = path = entry.path
-                    folders.setdefault(_fold(entry.name), path)
-    except (OSError, ValueError):
-        pass  # most folders that are tried do not exist; the photo is then reported as missing
-    return files, folders
+    listings: tuple[dict[str, str], dict[str, str]] = {}, {}
+    with suppress(StopIteration, ValueError):  # most folders that are tried do not exist
+        _, folders, files = next(os.walk(folder))
+        parent = os.path.join(folder, "")  # noqa: PTH118 (a Path for each of a million photos is slow)
+        for listing, names in zip(listings, (files, folders), strict=True):
+            for name in sorted(names):
+                listing[name] = path = parent + name
+                listing.setdefault(_fold(name), path)
+    return listings
+
+
+def _normalised(path: str) -> str:
+    return _fold(posixpath.normpath(path.replace("\\", "/")))
 
 
 class ImageFinder:
@@ -71,11 +73,33 @@ class ImageFinder:
                     return path
                 if path is not None:
                     cause = f"is in several folders under {self.root}"
-        if renamed := re.fullmatch(r"COCO_(?:train|val)2014_(.+)", stem):  # COCO 2017 has the photo under this name
-            if (path := self.find(folder + slash + renamed[1], suffixes)) not in self.missing:
+        if (renamed := _COCO_2014.sub("", stem)) != stem:
+            if (path := self.find(folder + slash + renamed, suffixes)) not in self.missing:
                 return path
             del self.missing[path]
-        guess = os.path.normpath(Path(self._bases[0], folder + slash + stem + suffixes[0]))
+        return self._lose(written, cause, suffixes[0])
+
+    def find_all(self, written: Sequence[str], suffixes: Sequence[str] = ("",)) -> list[str]:
+        """`find` for each path. Where different ones reach one file, only a path that leads there as written counts."""
+        found = {name: self.find(name, suffixes) for name in dict.fromkeys(written) if name}
+        first: dict[str, str] = {}
+        shared: dict[str, list[str]] = {}
+        for name, path in found.items():
+            if first.setdefault(path, name) != name and path not in self.missing:
+                shared.setdefault(path, [first[path]]).append(name)
+        for path, names in shared.items():
+            forms = {name: _normalised(_COCO_2014.sub("", name)) for name in names}
+            examples, whole = {form: name for name, form in forms.items()}, _normalised(_COCO_2014.sub("", path))
+            for name, form in forms.items() if len(examples) > 1 else ():
+                places = (_normalised(posixpath.join(base, form + end)) for base in self._bases for end in suffixes)
+                if whole not in (form, *places):
+                    other = next(example for key, example in examples.items() if key != form)
+                    cause = f"is not in {self.root}, and {path} cannot be both it and {other}"
+                    found[name] = self._lose(name, cause, suffixes[0])
+        return [name and found[name] for name in written]
+
+    def _lose(self, written: str, cause: str, suffix: str) -> str:
+        guess = os.path.normpath(Path(self._bases[0], written.replace("\\", "/") + suffix))
         self.missing[guess] = f"the image {written} {cause}"
         return guess
 
@@ -86,7 +110,7 @@ class ImageFinder:
             count, total = len({item.image for item in lost}), len({item.image for item in items})
             raise HyplibError(
                 f"{self.file}, row {lost[0].row}: {self.missing[lost[0].image]}. Missing: {count:,} of {total:,} "
-                "images. Give the folder that holds them (--images), or correct the paths; `hyplib check` lists them."
+                "images. Give the folder that holds them (--images), or correct the paths."
             )
 
     def _find_places(self, folder: str) -> list[dict[str, str]]:

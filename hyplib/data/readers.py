@@ -13,7 +13,7 @@ from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
 from hyplib.data.paths import ImageFinder
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake, open_text, texts
-from hyplib.data.splits import training_side
+from hyplib.data.splits import SIDES, side_of, training_side
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import say
 
@@ -81,8 +81,8 @@ def read_rows(
         rows = list(source)
     if not rows:
         raise mistake(path, 0, "the file has no rows.")
-    for record in rows:
-        record.image = record.image and finder.find(record.image)
+    for record, image in zip(rows, finder.find_all([record.image for record in rows]), strict=True):
+        record.image = image
     split_paths(rows)
     return name, rows, finder
 
@@ -139,8 +139,19 @@ def select_split(path: Path, records: list[Record], split: str | None) -> list[R
         raise mistake(
             path, 0, f"there are no splits, so {split!r} cannot be chosen. Add a `split` column, or ask for none."
         )
-    if blank := next((record for record in records if not record.split), None):
+    # A loose photo beside train/ and test/ is in neither.
+    if blank := next((record for record in records if not record.split and record.row), None):
         raise mistake(path, blank.row, "the split is empty, although other rows have one. Fill it in.")
-    if absent := sorted(wanted - present):
+    spellings = {name: _spellings(name, present) for name in sorted(wanted)}
+    if absent := [name for name, found in spellings.items() if not found]:
         raise mistake(path, 0, unknown("split", absent[0], sorted(present)))
-    return [record for record in records if record.split in wanted]
+    chosen = set().union(*spellings.values())
+    return [record for record in records if record.split in chosen]
+
+
+def _spellings(name: str, present: set[str]) -> set[str]:
+    """`test` finds `testing` too. It finds `test2017`, and `val` finds `dev`, only where there is nothing nearer."""
+    if name not in SIDES:
+        return {name} & present
+    alike = {split for split in present if side_of(split) == SIDES[name]}
+    return {split for split in alike if split in SIDES and split[:3] == name[:3]} or alike

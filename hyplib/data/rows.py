@@ -12,6 +12,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from hyplib.data.delimited import Delimited
 from hyplib.errors import HyplibError
 from hyplib.files import atomic
 
@@ -65,6 +66,16 @@ def column_key(name: str) -> str:
 
 def text(cell: Any) -> str:
     """A cell that holds one value, or '' if it is empty."""
+    return well_formed(file_name(cell))
+
+
+def well_formed(value: str) -> str:
+    """Half a character, as of an emoji that an export cut in two, becomes U+FFFD."""
+    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def file_name(cell: Any) -> str:
+    """Like `text`, but a name that is not UTF-8 stays as Python spells it."""
     if not isinstance(cell, str):
         if isinstance(cell, list | tuple | dict | bytes):
             raise HyplibError(f"expected a text, not {str(cell)[:60]}.")
@@ -112,21 +123,22 @@ def csv_rows(path: Path, image_columns: Collection[str]) -> Rows | None:
     if not candidates:
         return None
     _, skip, _, delimiter = min(candidates)  # a lone word may be a title, so a line of several names comes first
-    return _csv_body(path, skip, delimiter)
+    return _csv_body(path, skip, delimiter, image_columns)
 
 
-def _csv_body(path: Path, skip: int, delimiter: str) -> Rows:
+def _csv_body(path: Path, skip: int, delimiter: str, image_columns: Collection[str]) -> Rows:
     with open_text(path) as file:
-        reader = csv.reader(islice(file, skip, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+        lines = Delimited(islice(file, skip, None), delimiter)
         row, width = skip + 1, 0
         try:
-            header = [name.strip() for name in next(reader)]
+            header = [name.strip() for name in lines.cells() or ()]
             keys = [column_key(name) for name in header]
             if twice := [name for name, key in zip(header, keys, strict=True) if key and keys.count(key) > 1]:
                 raise mistake(path, row, f"the column {twice[0]!r} appears twice. Rename or remove one.")
-            named = max(position for position, name in enumerate(header, 1) if name)
-            row = skip + reader.line_num + 1
-            for cells in reader:
+            lines.columns = named = max(position for position, name in enumerate(header, 1) if name)
+            lines.image_column = next(keys.index(key) for key in image_columns if key in keys)
+            row += len(lines.taken)
+            while (cells := lines.cells()) is not None:
                 if any(map(str.strip, cells)):
                     # Rows may end in a delimiter, but only if all do: one longer row has a stray delimiter inside.
                     width = width or max(len(cells), len(header))
@@ -136,9 +148,9 @@ def _csv_body(path: Path, skip: int, delimiter: str) -> Rows:
                         fix = f"Quote a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
                         raise mistake(path, row, f"expected {named} cells, found {len(cells)}. {fix}")
                     yield row, dict(zip(header, cells, strict=False))
-                row = skip + reader.line_num + 1
+                row += len(lines.taken)
         except csv.Error as error:
-            cause = 'a quote is not closed, or stands inside a quoted cell. Close it, or write it twice ("").'
+            cause = 'a quote is not closed, or stands inside a quoted cell. Quote the cell, and double its own ("").'
             if "limit" in str(error):
                 cause = f"a cell is over the limit of {MAX_CAPTION_CHARACTERS:,} characters, or {cause}"
             raise mistake(path, row, cause) from None

@@ -4,16 +4,18 @@ import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hyplib.config import Source
 from hyplib.data.guided import read_guided
-from hyplib.data.images import image_digest, image_problem, open_image
+from hyplib.data.images import image_digest, image_problem, is_deep_tiff
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import merge_rows, read_records
 from hyplib.data.records import GuidedSet
+from hyplib.data.splits import file_sizes
 from hyplib.errors import HyplibError, unknown
 
 AnySource = TypeVar("AnySource", bound=Source)
@@ -95,20 +97,11 @@ def check_images(paths: Sequence[str], advice: str) -> None:
     if len(paths) > SMALL_SET:
         return
 
-    def decoding_problem(path: str) -> str | None:
-        try:
-            open_image(path)
-        except HyplibError as error:
-            return str(error)
-        return None
-
-    quick = sum(Path(path).stat().st_size for path in paths) < 200e6
+    quick = sum(file_sizes(paths).values()) < 200e6
     with ThreadPoolExecutor() as pool:
-        problems = list(pool.map(decoding_problem if quick else image_problem, paths))
-    if broken := [(path, problem) for path, problem in zip(paths, problems, strict=True) if problem]:
-        path, problem = broken[0]
-        first = problem if path in problem else f"{path}: {problem}"
-        raise HyplibError(f"{len(broken)} of {len(paths)} images cannot be read. {first.rstrip('.')}. {advice}")
+        problems = list(pool.map(partial(image_problem, decode=quick), paths))
+    if broken := list(filter(None, problems)):
+        raise HyplibError(f"{len(broken)} of {len(paths)} images cannot be read. {broken[0]} {advice}")
 
 
 def data_digest(items: Sequence[Any]) -> str:
@@ -116,7 +109,8 @@ def data_digest(items: Sequence[Any]) -> str:
     small = len(items) <= SMALL_SET
 
     def identity(path: str) -> str:
-        return image_digest(path) if small and Path(path).is_file() else path.replace("\\", "/").rpartition("/")[2]
+        name = image_digest(path) if small and Path(path).is_file() else path.replace("\\", "/").rpartition("/")[2]
+        return name + " deep" * is_deep_tiff(path)  # format 1 saw many of these nearly black
 
     digest = hashlib.sha256()
     later = [f for item in items[:1] for f in fields(item) if f.name not in (*_DIGESTED, "image", "row")]

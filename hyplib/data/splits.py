@@ -5,12 +5,13 @@ import os
 import random
 import re
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from hyplib.data.images import absolute, image_digest
 from hyplib.data.records import Record
@@ -23,6 +24,12 @@ SIDES = {"train": "train", "training": "train", "restval": "train", "test": "tes
 SIDES |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 
 
+def side_of(split: str | None) -> str | None:
+    """train, validation or test. It goes by a name's words, for people also write train2017 and qual_test."""
+    sides = {SIDES.get(word) for word in re.findall("[a-z]+", (split or "").replace("trainval", "train"))} - {None}
+    return next((side for side in ("test", "validation", "train") if side in sides), None)
+
+
 class HasImage(Protocol):
     image: str
 
@@ -33,7 +40,34 @@ def match_ids(records: Sequence[Record]) -> list[int]:
     return [ids.setdefault(record.group or position, len(ids)) for position, record in enumerate(records)]
 
 
-def _sizes(paths: Iterable[str]) -> dict[str, int]:
+def common_captions(records: Sequence[Record]) -> list[dict[str, Any]]:
+    """The captions that so many photos share that they are likely placeholders. A group counts as one photo."""
+    # By hash, so that a million long captions are not held twice.
+    keys = [{hash(normalised(text)): text for text in r.captions + r.long_captions} for r in records]
+    counts, ids = Counter(chain.from_iterable(keys)), match_ids(records)
+    least, sharing = min(100, max(3, len(set(ids)) / 20)), defaultdict(list)
+    for position, captions in enumerate(keys):
+        for key in captions:
+            if counts[key] >= least:
+                sharing[key].append(position)
+    return [
+        {"caption": keys[found[0]][key], "row": records[found[0]].row, "images": len(found)}
+        for key, found in sorted(sharing.items(), key=lambda item: -len(item[1]))
+        if len({ids[position] for position in found}) >= least
+    ]
+
+
+def say_common_captions(records: Sequence[Record], where: object) -> None:
+    if common := common_captions(records):
+        named = ", ".join(f"{one['caption'][:60]!r} ({one['images']:,})" for one in common[:3])
+        say(
+            f"{where}: many of the {len(records):,} photos share a caption: {named}"
+            + (f" and {len(common) - 3:,} more" if len(common) > 3 else "")
+            + ". They match each other, and stay on one side of a split. If it is a placeholder, remove those rows."
+        )
+
+
+def file_sizes(paths: Iterable[str]) -> dict[str, int]:
     sizes = {}
     for path in paths:
         with suppress(OSError, ValueError):  # a missing photo is equal to no other
@@ -43,7 +77,7 @@ def _sizes(paths: Iterable[str]) -> dict[str, int]:
 
 def first_copies(paths: Iterable[str]) -> dict[str, str]:
     """Map each photo whose bytes repeat an earlier one's to that one. Only files of equal size are read."""
-    sizes = _sizes(paths)
+    sizes = file_sizes(paths)
     counts = Counter(sizes.values())
     first: dict[str, str] = {}
     copies = {path: first.setdefault(image_digest(path), path) for path, size in sizes.items() if counts[size] > 1}
@@ -53,9 +87,9 @@ def first_copies(paths: Iterable[str]) -> dict[str, str]:
 def shared_images(train: Iterable[HasImage], test: Iterable[HasImage]) -> list[str]:
     """The test images that are also in training, by path or by content."""
     trained, tested = {item.image for item in train}, dict.fromkeys(item.image for item in test)
-    sizes = _sizes(path for path in tested if path not in trained)
+    sizes = file_sizes(path for path in tested if path not in trained)
     wanted = set(sizes.values())
-    suspects = {path: size for path, size in _sizes(trained if wanted else ()).items() if size in wanted}
+    suspects = {path: size for path, size in file_sizes(trained if wanted else ()).items() if size in wanted}
     # Among a million photos most sizes occur by chance, so a slice of each is compared before all its bytes.
     matched = set(suspects.values())
     probes = {path: _probe(path, size) for path, size in sizes.items() if size in matched}
@@ -82,8 +116,9 @@ def split_records(
     """
     if not 0 < test_share < 1:
         raise HyplibError(f"test_share is {test_share}; give a share between 0 and 1, such as 0.2.")
-    if any(record.split and SIDES.get(record.split) != "train" for record in records):
+    if any(split and side_of(split) != "train" for split in {record.split for record in records}):
         return _given_split(records)
+    say_common_captions(records, "Splitting")
     clusters = _clusters(records)
     if len(clusters) < 2:
         raise HyplibError(
@@ -107,13 +142,13 @@ def training_side(path: Path, records: list[Record]) -> list[Record]:
     marks, depth = [record.split for record in records], len(absolute(path).parts)
     if path.is_dir():
         below = ([part.lower() for part in Path(record.image).parts[depth:-1]] for record in records)
-        marks = [next((part for part in parts if SIDES.get(part, "train") != "train"), None) for parts in below]
-    # By their words, for people also write train2017 and qual_test.
-    sides = {mark: {SIDES.get(word) for word in re.findall("[a-z]+", mark or "")} - {None} for mark in set(marks)}
-    training = {mark for mark, found in sides.items() if found == {"train"} or mark == "trainval"}
+        held_out = (next((part for part in parts if SIDES.get(part, "train") != "train"), None) for parts in below)
+        marks = [m or (None if side_of(s) == "train" else s) for m, s in zip(held_out, marks, strict=True)]
+    sides = {mark: side_of(mark) for mark in set(marks)}
+    training = {mark for mark, side in sides.items() if side == "train"}
     if training and None in sides and len(sides) > len(training) + 1:
         raise mistake(path, records[marks.index(None)].row, "the split is empty, and others are not. Fill it in.")
-    training |= {mark for mark, found in sides.items() if mark is None or not (training or found)}
+    training |= {mark for mark, side in sides.items() if mark is None or not (training or side)}
     kept = [record for record, mark in zip(records, marks, strict=True) if mark in training]
     others = ", ".join(sorted(map(str, sides.keys() - training)))
     if not kept:
@@ -126,10 +161,10 @@ def training_side(path: Path, records: list[Record]) -> list[Record]:
 def _given_split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
     sides: dict[str, list[Record]] = {"train": [], "validation": [], "test": []}
     for record in records:
-        if record.split not in SIDES:
+        if (side := side_of(record.split)) is None:
             found = f"the split {record.split!r}" if record.split else "no split"
             raise HyplibError(f"{record.image} (row {record.row}) has {found}. Write train, val or test.")
-        sides[SIDES[record.split]].append(record)
+        sides[side].append(record)
     if not sides["train"]:
         raise HyplibError("No row has the split 'train'. Mark some, or remove the `split` column.")
     if sides["test"] and sides["validation"]:

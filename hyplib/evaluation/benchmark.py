@@ -5,6 +5,7 @@ from typing import Any
 from hyplib.config import Benchmark
 from hyplib.data.readers import read_records
 from hyplib.data.sources import check_images, image_paths, protocol_of, read_source
+from hyplib.data.splits import say_common_captions
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
@@ -36,8 +37,10 @@ def read_benchmark(benchmark: Benchmark) -> list[Any]:
     items = read_source(benchmark, task.reads, needs_images)
     if task.reads == "records":
         check_records(items, benchmark)
+        if benchmark.task not in ("classification", "hierarchy"):
+            say_common_captions(items, benchmark.path)
     if needs_images:
-        check_images(image_paths(items), "Repair or remove them: a test set is never made smaller silently.")
+        check_images(image_paths(items), "A test set is never made smaller silently.")
     return items
 
 

@@ -47,31 +47,52 @@ def _spans(count: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, count, size))
 
 
-def first_hit_ranks(scores: Scores, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+def _blocks(
+    shape: tuple[int, int], rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Each block of the matrix with the mask of its right pairs, or None if it has none."""
+    row_kinds, column_kinds = (kind.to(rows.device) for kind in kinds or map(torch.arange, shape))
+    size = 1024 if rows.device.type == "cpu" else 8192
+    for down in _spans(shape[0], size):
+        distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
+        here = torch.isin(rows, distinct_rows)
+        local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
+        for across in _spans(shape[1], size):
+            distinct, column_of = column_kinds[across].unique(return_inverse=True)
+            if not (inside := torch.isin(local_columns, distinct)).any():
+                yield down, across, None
+                continue
+            right = rows.new_zeros(len(distinct_rows), len(distinct), dtype=torch.bool)
+            right[local_rows[inside], torch.searchsorted(distinct, local_columns[inside])] = True
+            yield down, across, right[row_of][:, column_of]
+
+
+def first_hit_ranks(
+    scores: Scores, rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
     """How many wrong items stand ahead of the best right one: for each query, and for each gallery item.
 
-    (`rows`, `columns`) lists each right pair once. One pass over the matrix serves both directions.
+    (`rows`, `columns`) lists the right pairs. If `kinds` numbers the queries and the gallery's items, it lists the
+    right pairs of those numbers, so that a caption which n photos share takes n pairs and not n squared.
     """
     n, m = scores.shape
-    right = scores.pairs(rows, columns).nan_to_num(nan=-math.inf, neginf=-math.inf)
-    rows, columns = rows.to(right.device), columns.to(right.device)
-    row_bar, column_bar = (
-        to_beat(right.new_full((size,), -math.inf).scatter_reduce(0, index, right, "amax"))
-        for size, index in ((n, rows), (m, columns))
-    )
-    # Count the wrong items that clearly lose. Whatever else there is, a NaN included, stands ahead.
-    row_ranks, column_ranks = m - rows.bincount(minlength=n), n - columns.bincount(minlength=m)
-    size = 1024 if right.device.type == "cpu" else 8192
-    for down in _spans(n, size):
-        here = (rows >= down.start) & (rows < down.stop)
-        local_rows, local_columns = rows[here] - down.start, columns[here]
-        for across in _spans(m, size):
-            block = scores.block(down, across)
-            inside = (local_columns >= across.start) & (local_columns < across.stop)
-            block[local_rows[inside], local_columns[inside] - across.start] = math.inf
-            loses = torch.empty_like(block)  # summing floats is several times faster than summing booleans
-            row_ranks[down] -= torch.lt(block, row_bar[down, None], out=loses).sum(1).long()
-            column_ranks[across] -= torch.lt(block, column_bar[across], out=loses).sum(0).long()
+    corner = scores.block(slice(0, 1), slice(0, 1))
+    rows, columns = rows.to(corner.device), columns.to(corner.device)
+    row_best, column_best = corner.new_full((n,), -math.inf), corner.new_full((m,), -math.inf)
+    for down, across, right in _blocks((n, m), rows, columns, kinds):
+        if right is not None:
+            block = scores.block(down, across).nan_to_num(nan=-math.inf, neginf=-math.inf).where(right, -math.inf)
+            row_best[down] = row_best[down].maximum(block.amax(1))
+            column_best[across] = column_best[across].maximum(block.amax(0))
+    row_bar, column_bar = to_beat(row_best), to_beat(column_best)
+    # Take away the right items and those that clearly lose. Whatever else there is, a NaN included, stands ahead.
+    row_ranks, column_ranks = rows.new_full((n,), m), rows.new_full((m,), n)
+    for down, across, right in _blocks((n, m), rows, columns, kinds):
+        block = scores.block(down, across)
+        block = block if right is None else block.masked_fill_(right, -math.inf)
+        loses = torch.empty_like(block)  # summing floats is several times faster than summing booleans
+        row_ranks[down] -= torch.lt(block, row_bar[down, None], out=loses).sum(1).long()
+        column_ranks[across] -= torch.lt(block, column_bar[across], out=loses).sum(0).long()
     by_row, by_column = (
         ranks.float().where(bar.isfinite(), math.inf).cpu()
         for ranks, bar in ((row_ranks, row_bar), (column_ranks, column_bar))

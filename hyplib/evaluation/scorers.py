@@ -63,7 +63,7 @@ class Scorer:
 
     def __post_init__(self) -> None:
         if self.name == "entailment" and self.model.curvature is None:
-            raise HyplibError("The entailment scorer needs a hyperbolic model, and this one is Euclidean.")
+            raise HyplibError("The entailment scorer needs a hyperbolic model, and this one is Euclidean. Use plain.")
 
     def text_vectors(self, texts: Sequence[str]) -> Tensor:
         return self.model.query_vectors(texts, self.overflow)

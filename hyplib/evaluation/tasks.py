@@ -12,7 +12,7 @@ import torch
 from hyplib.config import Benchmark
 from hyplib.data.denials import can_negate, negative
 from hyplib.data.records import GuidedSet, Question, Record
-from hyplib.data.splits import match_ids
+from hyplib.data.splits import common_captions, match_ids
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.hierarchy import Landscape, chain_metrics, cone_metrics
 from hyplib.evaluation.prompts import class_embeddings
@@ -44,7 +44,9 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
     if lacking := [record for record in records if not has(record)]:
         raise HyplibError(
             f"{benchmark.path}: {len(lacking)} of {len(records)} images have no {what}, which the task "
-            f"{benchmark.task} needs. The first is {lacking[0].image} (row {lacking[0].row})."
+            f"{benchmark.task} needs. The first is {lacking[0].image}"
+            + f" (row {lacking[0].row})" * bool(lacking[0].row)
+            + ". Give each one, or remove them."
         )
 
 
@@ -55,34 +57,31 @@ def owned_captions(records: Sequence[Record], benchmark: Benchmark) -> tuple[lis
     return [text for text, _ in pairs], [owner for _, owner in pairs]
 
 
-def _right_pairs(records: Sequence[Record], texts: list[str], owners: list[int], strict: bool) -> torch.Tensor:
-    """(2, pairs) of text and image. Beside its own image a text matches those of its group and of an equal caption."""
+def _right_pairs(records: Sequence[Record], texts: list[str], owners: list[int], strict: bool) -> tuple[Any, ...]:
+    """For `first_hit_ranks`. Beside its own image a text matches those of its group and of an equal caption."""
     if strict:
-        return torch.tensor([range(len(texts)), owners])
-    groups, members, groups_of = match_ids(records), defaultdict(list), defaultdict(set)
-    for image, group in enumerate(groups):
-        members[group].append(image)
-    for text, owner in zip(texts, owners, strict=True):
-        groups_of[normalised(text)].add(groups[owner])
-    pairs = [
-        (i, image) for i, text in enumerate(texts) for group in groups_of[normalised(text)] for image in members[group]
-    ]
-    return torch.tensor(pairs).T
+        return torch.arange(len(texts)), torch.tensor(owners)
+    numbers: dict[str, int] = {}
+    captions = torch.tensor([numbers.setdefault(normalised(text), len(numbers)) for text in texts])
+    groups = torch.tensor(match_ids(records))
+    return captions, groups[owners], (captions, groups)
 
 
 def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     texts, owners = owned_captions(records, benchmark)
     images = [record.image for record in records]
-    rows, columns = _right_pairs(records, texts, owners, strict=benchmark.protocol is not None)
+    right = _right_pairs(records, texts, owners, strict=benchmark.protocol is not None)
 
     def recalls(queries: list[str]) -> dict[str, Any]:
-        t2i, i2t = first_hit_ranks(scorer.ranking(queries, images), rows, columns)
+        t2i, i2t = first_hit_ranks(scorer.ranking(queries, images), *right)
         values = {f"i2t_r{k}": by_image(i2t < k, range(len(images)), len(images)) for k in (1, 5, 10)}
         values |= {f"t2i_r{k}": by_image(t2i < k, owners, len(images)) for k in (1, 5, 10)}
         both = weighted_sum([values["i2t_r1"], values["t2i_r1"]], 0.5)
         return values | {"rsum": weighted_sum(list(values.values()), 1), "r1": both}
 
     values, protocol = recalls(texts), scorer.protocol(texts, images)
+    if common := common_captions(records):
+        protocol["common_captions"] = {one["caption"]: one["images"] for one in common[:10]}
     for name in benchmark.perturbations:
         runs = [recalls([perturb(text, name, seed) for text in texts]) for seed in range(benchmark.perturbation_seeds)]
         for metric in ("i2t_r1", "t2i_r1", "r1"):

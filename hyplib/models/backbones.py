@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import pickle
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -97,11 +98,21 @@ def read_weights(path: Path) -> Any:
         ) from error
 
 
-def _download_failed(name: str, error: Exception) -> HyplibError:
-    return HyplibError(
-        f"{name} is not on this machine and could not be downloaded ({type(error).__name__}). Check the name and "
-        "the network; for an offline machine, run `hyplib fetch` on a connected one that shares its HF_HOME."
-    )
+def _download_failed(name: str, error: BaseException) -> HyplibError:
+    causes = [error]
+    # The hub's client wraps a refusal in an error that speaks of the connection.
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    status = next(filter(None, (getattr(getattr(x, "response", None), "status_code", None) for x in causes)), None)
+    log_in = "If it is private or gated, get access on its page and run `hf auth login`."
+    advice = {
+        401: f"the hub answered 401, as it does for a mistyped name too. {log_in}",
+        403: f"the hub refuses it (403). {log_in}",
+        404: "the hub does not have it (404). Check the name.",
+        None: f"{type(causes[-1]).__name__}: {str(causes[-1]).partition('. ')[0].rstrip('.')}. Run the command again "
+        "to go on. Without a network, run `hyplib fetch quick --set backbone=NAME` on a machine that shares HF_HOME.",
+    }.get(status, f"the hub answered {status}. Try again later.")
+    return HyplibError(f"{name} is not on this machine and could not be downloaded: {advice}")
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -112,17 +123,28 @@ def _has_vocabulary(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
+def _is_whole(folder: Path) -> bool:
+    weights = _weight_files(folder)
+    shards = re.search(r"-of-(\d+)", weights[0].name)
+    settings = ("config.json", "tokenizer_config.json", "*processor_config.json")
+    has_settings = all(any(map(Path.is_file, folder.glob(pattern))) for pattern in settings) and _has_vocabulary(folder)
+    return has_settings and sum(map(Path.is_file, weights)) >= (int(shards[1]) if shards else 1)
+
+
 def _download_transformers(name: str) -> Path:
     """The model's folder in the hub's cache. The network is asked only if that is missing or unfinished."""
-    patterns = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+    small = ["*.json", "*.txt", "*.model"]
+    patterns = [*small, "model*.safetensors"]
     with suppress(OSError, ValueError):
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        if _has_vocabulary(folder) and _weight_files(folder)[0].is_file():
+        if _is_whole(folder := Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))):
             return folder
     try:
+        snapshot_download(name, allow_patterns=small)  # the weights come last, so that they vouch for the rest
         folder = Path(snapshot_download(name, allow_patterns=patterns))
-        if not _weight_files(folder)[0].is_file():
-            hf_hub_download(name, "pytorch_model.bin")
+        # Without a network those calls may return what there is. These raise, unless the file is there.
+        for needed in (folder / "config.json", _weight_files(folder)[0]):
+            if not needed.is_file():
+                hf_hub_download(name, needed.name)
     except Exception as error:  # the hub's client raises a dozen kinds
         raise _download_failed(name, error) from error
     return folder

@@ -63,7 +63,7 @@ def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: d
 
 
 def _load_checkpoint(folder: Path, own: Any) -> Model:
-    verify(folder / WEIGHTS, description := read_json(folder / DESCRIPTION), "train again with --force")
+    verify(folder / WEIGHTS, description := read_json(folder / DESCRIPTION), "train it again (`hyplib train --force`)")
     state = read_weights(folder / WEIGHTS)
     lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
     origin, config = description["backbone"], description["open_clip_config"]

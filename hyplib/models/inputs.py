@@ -1,6 +1,7 @@
 """Texts and images made ready for a tower. These objects hold no weights, so data workers can carry them."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from hyplib.data.images import image_digest, open_image
-from hyplib.data.rows import MAX_CAPTION_CHARACTERS
+from hyplib.data.rows import MAX_CAPTION_CHARACTERS, well_formed
 from hyplib.errors import HyplibError
 
 ImageSource = str | Path | Image.Image
@@ -48,6 +49,11 @@ def bundled_tokenizer() -> Any:
     from open_clip.tokenizer import SimpleTokenizer
 
     return SimpleTokenizer()
+
+
+def _spaced(text: str) -> str:
+    """Byte-pair encoding takes quadratic time in a word's length, so far into a text long words are parted."""
+    return text[:1000] + re.sub(r"(\S{64})(?=\S)", r"\1 ", text[1000:])
 
 
 @dataclass
@@ -88,8 +94,9 @@ class Tokenizer:
                 raise HyplibError(f"A text must be a string, not {text!r}.")
             if len(text) > MAX_CAPTION_CHARACTERS:
                 raise HyplibError(f"A text has {len(text):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}.")
+        texts = list(map(well_formed, texts))
         if self.kind == "clip" or not texts:
-            return [self.inner.encode(text, add_special_tokens=True) for text in texts]
+            return [self.inner.encode(_spaced(text), add_special_tokens=True) for text in texts]
         if self.kind == "open_clip":
             return [ids.tolist() for ids in self.inner(list(texts), 8 * MAX_CAPTION_CHARACTERS, pad=False)]
         distinct = list(dict.fromkeys(texts))  # this kind is slow, and the general levels of chains repeat

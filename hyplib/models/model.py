@@ -29,7 +29,7 @@ def pick_device(name: str = "auto") -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise HyplibError(f"The device {name!r} cannot be used here. Use auto, cpu, cuda or mps.") from error
+        raise HyplibError(f"The device {name!r} cannot be used here. Use auto or cpu.") from error
 
 
 class Model(nn.Module):

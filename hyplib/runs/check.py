@@ -1,20 +1,27 @@
 """Says what a data set holds and what is wrong with it, before any training."""
 
+import io
 from collections import Counter
 from collections.abc import Callable
+from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from hyplib.data.chains import HIERARCAPS
 from hyplib.data.formats import MULTIPLE_CHOICE
-from hyplib.data.images import open_image
+from hyplib.data.images import image_problem
 from hyplib.data.readers import merge_rows, read_rows
-from hyplib.data.splits import first_copies
+from hyplib.data.records import Record
+from hyplib.data.splits import common_captions, first_copies, training_side
 from hyplib.errors import HyplibError
+from hyplib.training.job import training_rows
 from hyplib.training.recipes import RECIPES
 
 TokenLengths = Callable[[list[str]], list[int]]
 _TEXTS = ("captions", "long_captions", "negative_captions")
+_PROBLEMS = ("missing", "unreadable", "repeated")
 _SHOWN = 10
 
 
@@ -28,18 +35,16 @@ def check(
     first_rows = {record.image: record.row for record in reversed(records)}
     photos = list(dict.fromkeys(record.image for record in records if record.image))
 
-    unreadable = {}
-    for photo in photos:
-        if photo not in finder.missing:
-            try:
-                open_image(photo)
-            except HyplibError as error:
-                unreadable[photo] = str(error)
+    causes = {photo: image_problem(photo, decode=True) for photo in photos if photo not in finder.missing}
+    unreadable = {photo: cause for photo, cause in causes.items() if cause}
     copies = first_copies(photo for photo in photos if photo not in unreadable)
     repeated = {photo: f"{photo} has the same bytes as {original}" for photo, original in copies.items()}
     problems = {"missing": finder.missing, "unreadable": unreadable, "repeated": repeated}
     texts = {field: [text for record in records for text in getattr(record, field)] for field in _TEXTS}
-    trainable = [] if name == MULTIPLE_CHOICE else records
+    sound = [record for record in records if record.image not in finder.missing and record.image not in unreadable]
+    if name == HIERARCAPS and not images and not sound:  # training then reads the chains alone
+        sound = [replace(record, image="") for record in records]
+    refusals = {} if name == MULTIPLE_CHOICE else {recipe: _refusal(recipe, path, sound) for recipe in RECIPES}
     return {
         "path": str(path),
         "format": name,
@@ -57,8 +62,31 @@ def check(
             kind: [{"file": photo, "row": first_rows[photo], "cause": cause} for photo, cause in causes.items()]
             for kind, causes in problems.items()
         },
-        "recipes": [name for name, recipe in RECIPES.items() if recipe.usable(trainable)],
+        "common_captions": [] if name == MULTIPLE_CHOICE else common_captions(records),
+        "recipes": [recipe for recipe, refusal in refusals.items() if not refusal],
+        "refusals": {recipe: refusal for recipe, refusal in refusals.items() if refusal},
     }
+
+
+def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
+    """Why training would not take these records. It is asked in the way that a run asks it."""
+    kind = RECIPES[recipe]
+    if not kind.usable(records):
+        return f"{recipe} needs {kind.needs}" if records else f"{recipe} needs photos that can be read"
+    if not kind.lone_chains and not all(record.image for record in records):
+        return f"{recipe} needs an image in every row"
+    try:
+        with redirect_stderr(io.StringIO()):
+            training_rows(recipe, kind.Settings(rows=None), training_side(path, records), path.name)
+    except HyplibError as error:
+        return str(error)
+    return None
+
+
+def problem_counts(report: dict[str, Any]) -> list[str]:
+    """What `--strict` fails on."""
+    kinds = {f"{kind} images": kind for kind in _PROBLEMS} | {"common captions": "common_captions"}
+    return [f"{name}: {len(report[kind]):,}" for name, kind in kinds.items() if report[kind]]
 
 
 def _lengths(texts: list[str], token_lengths: TokenLengths | None, context: int) -> dict[str, float]:
@@ -87,13 +115,16 @@ def describe(report: dict[str, Any]) -> str:
         if counts := [f"{name} {count:,}" for name, count in report[field].items()]:
             more = f" and {len(counts) - _SHOWN:,} more" if len(counts) > _SHOWN else ""
             lines.append(f"{field.capitalize()}: {', '.join(counts[:_SHOWN])}{more}")
-    for kind in ("missing", "unreadable", "repeated"):
+    for kind in _PROBLEMS:
         lines.append(f"{kind.capitalize()} images: {len(report[kind]):,}")
         for problem in report[kind][:_SHOWN]:
             lines.append(f"  row {problem['row']}: {problem['cause']}" if problem["row"] else f"  {problem['cause']}")
         if len(report[kind]) > _SHOWN:
             lines.append(f"  and {len(report[kind]) - _SHOWN:,} more, which --json lists")
-    lines.append(f"Recipes it can feed: {', '.join(report['recipes']) or 'none'}")
-    if report["format"] != MULTIPLE_CHOICE:
-        lines += [f"  {name} needs {kind.needs}" for name, kind in RECIPES.items() if name not in report["recipes"]]
+    for one in report["common_captions"][:_SHOWN]:
+        where = f", from row {one['row']} on" * bool(one["row"])
+        lines.append(f"Common caption: {one['images']:,} photos share {one['caption'][:60]!r}{where}")
+    without = " without those images" * bool(report["missing"] or report["unreadable"])
+    lines.append(f"Recipes it can feed{without}: {', '.join(report['recipes']) or 'none'}")
+    lines += [f"  {refusal}" for refusal in dict.fromkeys(report["refusals"].values())]
     return "\n".join(lines)

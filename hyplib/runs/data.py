@@ -15,7 +15,7 @@ from hyplib.data.readers import read_records
 from hyplib.data.records import Record
 from hyplib.data.sources import AnySource, check_images, data_digest, image_paths, missing, read_source, rooted
 from hyplib.data.splits import shared_images
-from hyplib.errors import unknown
+from hyplib.errors import advising, images_from, unknown
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.evaluation.tasks import task_named
 from hyplib.files import read_json, say, write_json, writing
@@ -99,7 +99,8 @@ class RunData:
 
     def items(self, benchmark: str) -> list[Any]:
         """A benchmark's records, questions or guided sets."""
-        items = self.once(("items", benchmark), lambda: read_benchmark(self.benchmark(benchmark)))
+        with advising(images_from(f"benchmarks.{benchmark}")):
+            items = self.once(("items", benchmark), lambda: read_benchmark(self.benchmark(benchmark)))
         if (key := json.dumps(["benchmark", benchmark])) not in self.used:
             calibration = self.benchmark(benchmark).calibration
             self.used[key] = data_digest(items) + data_digest(
@@ -112,7 +113,8 @@ class RunData:
 
     def own_records(self) -> list[Record]:
         """Those of `own_data.manifest`."""
-        records = read_records(str(self.config.own_data.manifest), self.config.own_data.images)
+        with advising(images_from("own_data")):
+            records = read_records(str(self.config.own_data.manifest), self.config.own_data.images)
         self.used['["own_data"]'] = data_digest(records)
         return records
 
@@ -149,13 +151,16 @@ class RunData:
             spoken = issubclass(kind, RECIPES["hyfl"]) and any(is_speech(x) for r in records for x in r.long_captions)
             return records, data_digest(records) + " spoken" * spoken
 
-        return self.once((recipe, repr(source), settings.rows, settings.sample_rows), read)
+        shared = kind.source if getattr(self.config.data, kind.source) else "train"
+        own = f"{recipe}.data" if recipe in RECIPES else f"recipes.{recipe}.data"
+        with advising(images_from(own if settings.data else f"data.{shared}")):
+            return self.once((recipe, repr(source), settings.rows, settings.sample_rows), read)
 
     def training_data(self, job: Job) -> tuple[list[Record], str]:
         """The job's rows, with their images checked, and their digest."""
         records, digest = self.rows(job.recipe, job.settings)
         if not self.config.data.skip_unreadable:
-            advice = "Repair them, or set data.skip_unreadable to true."
+            advice = "To leave them out, set data.skip_unreadable to true."
             self.once(("readable", digest), lambda: check_images(image_paths(records), advice))
         choice = job.settings.model_dump(include={"data", "rows", "sample_rows"})
         self.used[json.dumps(["training", job.recipe, choice])] = digest

@@ -12,7 +12,7 @@ import torch
 
 from hyplib.config import RECIPE_NAMES, Cell, Config, RecipeSettings
 from hyplib.data.sources import rooted
-from hyplib.errors import HyplibError, unknown
+from hyplib.errors import HyplibError, advising, images_from, unknown
 from hyplib.files import digest, read_json, say, verify, write_json
 from hyplib.models.checkpoint import DESCRIPTION, WEIGHTS, load
 from hyplib.models.model import Model, pick_device
@@ -233,7 +233,8 @@ class StoredModels:
         recipe.earlier = self.data.training_data(parent)[0] if (parent := job.parent(self.config)) else ()
         teacher, *twin = [self._load(start) for start in starts] or [self.pretrained(job.backbone)]
         model = self._load(starts[0] if starts else job.backbone)
-        train(job, model, teacher, recipe, self.config, folder, self.data.validation(job.recipe), *twin)
+        with advising(images_from("data.validation")):
+            train(job, model, teacher, recipe, self.config, folder, self.data.validation(job.recipe), *twin)
 
     def model(self, recipe: str, **settings: Any) -> Model:
         """The model of a recipe, with `settings` laid over its parameters. It is trained if need be."""

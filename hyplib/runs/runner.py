@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from papermill.exceptions import PapermillExecutionError
 
 from hyplib.config import Config, Source
 from hyplib.data.sources import missing, read_source, rooted
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, advising, images_from
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.files import say, write_text
 from hyplib.models.backbones import split_name
@@ -117,8 +118,9 @@ def preflight(run: Run) -> None:
     run.refuse_settings(run.job("contrastive") if 7 in run.config.notebooks else None)
     for job in jobs:
         check_job(run, job)
-    for validation in filter(None, map(run.validation, {job.recipe for job in jobs})):
-        read_benchmark(validation)
+    with advising(images_from("data.validation")):
+        for validation in filter(None, map(run.validation, {job.recipe for job in jobs})):
+            read_benchmark(validation)
     for name in benchmarks:
         if calibration := run.benchmark(name).calibration:
             read_source(Source(path=calibration))
@@ -127,8 +129,10 @@ def preflight(run: Run) -> None:
     if 7 in run.config.notebooks and own.manifest:
         report = check(own.manifest, own.images)
         if bad := report["missing"] + report["unreadable"]:
+            listing = shlex.join(["hyplib", "check", own.manifest, *(["--images", own.images] if own.images else [])])
+            fix = "If they lie elsewhere, add --set own_data.images=FOLDER. " * bool(report["missing"])
             raise HyplibError(
-                f"{len(bad)} images of {own.manifest} are missing or unreadable. `hyplib check` lists them."
+                f"{len(bad)} images of {own.manifest} are missing or unreadable. {fix}`{listing}` lists them."
             )
     for name in backbones:
         run.pretrained(name)

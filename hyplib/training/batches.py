@@ -96,7 +96,7 @@ class Batches(Dataset):
                 return candidate, image
             except HyplibError as error:
                 if not self.skip_unreadable:
-                    raise HyplibError(f"{error} Or set data.skip_unreadable to true.") from error
+                    raise HyplibError(f"{error} To leave it out, set data.skip_unreadable to true.") from error
                 skipped.append(records[candidate].image)
         raise HyplibError(
             f"{MOST_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."

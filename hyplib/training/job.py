@@ -12,6 +12,7 @@ import torch
 
 from hyplib.config import Benchmark, Config, RecipeSettings, is_own
 from hyplib.data.records import Record
+from hyplib.data.splits import say_common_captions
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import evaluate, read_benchmark
 from hyplib.evaluation.tasks import TASKS
@@ -82,6 +83,7 @@ def training_rows(
         for row in rows
     ):
         raise HyplibError(f"{recipe} has nothing to contrast. Give it two or more rows, of other groups and captions.")
+    say_common_captions(rows, path)
     return rows
 
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -20,7 +21,7 @@ from hyplib.training.recipes.hanclip import HANCLIP
 class Absence(HANCLIP):
     Settings = AbsenceSettings
     revision = 1
-    needs = "a caption that names a thing, or a caption and objects if other images have them"
+    needs = "a caption that names a thing (or objects, if any image has them), and a thing that it lacks"
     teacher_only = ("present_thing", "absent_thing")
     teacher_roles = ("positive", "rehearsed", *teacher_only)
     OPTIONS = ("true", "false_affirmed", "false_denied", "false_both")
@@ -29,13 +30,19 @@ class Absence(HANCLIP):
     def usable(records: list[Record]) -> list[Record]:
         # Labels and captions' nouns must not mix, or "man" would count as absent from an image labelled "person".
         labelled = [record for record in records if record.captions and record.objects]
-        return labelled or [record for record in records if record.captions and denials.things(record)]
+        rows = labelled or [record for record in records if record.captions and denials.things(record)]
+        nouns = denials.all_things(rows)
+        return [record for record in rows if record.absent_objects or any(denials.lacking(record, nouns))]
+
+    @cached_property
+    def _nouns(self) -> list[str]:
+        return denials.all_things(self.records)
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
         things = denials.things(record)
         texts = super().texts(replace(record, objects=things), variant, rng)
         absent, present = denials.absent_thing(record, self.records, rng), rng.choice(things)
-        if absent is None:
+        if not (absent := absent or next(denials.lacking(record, self._nouns), None)):
             raise HyplibError(f"Nothing is known to be absent from {record.image}. Give it absent_objects.")
         texts |= dict(zip(self.OPTIONS, absence.choices(present, absent, rng), strict=True))
         texts["denial"] = absence.with_denial(texts["positive"], absent, rng)
