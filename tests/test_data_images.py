@@ -172,12 +172,14 @@ def test_any_large_photo_is_read_at_a_quarter(tmp_path, monkeypatch, mode):
     assert open_image(tmp_path / "a.tif").size == (20, 10) and Image.MAX_IMAGE_PIXELS == 100
 
 
-def test_heic_is_read_upright(tmp_path):
+@pytest.mark.parametrize(("full_size", "scale"), [(10_000, 1), (1000, 4)])
+def test_heic_is_read_upright(tmp_path, monkeypatch, full_size, scale):
+    monkeypatch.setattr(images, "FULL_SIZE", full_size)
     photo = Image.new("RGB", (96, 64), (200, 40, 40))
     photo.paste((40, 40, 200), (0, 0, 48, 64))
     photo.save(tmp_path / "IMG_1.HEIC", exif=exif_block(6), quality=95)
     shown = open_image(tmp_path / "IMG_1.HEIC")
-    assert shown.size == (64, 96) and shown.getpixel((32, 10)) == pytest.approx((40, 40, 200), abs=5)
+    assert shown.size == (64 // scale, 96 // scale) and shown.getpixel((8, 4)) == pytest.approx((40, 40, 200), abs=5)
 
 
 def test_heic_without_the_plugin_says_what_to_install(tmp_path, noise):

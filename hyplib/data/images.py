@@ -18,9 +18,9 @@ from hyplib.errors import HyplibError
 from hyplib.files import checksum
 
 with suppress(ImportError):  # an extra, because its wheels are under the GPL
-    from pillow_heif import register_heif_opener
+    import pillow_heif
 
-    register_heif_opener()
+    pillow_heif.register_heif_opener()
 
 MAX_PIXELS = 210_000_000  # Pillow holds four bytes for each, so this stays within 1 GB
 FULL_SIZE = 64_000_000  # a photo of more pixels is read at a quarter of its width and height
@@ -88,6 +88,9 @@ def open_image(source: str | Path | Image.Image) -> Image.Image:
             return _shown(_within_limit(source)).copy()
     with _file(source) as file:
         stored = _header(file)
+        if stored.format == "HEIF" and stored.width * stored.height > FULL_SIZE:
+            with _ALONE:  # the plugin would hold all pixels twice
+                stored = Image.fromarray(np.asarray(pillow_heif.open_heif(source))[::4, ::4])
         try:
             return _shown(stored, draft=True)
         except OSError as error:
