@@ -257,10 +257,14 @@ def embed(
     device: Device = "auto",
 ) -> None:
     """Write the photos' vectors and ids for any inner-product index. Run it again to resume or update."""
-    from hyplib.data.readers import read_records
+    from hyplib.data.images import list_images
+    from hyplib.data.readers import read_records, sugarcrepe_files
     from hyplib.data.sources import check_images
 
-    paths = [record.image for record in read_records(data, images, need_images=not skip_unreadable)]
+    if Path(data).is_dir() and not sugarcrepe_files(Path(data)):  # whatever texts lie there do not matter
+        paths = list_images(data)
+    else:
+        paths = [record.image for record in read_records(data, images, need_images=not skip_unreadable)]
     if not skip_unreadable:
         check_images(paths, "To leave them out, pass --skip-unreadable.")
     from hyplib import search as searching

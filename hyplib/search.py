@@ -101,18 +101,7 @@ class Index:
         """A folder of photos, or one that `embed` wrote."""
         folder = Path(folder)
         if not ((folder / INDEX).is_file() and (folder / "vectors.npy").is_file()):
-            photos, others, closed = survey(folder)
-            links = [path for path in others if not _stamp(path) and not is_stray(Path(path).name)]  # perhaps to albums
-            for cause in closed.values():
-                say(f"Left out: {cause}")
-            index = Index.build(model, photos + links, skip_unreadable=True)
-            index.skipped |= closed
-            if index.skipped or others:
-                kinds = Counter(_kind(Path(path)) for path in others if path not in index.skipped)
-                named = f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.most_common(8))})" * bool(kinds)
-                counts = f"{len(index.skipped):,} unreadable, {kinds.total():,} not photos"
-                say(f"{len(index.images):,} photos are searched. Left out: {counts}{named}.")
-            return index
+            return _library(model, folder)
         stored = read_json(folder / INDEX)
         if stored["model_fingerprint"] != model.fingerprint():
             raise HyplibError(
@@ -171,6 +160,24 @@ class Index:
             "searched": len(self.images),
             "skipped": list(self.skipped),
         }
+
+
+def _library(model: Model, folder: Path) -> Index:
+    """Index what can be read of a folder, and account for all else in it."""
+    photos, others, closed = survey(folder)
+    if closed and not photos:
+        raise HyplibError(next(iter(closed.values())))
+    for cause in closed.values():
+        say(f"Left out: {cause}")
+    dangling = [path for path in others if not _stamp(path) and not is_stray(Path(path).name)]  # perhaps whole albums
+    index = Index.build(model, photos + dangling, skip_unreadable=True)
+    index.skipped |= closed
+    if index.skipped or others:
+        kinds = Counter(_kind(Path(path)) for path in others if path not in index.skipped)
+        named = f" ({', '.join(f'{count:,} {kind}' for kind, count in kinds.most_common(8))})" * bool(kinds)
+        counts = f"{len(index.skipped):,} unreadable, {kinds.total():,} not photos{named}"
+        say(f"{len(index.images):,} photos are searched. Left out: {counts}.")
+    return index
 
 
 def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bool = False) -> Index:

@@ -116,6 +116,11 @@ def test_a_class_may_be_named_like_a_split(tmp_path, classes):
     assert [(record.label, record.split) for record in read_records(tmp_path)] == [(name, None) for name in classes]
 
 
+def test_a_class_is_one_in_any_letter_case(backbone, tmp_path):
+    path = manifest(tmp_path, [{"label": label} for label in ("Cat", "cat", "CAT", "dog")])
+    assert hyplib.evaluate(backbone, "classification", path).protocol["classes"] == 2
+
+
 def test_a_split_that_is_there_gains_no_other(tmp_path):
     path = manifest(tmp_path, [{"split": name} for name in ("train", "restval", "val", "dev", "test", "qual_test")])
     for name in ("train", "restval", "val", "dev", "test", "qual_test"):
@@ -139,10 +144,10 @@ def test_search_accounts_for_every_file(command, backbone, tmp_path):
     answer = json.loads(command(*arguments, "--json", "--page", "page.html")[1])
     assert ({one["image"] for one in answer["results"]}, set(answer["skipped"])) == (good, bad)
     assert answer["searched"] == len(good) == command(*arguments)[1].count(str(library))
-    (library / "2023/a.txt").unlink()
-    assert {one["file"] for one in check(library)["unreadable"]} == bad - {str(library / "2019")}
     assert "--skip-unreadable" in command("embed", backbone, library, "vectors")[0]
     assert command("embed", backbone, library, "vectors", "--skip-unreadable")[1].startswith(f"{len(good)} vectors")
+    (library / "2023/a.txt").unlink()
+    assert {one["file"] for one in check(library)["unreadable"]} == bad - {str(library / "2019")}
 
 
 def test_what_was_learned_from_a_deep_tiff_is_not_reused(tmp_path):

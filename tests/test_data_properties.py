@@ -31,7 +31,20 @@ PIECES = [
     "\x85",
 ]
 COLUMNS = {"caption": "captions", "long_caption": "long_captions", "negative_caption": "negative_captions"}
-FORMATS = ("csv", "excel", "semicolons", "tsv", "bars", "unquoted", "csv.gz", "jsonl", "json", "parquet", "ours")
+FORMATS = (
+    "csv",
+    "excel",
+    "semicolons",
+    "tsv",
+    "bars",
+    "unquoted",
+    "csv.gz",
+    "tsv.gz",
+    "jsonl",
+    "json",
+    "parquet",
+    "ours",
+)
 
 
 def random_rows(rng, without=""):
@@ -47,7 +60,7 @@ def random_rows(rng, without=""):
 
 
 def saved(rows, path, form):
-    delimiter = {"semicolons": ";", "tsv": "\t", "bars": "|"}.get(form, ",")
+    delimiter = {"semicolons": ";", "tsv": "\t", "tsv.gz": "\t", "bars": "|"}.get(form, ",")
     table = [list(rows[0]), *(list(row.values()) for row in rows)]
     if form == "parquet":
         pd.DataFrame(rows).to_parquet(path)
@@ -61,7 +74,7 @@ def saved(rows, path, form):
         quoting = csv.QUOTE_ALL if form == "excel" else csv.QUOTE_MINIMAL
         csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(table)
         data = text.getvalue().encode("utf-8-sig" if form == "excel" else "utf-8")
-        path.write_bytes(gzip.compress(data) if form == "csv.gz" else data)
+        path.write_bytes(gzip.compress(data) if form.endswith(".gz") else data)
     if form == "ours":
         write_manifest(read_records(path, need_images=False), path)
     return path

@@ -33,7 +33,7 @@ def mistake(path: Path, row: int, cause: object) -> HyplibError:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    opener: Any = gzip.open if path.name.lower().endswith(".csv.gz") else open
+    opener: Any = gzip.open if path.name.lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             yield file
@@ -206,8 +206,8 @@ def streamed_list(path: Path) -> Rows:
     import ijson
 
     row = 0
-    with path.open("rb") as file:
-        file.seek(file.read(4096).index(b"["))
+    with open_text(path) as source:
+        (file := source.buffer).seek(file.read(4096).index(b"["))
         try:
             for row, item in enumerate(ijson.items(file, "item"), 1):
                 yield row, item

@@ -110,7 +110,7 @@ def data_digest(items: Sequence[Any]) -> str:
 
     def identity(path: str) -> str:
         name = image_digest(path) if small and Path(path).is_file() else path.replace("\\", "/").rpartition("/")[2]
-        return name + " deep" * is_deep_tiff(path)  # format 1 saw many of these nearly black
+        return name + " deep" * (small and is_deep_tiff(path))  # format 1 saw many of these nearly black
 
     digest = hashlib.sha256()
     later = [f for item in items[:1] for f in fields(item) if f.name not in (*_DIGESTED, "image", "row")]

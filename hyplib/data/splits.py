@@ -42,16 +42,19 @@ def match_ids(records: Sequence[Record]) -> list[int]:
 
 def common_captions(records: Sequence[Record]) -> list[dict[str, Any]]:
     """The captions that so many photos share that they are likely placeholders. A group counts as one photo."""
-    # By hash, so that a million long captions are not held twice.
-    keys = [{hash(normalised(text)): text for text in r.captions + r.long_captions} for r in records]
-    counts, ids = Counter(chain.from_iterable(keys)), match_ids(records)
+
+    def keyed(record: Record) -> dict[str, str]:
+        # A placeholder is short, or pasted. Normalising a million long captions would take a while.
+        return {normalised(x) if len(x) < 200 else x: x for x in record.captions + record.long_captions}
+
+    counts, ids = Counter(chain.from_iterable(map(keyed, records))), match_ids(records)
     least, sharing = min(100, max(3, len(set(ids)) / 20)), defaultdict(list)
-    for position, captions in enumerate(keys):
-        for key in captions:
-            if counts[key] >= least:
-                sharing[key].append(position)
+    frequent = {key for key, count in counts.items() if count >= least}
+    for position, record in enumerate(records if frequent else ()):
+        for key in filter(frequent.__contains__, keyed(record)):
+            sharing[key].append(position)
     return [
-        {"caption": keys[found[0]][key], "row": records[found[0]].row, "images": len(found)}
+        {"caption": keyed(records[found[0]])[key], "row": records[found[0]].row, "images": len(found)}
         for key, found in sorted(sharing.items(), key=lambda item: -len(item[1]))
         if len({ids[position] for position in found}) >= least
     ]
@@ -163,7 +166,8 @@ def _given_split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]
     for record in records:
         if (side := side_of(record.split)) is None:
             found = f"the split {record.split!r}" if record.split else "no split"
-            raise HyplibError(f"{record.image} (row {record.row}) has {found}. Write train, val or test.")
+            row, fix = (f" (row {record.row})", "Write") if record.row else ("", "Put it under")
+            raise HyplibError(f"{record.image}{row} has {found}. {fix} train, val or test.")
         sides[side].append(record)
     if not sides["train"]:
         raise HyplibError("No row has the split 'train'. Mark some, or remove the `split` column.")

@@ -146,12 +146,13 @@ def negation_pairs(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
 
 
 def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
-    labels = {label: i for i, label in enumerate(sorted({str(record.label) for record in records}))}
-    embedded, prompts = class_embeddings(scorer.model, list(labels), benchmark.prompts)
+    spellings = {normalised(label): label for label in sorted({str(record.label) for record in records})}
+    labels = {label: i for i, label in enumerate(spellings)}  # "Cat" and "cat" would tie, and both be wrong
+    embedded, prompts = class_embeddings(scorer.model, list(spellings.values()), benchmark.prompts)
     images = [record.image for record in records]
     scores = plain_scores(scorer.model.lift, embedded, scorer.model.encode_image(images))
     _, ranks = first_hit_ranks(
-        scores, torch.tensor([labels[str(r.label)] for r in records]), torch.arange(len(records))
+        scores, torch.tensor([labels[normalised(str(r.label))] for r in records]), torch.arange(len(records))
     )
     values = {f"top{k}": 100.0 * (ranks < k).double().numpy() for k in (1, 5)}
     return Result(values, scorer.protocol(prompts, images) | {"classes": len(labels)})
