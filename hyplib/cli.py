@@ -257,7 +257,7 @@ def embed(
     device: Device = "auto",
 ) -> None:
     """Write the photos' vectors and ids for any inner-product index. Run it again to resume or update."""
-    from hyplib.data.images import list_images
+    from hyplib.data.listing import list_images
     from hyplib.data.readers import read_records, sugarcrepe_files
     from hyplib.data.sources import check_images
 

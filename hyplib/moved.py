@@ -22,6 +22,7 @@ MOVED = {
     "config:RowRecipe": "config:Name",
     "config:TaskName": "config:Name",
     "data.absence:things absent_thing": "data.denials",
+    "data.images:absolute is_image is_stray list_images": "data.listing",
     "data.negation:can_negate negative": "data.denials",
     "notebook:RESULTS parameters_digest": "runs.results",
     "report:forget": "runs.results",

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.images import image_problem, is_image, is_stray, survey
+from hyplib.data.images import image_problem
+from hyplib.data.listing import is_image, is_stray, survey
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.clause_scores import ClauseRanking
 from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text

@@ -12,7 +12,8 @@ from photos import encoded, exif_block, flat_jpeg, tiff_of_12_bits
 from PIL import Image, ImageOps
 
 from hyplib.data import images
-from hyplib.data.images import image_digest, image_problem, list_images, open_image
+from hyplib.data.images import image_digest, image_problem, open_image
+from hyplib.data.listing import list_images
 from hyplib.errors import HyplibError
 
 

@@ -86,3 +86,4 @@ def test_a_refusal_is_named_for_open_clip_too(hub):
     hub.refused = {"/": 403}
     with pytest.raises(HyplibError, match=r"ViT-B-32:laion2b_s34b_b79k .*403"):
         load("ViT-B-32:laion2b_s34b_b79k")
+    assert hub.asked

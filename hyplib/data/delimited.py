@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterator
 
-from hyplib.data.images import is_image
+from hyplib.data.listing import is_image
 
 
 class Delimited:

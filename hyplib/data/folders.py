@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hyplib.data.images import absolute, is_stray, list_images
+from hyplib.data.listing import absolute, is_stray, list_images
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake, open_text, texts
 from hyplib.data.splits import SIDES, side_of

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hyplib.data.jpeg import decode_unended
+from hyplib.data.listing import HEIF_SUFFIXES
 from hyplib.errors import HyplibError
 from hyplib.files import checksum
 
@@ -24,61 +24,10 @@ with suppress(ImportError):  # an extra, because its wheels are under the GPL
 
 MAX_PIXELS = 210_000_000  # Pillow holds four bytes for each, so this stays within 1 GB
 FULL_SIZE = 64_000_000  # a photo of more pixels is read at a quarter of its width and height
-_HEIF = (".heic", ".heif", ".hif")
-# Formats that Pillow cannot read are listed too, so that such a photo gets a message and is not passed over.
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jp2", ".ppm"),
-    *(".pgm", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", *_HEIF),
-)
-_SYSTEM_FOLDERS = {
-    *("__macosx", "network trash folder", "temporary items", "$recycle.bin", "recycler", "system volume information"),
-    *("lost+found", "~snapshot", "@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot"),
-    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
-}
 _TURN = Image.Transpose
 _UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM, 5: _TURN.TRANSPOSE}
 _UPRIGHT |= {6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90}
 _ALONE = threading.RLock()
-
-
-def is_stray(name: str) -> bool:
-    """Whether a file or folder is a system's own: hidden, or the thumbnails, bin or snapshots of a NAS or a desktop."""
-    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not is_stray(name)
-
-
-def absolute(path: str | Path) -> Path:
-    return Path(os.path.normpath(Path(path).expanduser().absolute()))
-
-
-def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
-    """All that is in a folder and below it: the photos, what is no photo, and what cannot be opened, with the cause."""
-    photos, others, closed, visited = list[str](), list[str](), dict[str, str](), set[Path]()
-
-    def note(error: OSError) -> None:
-        closed[error.filename] = f"Cannot list the folder {error.filename}: {error.strerror}. Check the path."
-
-    for parent, folders, names in os.walk(absolute(folder), onerror=note, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # a link back up would never end
-            others.append(parent)
-            folders.clear()
-            continue
-        visited.add(real)
-        for name in [*names, *filter(is_stray, folders)]:
-            (photos if is_image(name) else others).append(f"{parent}{os.sep}{name}")
-        folders[:] = sorted(name for name in folders if not is_stray(name))
-    return sorted(photos), sorted(others), closed
-
-
-def list_images(folder: str | Path) -> list[str]:
-    """The sorted absolute paths of the photos in a folder and below it."""
-    photos, _, closed = survey(folder)
-    for cause in closed.values():
-        raise HyplibError(cause)
-    return photos
 
 
 def open_image(source: str | Path | Image.Image) -> Image.Image:
@@ -219,7 +168,7 @@ def _explained(name: str | Path) -> Iterator[None]:
         raise HyplibError(f"The image {name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
         cause = "it is damaged, or in a format that Pillow does not read. Save it as JPEG or PNG."
-        if str(name).lower().endswith(_HEIF):
+        if str(name).lower().endswith(HEIF_SUFFIXES):
             needs = "needs a plugin. Run: pip install pillow-heif"
             cause = f"this HEIC file {'is damaged. Replace or remove it.' if 'HEIF' in Image.OPEN else needs}"
         raise HyplibError(f"Cannot read the image {name}: {cause}") from None

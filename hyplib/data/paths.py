@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.images import absolute, is_image, is_stray
+from hyplib.data.listing import absolute, is_image, is_stray
 from hyplib.errors import HyplibError
 
 _SEARCH_DEPTH = 3

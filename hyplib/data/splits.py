@@ -13,7 +13,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
-from hyplib.data.images import absolute, image_digest
+from hyplib.data.images import image_digest
+from hyplib.data.listing import absolute
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake
 from hyplib.errors import HyplibError
