@@ -15,7 +15,6 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from hyplib.data.jpeg import decode_unended
 from hyplib.data.listing import HEIF_SUFFIXES
 from hyplib.errors import HyplibError
-from hyplib.files import checksum
 
 with suppress(ImportError):  # an extra, because its wheels are under the GPL
     import pillow_heif
@@ -53,8 +52,11 @@ def open_image(source: str | Path | Image.Image) -> Image.Image:
 def image_problem(path: str | Path, decode: bool = False) -> str | None:
     """What is wrong with a photo. Its header shows most of that, but only `decode` finds a file that is cut short."""
     try:
-        with _file(path) as file:
-            open_image(path) if decode else _header(file)
+        if decode:
+            open_image(path)
+        else:
+            with _file(path) as file:
+                _header(file)
     except HyplibError as error:
         return str(error)
     return None
@@ -65,8 +67,8 @@ def image_digest(source: str | Path | Image.Image) -> str:
     if isinstance(source, Image.Image):
         image = open_image(source)
         return hashlib.sha256(f"{image.mode} {image.size}".encode() + image.tobytes()).hexdigest()
-    with _file(source):
-        return checksum(Path(source))
+    with _file(source) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_deep_tiff(path: str) -> bool:
@@ -145,9 +147,9 @@ def _within_limit(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _file(path: str | Path) -> Iterator[IO[bytes]]:
+def _file(path: str | Path) -> Iterator[io.BufferedReader]:
     with _explained(path):
-        if Path(path).exists() and not Path(path).is_file():  # opening a pipe would wait for ever
+        if not Path(path).is_file() and Path(path).exists():  # opening a pipe would wait for ever
             raise OSError("it is not a file")
         with Path(path).open("rb") as file:
             yield file

@@ -53,6 +53,6 @@ def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
 def list_images(folder: str | Path) -> list[str]:
     """The sorted absolute paths of the photos in a folder and below it."""
     photos, _, closed = survey(folder)
-    for cause in closed.values():
-        raise HyplibError(cause)
+    if closed:
+        raise HyplibError(next(iter(closed.values())))
     return photos

@@ -39,7 +39,7 @@ def read_records(
     name, rows, finder = read_rows(path, images, held_back, only_test=split_names(split) == {"test"})
     if name == MULTIPLE_CHOICE:
         raise mistake(path, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
-    if lone_chains and name == HIERARCAPS and not images and all(row.image in finder.missing for row in rows):
+    if lone_chains and lacks_its_photos(name, rows, images, finder):
         say(f"{path}: none of its photos is beside it, so its chains are read alone. `images` names their folder.")
         rows = [replace(row, image="") for row in rows]
     if not lone_chains and (alone := next((row for row in rows if not row.image), None)):
@@ -50,6 +50,11 @@ def read_records(
     if need_images:
         finder.require(records)
     return records
+
+
+def lacks_its_photos(name: str, rows: list[Record], images: str | Path | None, finder: ImageFinder) -> bool:
+    """Whether this is a HierarCaps file as it is published, without photos. Its chains then train alone."""
+    return name == HIERARCAPS and not images and all(row.image in finder.missing for row in rows)
 
 
 def read_texts(path: str | Path) -> list[str]:

@@ -53,12 +53,12 @@ def _blocks(
     """Each block of the matrix with the mask of its right pairs, or None if it has none."""
     row_kinds, column_kinds = (kind.to(rows.device) for kind in kinds or map(torch.arange, shape))
     size = 1024 if rows.device.type == "cpu" else 8192
+    strips = [(across, column_kinds[across].unique(return_inverse=True)) for across in _spans(shape[1], size)]
     for down in _spans(shape[0], size):
         distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
         here = torch.isin(rows, distinct_rows)
         local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
-        for across in _spans(shape[1], size):
-            distinct, column_of = column_kinds[across].unique(return_inverse=True)
+        for across, (distinct, column_of) in strips:
             if not (inside := torch.isin(local_columns, distinct)).any():
                 yield down, across, None
                 continue

@@ -16,7 +16,8 @@ from hyplib.errors import HyplibError
 
 SCHEMA = "CREATE TABLE IF NOT EXISTS features (key TEXT UNIQUE, width INTEGER, value BLOB)"
 # Keys begin with the version of their entries. It rises when photos are decoded differently, and old ones age out.
-_SELECT = "SELECT {} FROM features WHERE key = 'v3 ' || ?"
+_KEY = "'v3 ' || ?"
+_SELECT = "SELECT {} FROM features WHERE key = " + _KEY
 
 
 def _sealed(key: str, width: int, values: bytes) -> bytes:
@@ -79,7 +80,7 @@ class FeatureCache:
         used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, "
         with self._database() as database:
             for row in rows:
-                database.execute("REPLACE INTO features VALUES ('v3 ' || ?, ?, ?)", (*row[:2], _sealed(*row)))
+                database.execute(f"REPLACE INTO features VALUES ({_KEY}, ?, ?)", (*row[:2], _sealed(*row)))
                 while database.execute(used + "pragma_page_size").fetchone()[0] > self.limit:
                     if not database.execute(
                         "DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)"

@@ -9,10 +9,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from hyplib.data.chains import HIERARCAPS
 from hyplib.data.formats import MULTIPLE_CHOICE
 from hyplib.data.images import image_problem
-from hyplib.data.readers import merge_rows, read_rows
+from hyplib.data.readers import lacks_its_photos, merge_rows, read_rows
 from hyplib.data.records import Record
 from hyplib.data.splits import common_captions, first_copies, training_side
 from hyplib.errors import HyplibError
@@ -35,14 +34,14 @@ def check(
     first_rows = {record.image: record.row for record in reversed(records)}
     photos = list(dict.fromkeys(record.image for record in records if record.image))
 
-    causes = {photo: image_problem(photo, decode=True) for photo in photos if photo not in finder.missing}
-    unreadable = {photo: cause for photo, cause in causes.items() if cause}
+    present = (photo for photo in photos if photo not in finder.missing)
+    unreadable = {photo: cause for photo in present if (cause := image_problem(photo, decode=True))}
     copies = first_copies(photo for photo in photos if photo not in unreadable)
     repeated = {photo: f"{photo} has the same bytes as {original}" for photo, original in copies.items()}
     problems = {"missing": finder.missing, "unreadable": unreadable, "repeated": repeated}
     texts = {field: [text for record in records for text in getattr(record, field)] for field in _TEXTS}
     sound = [record for record in records if record.image not in finder.missing and record.image not in unreadable]
-    if name == HIERARCAPS and not images and not sound:  # training then reads the chains alone
+    if lacks_its_photos(name, rows, images, finder):
         sound = [replace(record, image="") for record in records]
     refusals = {} if name == MULTIPLE_CHOICE else {recipe: _refusal(recipe, path, sound) for recipe in RECIPES}
     return {
