@@ -4,8 +4,6 @@ channels:
   - conda-forge
 dependencies:
   - python=3.13
-  - pytorch=2.10.0
-  - torchvision=0.25.0
   - ipywidgets=8.1.9
   - jupyterlab=4.6.4
   - pandas=3.0.6
@@ -13,10 +11,14 @@ dependencies:
   - pyarrow=24.0.0
   - pydantic=2.13.4
   - scikit-learn=1.9.1
+  - shellcheck
   - typer=0.27.3
   - umap-learn=0.5.12
   - pip
   - pip:
+      # conda can solve to a torch without CUDA, as on a login node. On Linux, PyPI's 2.10 always has CUDA 12.8.
+      - torch==2.10.0
+      - torchvision==0.25.0
       # conda-forge has no open_clip 4, so it and the libraries that move with it come from PyPI.
       - open_clip_torch==4.3.0
       - accelerate==1.16.0

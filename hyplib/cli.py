@@ -117,10 +117,12 @@ def train(
     config = _config(params, overrides, out, force)
     from hyplib.runs.reuse import one_attempt
     from hyplib.runs.run import Run
+    from hyplib.training.processes import leave
 
     job = (current := Run(config)).job(recipe, **json.loads(variation or "{}"))
     with one_attempt(config, current.folder, recipe):
         say(f"The model is in {current.train(job)}")
+    leave()
 
 
 @app.command()

@@ -224,6 +224,7 @@ class Trainer(Section):
     compile: bool = False
     activation_checkpointing: bool = False
     shared_layers: Count | None = 2  # every model caches the states under so many top layers; it pays on small data
+    cache: bool = True  # off a GPU, keep what frozen layers compute; it pays where inputs come again
     save_every: Count = 10
     validate_every: Count = 200
     tracker: Literal["tensorboard", "wandb"] | None = None

@@ -15,6 +15,10 @@ from hyplib.errors import HyplibError
 FORMAT = 1
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("HYPLIB_CACHE") or Path.home() / ".cache" / "hyplib").expanduser()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Makes the folder of `path`, and turns a full disk or a read-only folder into one message."""

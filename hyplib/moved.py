@@ -23,12 +23,16 @@ MOVED = {
     "config:TaskName": "config:Name",
     "data.absence:things absent_thing": "data.denials",
     "data.images:absolute is_image is_stray list_images": "data.listing",
+    "data.rows:parquet_rows": "data.parquet",
+    "data.tables:parquet_rows": "data.parquet",
     "data.negation:can_negate negative": "data.denials",
+    "models.model:pick_device": "models.devices",
     "notebook:RESULTS parameters_digest": "runs.results",
     "report:forget": "runs.results",
     "run:LIBRARIES": "runs.record",
     "runner:NEEDS": "runs.format1",
     "studies:PROTOCOL_COLUMNS": "evaluation.comparison",
+    "training.loop:make_accelerator": "training.processes",
     "training.folder:TRAINING_CODE code_digest file_digest": "runs.format1",
 }
 

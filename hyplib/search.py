@@ -117,8 +117,8 @@ class Index:
     def _as_similarity(self, products: Tensor, query: Tensor) -> Tensor:
         """From inner products of index vectors back to the model's own scores, for the embedding `query`."""
         if self.model.lift.kind == "depth":  # they are cosines, and query and photo span a plane
-            photos = torch.polar(self.model.lift.log_scale[0].exp().cpu(), products.clamp(-1, 1).acos())
-            return self.model.similarity(torch.view_as_real(photos), torch.tensor([[query.norm().item(), 0.0]]))[:, 0]
+            photos = torch.polar(self.model.lift.log_scale[0].exp(), products.to(query.device).clamp(-1, 1).acos())
+            return self.model.similarity(torch.view_as_real(photos), query.new_tensor([[query.norm().item(), 0]]))[:, 0]
         curvature = self.model.curvature
         return products if curvature is None else -(-products).clamp_min(1).acosh() / math.sqrt(curvature)
 

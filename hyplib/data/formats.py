@@ -2,13 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from hyplib.data import rows as reading
 from hyplib.data.chains import HIERARCAPS, chains, hierarcaps_row
+from hyplib.data.parquet import parquet_rows
 from hyplib.data.records import Record
 from hyplib.data.rows import Rows, column_key, expecting, mistake, names, text, texts
 from hyplib.errors import HyplibError
@@ -18,7 +19,7 @@ SUGARCREPE = "SugarCrepe"
 Source = tuple[str, Iterator[Record]]  # the format's name and its rows
 
 # The columns that can fill each field, as `column_key` spells them. The first that a file has is used.
-_IMAGE_COLUMNS = ("image", "filepath", "imagepath", "imagefile", "filename")
+_IMAGE_COLUMNS = ("image", "filepath", "imagepath", "imagefile", "filename", "imagename")
 _COLUMNS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
     "image": (reading.file_name, _IMAGE_COLUMNS),
     "captions": (texts, ("caption", "captions", "title")),
@@ -33,6 +34,9 @@ _COLUMNS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
 }
 _QUESTION_KINDS = {"positive": "affirmed", "negative": "negated"}
 _FLICKR_LINE = re.compile(r"([^\t,;]+?\.\w+)#\d+(?:[\t ](.*))?$")
+# Kaggle's copy has no quoting, and one of its rows lacks the second bar.
+_KAGGLE_HEADER = re.compile(rb"image_name *\| *comment_number *\| *comment\b", re.IGNORECASE)
+_KAGGLE_LINE = re.compile(r"([^|]+?) *\| *\d+ *[| ](.*)$")
 _EXPECTED = (
     "expected a manifest with an `image` column (CSV, TSV, JSON Lines, a JSON list or Parquet), "
     "or one of the benchmark files of docs/data.md."
@@ -48,7 +52,7 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     if not head:
         raise mistake(path, 0, f"the file is empty; {_EXPECTED}")
     if head.startswith(b"PAR1"):
-        return _table(path, reading.parquet_rows(path))
+        return _table(path, parquet_rows(path, _IMAGE_COLUMNS))
     if path.suffix.lower() in (".pt", ".pth") or (head.startswith(b"PK") and b"data.pkl" in head):
         return "CC-Neg", _ccneg(path, 40_000 if held_back is None else held_back)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -59,7 +63,9 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     if re.match(rb'\{\s*["}]|\[\s*[{\]]', head) or path.suffix.lower().startswith(".json"):
         return _json(path)
     if _FLICKR_LINE.match(head.splitlines()[0].decode(errors="replace")):
-        return "Flickr captions", _flickr(path)
+        return "Flickr captions", _flickr(path, _FLICKR_LINE, "NAME.jpg#N, a tab and the caption")
+    if header := _KAGGLE_HEADER.search(b"\n".join(head.splitlines()[:30])):
+        return "Flickr captions", _flickr(path, _KAGGLE_LINE, "NAME.jpg| N| caption", below=header[0].decode())
     for columns in (_IMAGE_COLUMNS, ("chain", "chains", "imageurl", "positive")):  # chains may come without photos
         if rows := reading.csv_rows(path, columns):
             return _table(path, rows)
@@ -99,6 +105,8 @@ def _table(path: Path, rows: Rows) -> Source:
         return MULTIPLE_CHOICE, _each(path, rows, _multiple_choice)
     if {"imagefile", "description"} <= columns and columns.isdisjoint(_COLUMNS["captions"][1]):
         return "DOCCI", _each(path, rows, _described("imagefile", "description"))
+    if {"imagename", "commentnumber", "comment"} <= columns:  # Kaggle's Flickr30k, saved in another form
+        rows = ((row, cells | {"title": _keyed(cells).get("comment")}) for row, cells in rows)
     if {"image", "docci", "iiw"} <= columns:
         return "DOCCI and ImageInWords", _each(path, rows, _described("image", "docci", "iiw"))
     return "manifest", _each(path, rows, _manifest())
@@ -249,12 +257,14 @@ def _coco(path: Path, document: dict[str, Any]) -> Iterator[Record]:
     return _each(path, enumerate(document["images"], 1), convert)
 
 
-def _flickr(path: Path) -> Iterator[Record]:
+def _flickr(path: Path, pattern: re.Pattern[str], expected: str, below: str = "") -> Iterator[Record]:
     def convert(cells: dict[str, Any]) -> Record:
-        if not (match := _FLICKR_LINE.match(cells["line"])):
-            raise HyplibError("expected NAME.jpg#N, a tab and the caption.")
+        if not (match := pattern.match(cells["line"])):
+            raise HyplibError(f"expected {expected}.")
         return Record(match[1], texts([match[2]]))
 
     with reading.open_text(path) as file:
-        lines: Iterable[tuple[int, str]] = enumerate(map(str.strip, file), 1)
-        yield from _each(path, ((row, {"line": line}) for row, line in lines if line), convert)
+        lines = enumerate(map(str.strip, file), 1)
+        if below:
+            next(row for row, line in lines if below in line)
+        yield from _each(path, ((row, {"line": line}) for row, line in lines if line.strip("| ")), convert)

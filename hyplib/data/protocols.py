@@ -13,7 +13,7 @@ class Protocol:
 
 _SHAREGPT4V = "https://huggingface.co/datasets/Lin-Chen/ShareGPT4V, with images from COCO, LLaVA and SA-1B"
 _KARPATHY = "https://cs.stanford.edu/people/karpathy/deepimagesent (caption_datasets.zip)"
-_CIFAR = "https://www.cs.toronto.edu/~kriz/cifar.html; write the test images into one folder a class"
+_CIFAR = "https://huggingface.co/uoft-cs: the test split's Parquet file, or its images in one folder a class"
 _CCNEG = "https://huggingface.co/datasets/jaisidhsingh/ccneg"
 _NEGBENCH = "https://github.com/m1k2zoo/negbench"
 _SKETCHES = "https://github.com/buptLinfy/ZSE-SBIR"
@@ -46,6 +46,6 @@ PROTOCOLS: dict[str, Protocol] = {
     "fashioniq": Protocol(6016, None, None, "https://github.com/XiaoxiaoGuo/fashion-iq"),
     "cirr": Protocol(4181, None, None, "https://github.com/Cuberick-Orion/CIRR, with the NLVR2 images"),
     "circo": Protocol(220, None, None, "https://github.com/miccunifi/CIRCO, with COCO unlabeled2017"),
-    "sketchy": Protocol(None, None, None, _SKETCHES),
+    "sketchy": Protocol(12_694, None, None, _SKETCHES),
     "tu-berlin": Protocol(2400, None, None, _SKETCHES),
 }

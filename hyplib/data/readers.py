@@ -10,6 +10,7 @@ from pathlib import Path
 from hyplib.data.chains import HIERARCAPS, split_paths
 from hyplib.data.folders import files_in, read_folder
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
+from hyplib.data.parquet import shards_in
 from hyplib.data.paths import ImageFinder
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake, open_text, texts
@@ -27,13 +28,14 @@ def read_records(
     need_images: bool = True,
     training: bool = False,
     lone_chains: bool = False,
+    lost: set[str] | None = None,
 ) -> list[Record]:
     """Read a manifest, a benchmark file or a folder; docs/data.md lists the formats.
 
     `images` is the photos' folder or a parent of it. `split` is a name, or several joined by commas. `held_back` is
     the number of test rows in ShareGPT4V or CC-Neg. Without `need_images`, a missing photo keeps a best-guess path.
     For `training` with no `split`, the rows of a test or validation split are left out.
-    With `lone_chains`, a row may hold a chain and no photo.
+    With `lone_chains`, a row may hold a chain and no photo. The set `lost` is given the missing photos' paths.
     """
     path = Path(path).expanduser()
     name, rows, finder = read_rows(path, images, held_back, only_test=split_names(split) == {"test"})
@@ -49,6 +51,8 @@ def read_records(
         records = training_side(path, records)
     if need_images:
         finder.require(records)
+    if lost is not None:
+        lost.update(finder.missing)
     return records
 
 
@@ -80,6 +84,12 @@ def read_rows(
         name, source = SUGARCREPE, chain.from_iterable(open_file(file)[1] for file in files)
     elif rows := read_folder(path):
         return "folder", rows, finder
+    elif shards := shards_in(path):
+        parts = ((open_file(file)[1], split) for file, split in shards.items())
+        name, source = (
+            "Parquet files",
+            (replace(row, split=row.split or split) for rows, split in parts for row in rows),
+        )
     else:
         raise mistake(path, 0, "the folder holds no images. Give a folder of photos, or a manifest file.")
     with _without_collection():

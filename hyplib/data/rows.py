@@ -6,7 +6,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -213,18 +213,6 @@ def streamed_list(path: Path) -> Rows:
                 yield row, item
         except (ijson.JSONError, UnicodeDecodeError):
             raise mistake(path, row + 1, "not valid JSON. If a download was cut short, fetch it again.") from None
-
-
-def parquet_rows(path: Path) -> Rows:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        with pq.ParquetFile(path) as file:
-            batches: Iterable[list[dict[str, Any]]] = (batch.to_pylist() for batch in file.iter_batches(4096))
-            yield from enumerate(chain.from_iterable(batches), 1)
-    except (pa.ArrowException, OSError) as error:
-        raise mistake(path, 0, f"not a readable Parquet file: {error}") from None
 
 
 def write_csv(frame: "pd.DataFrame", path: str | Path) -> None:

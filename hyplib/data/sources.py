@@ -54,7 +54,7 @@ def missing(source: Source) -> list[str]:
     ]
 
 
-def read_source(source: Source, kind: str = "records", need_images: bool = True, **options: bool) -> list[Any]:
+def read_source(source: Source, kind: str = "records", need_images: bool = True, **options: Any) -> list[Any]:
     """Records, questions or guided sets, as many as the source's protocol demands. `options` are `read_records`'."""
     if absent := missing(source):
         raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")

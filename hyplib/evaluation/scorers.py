@@ -1,7 +1,7 @@
 """Ways to score texts against images: by similarity, by entailment, or clause by clause."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -60,6 +60,7 @@ class Scorer:
     name: str = "plain"
     overflow: str = "cut"
     calibration: Sequence[str] | None = None  # images for the clause scorer; by default those being scored
+    _galleries: dict[tuple[str, ...], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.name == "entailment" and self.model.curvature is None:
@@ -67,6 +68,12 @@ class Scorer:
 
     def text_vectors(self, texts: Sequence[str]) -> Tensor:
         return self.model.query_vectors(texts, self.overflow)
+
+    def _gallery(self, images: Sequence[str]) -> Tensor:
+        """Each photo is read once, however many perturbations of the captions are ranked against it."""
+        if (key := tuple(images)) not in self._galleries:
+            self._galleries[key] = self.model.encode_image(images)
+        return self._galleries[key]
 
     def _detail_vectors(self, images: Sequence[str]) -> Tensor:
         with torch.no_grad():
@@ -76,12 +83,13 @@ class Scorer:
         """Scores for ranking a gallery."""
         if self.name == "entailment":
             embedded = self.model.encode_text(texts, self.overflow)
-            return ExteriorAngles(embedded, self.model.encode_image(images), self.model.curvature or FLAT)
+            return ExteriorAngles(embedded, self._gallery(images), self.model.curvature or FLAT)
         if self.name == "plain":
             embedded = self.model.encode_text(texts, self.overflow)
-            return plain_scores(self.model.lift, embedded, self.model.encode_image(images))
-        gallery = self.model.index_vectors(images)
-        bank = gallery if self.calibration is None else self.model.index_vectors(self.calibration)
+            return plain_scores(self.model.lift, embedded, self._gallery(images))
+        vectors = self.model.lift.ranking_vectors
+        gallery = vectors(self._gallery(images), query=False)
+        bank = gallery if self.calibration is None else vectors(self._gallery(self.calibration), query=False)
         return ClauseRanking(texts, gallery, bank, self.text_vectors)
 
     def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores | ClauseChoices:

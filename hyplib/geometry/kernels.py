@@ -18,6 +18,8 @@ TINY = 1e-30
 # One float32 product serves pairs with 1 - cos above CLOSE_PAIR, at radii whose gradients do not underflow.
 CLOSE_PAIR = 1e-2
 FLOAT32_RADIUS = 30.0
+# Looking for close pairs makes the processor wait for a GPU. Up to so many pairs, float64 for all is used there.
+GPU_FLOAT64_PAIRS = 2**24
 
 
 def _double(x: Tensor) -> Tensor:
@@ -97,6 +99,8 @@ def _reduced_precision(u: Tensor) -> bool:
 def _pairwise_float32(u: Tensor, v: Tensor, root: Curvature) -> Tensor | None:
     """cosh(d) - 1 from one float32 product, or None where a float64 one is needed."""
     if torch.float64 in (u.dtype, v.dtype) or _reduced_precision(u) or not (u.numel() and v.numel()):
+        return None
+    if u.is_cuda and u.shape[:-1].numel() * v.shape[-2] <= GPU_FLOAT64_PAIRS:
         return None
     u, v = u.float(), v.float()
     scale = _like(root, u) if isinstance(root, Tensor) else root

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import logging
-import pickle
 import re
 import zlib
 from contextlib import suppress
@@ -16,12 +15,11 @@ import open_clip
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from open_clip.pretrained import download_pretrained, get_pretrained_cfg, list_pretrained_tags_by_model
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from hyplib.errors import HyplibError, unknown
 from hyplib.models.conversion import State, config_from_transformers, from_clip_file, from_transformers, misfits
 from hyplib.models.inputs import ImageReader, Tokenizer
+from hyplib.models.weights import read_weights
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
@@ -82,20 +80,6 @@ def weights_digest(state: State) -> str:
 
 def tensor_checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.float().contiguous().numpy().data)
-
-
-def read_weights(path: Path) -> Any:
-    if not path.is_file():
-        raise HyplibError(f"There is no weights file {path}. Download it, or correct the path.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
-        raise HyplibError(
-            f"{path} is damaged, or holds more than tensors, and code is never unpickled. "
-            "Download it again, or save its state dict alone, as safetensors."
-        ) from error
 
 
 def _download_failed(name: str, error: BaseException) -> HyplibError:

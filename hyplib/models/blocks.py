@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
+from hyplib.models.devices import send
 
 
 class Layout:
@@ -24,7 +25,7 @@ class Layout:
         first = spots.new_zeros(int(index.max()) + 1).scatter_reduce(
             0, index.flatten(), spots, "amin", include_self=False
         )
-        self.index, self.first, self.valid = index.to(device), first.to(device), (steps < sizes).to(device)
+        self.index, self.first, self.valid = (send(x, device) for x in (index, first, steps < sizes))
 
     def pad(self, x: Tensor) -> Tensor:
         """(tokens, width) -> (n, longest, width)"""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hyplib.errors import HyplibError
+from hyplib.files import cache_folder
 
 SCHEMA = "CREATE TABLE IF NOT EXISTS features (key TEXT UNIQUE, width INTEGER, value BLOB)"
 # Keys begin with the version of their entries. It rises when photos are decoded differently, and old ones age out.
@@ -22,10 +23,6 @@ _SELECT = "SELECT {} FROM features WHERE key = " + _KEY
 
 def _sealed(key: str, width: int, values: bytes) -> bytes:
     return values + zlib.crc32(values, zlib.crc32(f"{key} {width}".encode())).to_bytes(4)
-
-
-def _default_folder() -> Path:
-    return Path(os.environ.get("HYPLIB_CACHE") or Path.home() / ".cache" / "hyplib").expanduser()
 
 
 def _default_limit() -> float:
@@ -42,7 +39,7 @@ class FeatureCache:
     A damaged entry counts as missing, so it is computed again.
     """
 
-    folder: Path = field(default_factory=_default_folder)
+    folder: Path = field(default_factory=cache_folder)
     limit: float = field(default_factory=_default_limit)
 
     @contextmanager

@@ -11,10 +11,12 @@ from hyplib import __version__
 from hyplib.errors import HyplibError
 from hyplib.files import atomic, checksum, read_json, verify, write_json
 from hyplib.models.adapters import merge_adapters
-from hyplib.models.backbones import Backbone, read_backbone, read_weights, tensor_checksum
+from hyplib.models.backbones import Backbone, read_backbone, tensor_checksum
+from hyplib.models.devices import pick_device
 from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.lift import Lift
-from hyplib.models.model import Model, pick_device
+from hyplib.models.model import Model
+from hyplib.models.weights import read_weights
 
 DESCRIPTION, WEIGHTS = "hyplib.json", "model.safetensors"
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from torchvision.transforms.v2 import functional as transforms
 from hyplib.data.images import image_digest, open_image
 from hyplib.data.rows import MAX_CAPTION_CHARACTERS, well_formed
 from hyplib.errors import HyplibError
+from hyplib.models.devices import send
 
 ImageSource = str | Path | Image.Image
+_PLAIN = re.compile(r"[\t\n -%'-~]*")  # printable ASCII, but for the & that starts an HTML entity
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,18 @@ def bundled_tokenizer() -> Any:
 def _spaced(text: str) -> str:
     """Byte-pair encoding takes quadratic time in a word's length, so far into a text long words are parted."""
     return text[:1000] + re.sub(r"(\S{64})(?=\S)", r"\1 ", text[1000:])
+
+
+@lru_cache(maxsize=2**17)
+def _word_ids(word: str) -> list[int]:
+    return bundled_tokenizer().encode(word)
+
+
+def _clip_ids(tokenizer: Any, text: str) -> list[int]:
+    """Plain text needs none of the repairs that take most of the time, and no token spans a space."""
+    if tokenizer is bundled_tokenizer() and _PLAIN.fullmatch(text):
+        return [tokenizer.sot_token_id, *chain.from_iterable(map(_word_ids, text.split())), tokenizer.eot_token_id]
+    return tokenizer.encode(text, add_special_tokens=True)
 
 
 @dataclass
@@ -96,7 +111,7 @@ class Tokenizer:
                 raise HyplibError(f"A text has {len(text):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}.")
         texts = list(map(well_formed, texts))
         if self.kind == "clip" or not texts:
-            return [self.inner.encode(_spaced(text), add_special_tokens=True) for text in texts]
+            return [_clip_ids(self.inner, _spaced(text)) for text in texts]
         if self.kind == "open_clip":
             return [ids.tolist() for ids in self.inner(list(texts), 8 * MAX_CAPTION_CHARACTERS, pad=False)]
         distinct = list(dict.fromkeys(texts))  # this kind is slow, and the general levels of chains repeat
@@ -157,4 +172,5 @@ class ImageReader:
         return transforms.pil_to_tensor(transforms.center_crop(image, [self.size] * 2))
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        return transforms.normalize(pixels.to(torch.float32) / 255, list(self.mean), list(self.std))
+        mean, std = send(torch.tensor([self.mean, self.std], dtype=torch.float32), pixels.device)[..., None, None]
+        return (pixels.to(torch.float32) / 255).sub_(mean).div_(std)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from hyplib import geometry
-from hyplib.errors import HyplibError, unknown
+from hyplib.errors import unknown
 from hyplib.files import digest
 from hyplib.geometry.scores import FLAT
 from hyplib.models.backbones import Backbone, weights_digest
@@ -21,15 +21,6 @@ from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
 from hyplib.models.towers import ImageTower, TextTower, TimmImageTower, Tower
 from hyplib.text.captions import later_windows, window_weights
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise HyplibError(f"The device {name!r} cannot be used here. Use auto or cpu.") from error
 
 
 class Model(nn.Module):
@@ -93,7 +84,9 @@ class Model(nn.Module):
         order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
         result = torch.empty(0, 1, self.width, device=self.device)
         with self._inference(), tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None) as progress:
-            prefix = tower.output_prefix(stage)
+            # A GPU computes features faster than it can fetch them, but a photo would also have to be decoded.
+            pays = tower.frozen and (tower.caching or (tower is self.image and tower.cache.limit))
+            prefix = tower.output_prefix(stage) if pays else ""
             for start in range(0, len(items), size):
                 rows = order[start : start + size]
                 batch = torch.stack(tower.cached(prefix, [items[i] for i in rows], compute or tower.pooled_rows))

@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from hyplib.errors import HyplibError
 from hyplib.models.blocks import Layout, SplitAttention, run_block
 from hyplib.models.cache import FeatureCache
+from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
 
 KEPT_POSITIONS = 20
@@ -76,6 +79,11 @@ class Tower(nn.Module):
     def frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self.parameters())
 
+    @property
+    def caching(self) -> bool:
+        """Whether frozen layers go through the cache. A GPU runs them faster than it could fetch their output."""
+        return self.cache.limit > 0 and self.device.type != "cuda"
+
     def stem_parameters(self) -> list[nn.Parameter]:
         return [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
 
@@ -105,13 +113,13 @@ class Tower(nn.Module):
     def cached(
         self, prefix: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]
     ) -> list[Tensor]:
-        """A matrix for each item, computing only those that the cache lacks."""
-        unique = {prefix + item.key: item for item in items}
-        found = {key: x for key, x in zip(unique, self.cache.get(list(unique)), strict=True) if x is not None}
+        """A matrix for each item, computing only those that the cache lacks. An empty `prefix` passes it by."""
+        unique, cache = {prefix + item.key: item for item in items}, self.cache if prefix else FeatureCache(limit=0)
+        found = {key: x for key, x in zip(unique, cache.get(list(unique)), strict=True) if x is not None}
         if missing := [key for key in unique if key not in found]:
             with torch.no_grad():
                 fresh = dict(zip(missing, compute([unique[key] for key in missing]), strict=True))
-            self.cache.put(fresh)
+            cache.put(fresh)
             found |= fresh
         return [found[prefix + item.key].to(self.device, torch.float32) for item in items]
 
@@ -139,8 +147,8 @@ class Tower(nn.Module):
 
     def hidden(self, items: Sequence[Any], pooled_only: bool = False) -> Tensor:
         """The last block's output: (n, length, width), or (n, 1, width) if the pooled token is all that is needed."""
-        x, layout = self._at_depth(items, self.kept_depth)
-        blocks = self.blocks[self.kept_depth :]
+        depth = self.kept_depth if self.caching else 0
+        (x, layout), blocks = self._at_depth(items, depth), self.blocks[depth:]
         if not pooled_only or self.pooled_position is None:
             return layout.pad(self._run(x, layout, blocks))
         only = layout.index[:, self.pooled_position]
@@ -157,15 +165,16 @@ class Tower(nn.Module):
 
     def forward(self, items: Sequence[Any], tokens: bool = False) -> Features:
         """Features of one batch, with gradients for whatever trains."""
-        if not tokens and self.frozen:
+        stored = self.caching and self.frozen
+        if stored and not tokens:
             return Features(torch.cat(self.cached(self.output_prefix(), items, self.pooled_rows)))
         if not tokens:
             return Features(self.pooled(items))
-        if self.frozen and self.kept_depth and not self.causal:
+        if stored and self.kept_depth and not self.causal:
             both = torch.stack(self.cached(self.output_prefix("tokens"), items, self._pooled_and_tokens))
         else:
             both = self._pooled_and_tokens(items)
-        return Features(both[:, 0], both[:, 1:], self.token_mask(items, both.shape[1] - 1).to(self.device))
+        return Features(both[:, 0], both[:, 1:], send(self.token_mask(items, both.shape[1] - 1), self.device))
 
     def pooled_rows(self, items: Sequence[Any]) -> Tensor:
         return self.pooled(items)[:, None]
@@ -199,18 +208,20 @@ class TextTower(Tower):
             self.read.context = len(stretched)
 
     def stem(self, items: Sequence[TextInput]) -> tuple[Tensor, Layout]:
-        tokens = [(token, position) for item in items for position, token in enumerate(item.ids)]
-        rows = None
-        if self.causal and not self.training:
+        lengths, rows = [len(item.ids) for item in items], None
+        ids = np.fromiter(chain.from_iterable(item.ids for item in items), np.int64, sum(lengths))
+        tokens = np.stack([ids, np.concatenate([np.arange(length) for length in lengths])])
+        if self.causal and not self.training and self.device.type != "cuda":
             # Texts that begin alike have the same states up to where they part, so those are computed once.
+            # A GPU computes them sooner than Python finds them.
             rows, row, prefixes = [], -1, dict[tuple[int, int, int], int]()
-            for token, position in tokens:
+            for token, position in zip(*tokens.tolist(), strict=True):
                 row = prefixes.setdefault((token, position, row if position else -1), len(prefixes))
                 rows.append(row)
-            tokens = [prefix[:2] for prefix in prefixes]
-        ids, positions = torch.tensor(tokens, device=self.device).T
-        x = self.inner.token_embedding(ids) + self.inner.positional_embedding.index_select(0, positions)
-        return x, Layout([len(item.ids) for item in items], self.device, rows)
+            tokens = tokens[:, np.unique(rows, return_index=True)[1]]
+        token_ids, positions = send(torch.from_numpy(tokens), self.device)
+        x = self.inner.token_embedding(token_ids) + self.inner.positional_embedding.index_select(0, positions)
+        return x, Layout(lengths, self.device, rows)
 
     def head(self, x: Tensor) -> Tensor:
         x, projection = self.inner.ln_final(x[:, -1]), self.inner.text_projection
@@ -241,9 +252,11 @@ class ImageTower(Tower):
         return self.inner._embeds(pixels)
 
     def stem(self, items: Sequence[ImageInput]) -> tuple[Tensor, Layout]:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            pixels = list(pool.map(lambda item: self.read(item.source) if item.pixels is None else item.pixels, items))
-        x = self.embed_patches(self.read.normalise(torch.stack(pixels).to(self.device)))
+        pixels: list[Any] = [item.pixels for item in items]
+        if any(one is None for one in pixels):
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                pixels = list(pool.map(lambda x: self.read(x.source) if x.pixels is None else x.pixels.cpu(), items))
+        x = self.embed_patches(self.read.normalise(send(torch.stack(pixels), self.device)))
         return x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device)
 
     def head(self, x: Tensor) -> Tensor:

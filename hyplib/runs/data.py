@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -15,13 +15,13 @@ from hyplib.data.readers import read_records
 from hyplib.data.records import Record
 from hyplib.data.sources import AnySource, check_images, data_digest, image_paths, missing, read_source, rooted
 from hyplib.data.splits import shared_images
-from hyplib.errors import advising, images_from, unknown
+from hyplib.errors import HyplibError, advising, images_from, unknown
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.evaluation.tasks import task_named
 from hyplib.files import read_json, say, write_json, writing
 from hyplib.runs.format1 import lasting, revision_mark
 from hyplib.text.captions import is_speech
-from hyplib.training.job import Job, recipe_named, training_rows
+from hyplib.training.job import Job, chosen_rows, recipe_named, training_rows
 from hyplib.training.recipes import RECIPES
 
 
@@ -29,6 +29,14 @@ def default_folder(name: str) -> Path:
     # JupyterLab starts a kernel in notebooks/, and should find the same runs as the command line does.
     here = Path("..") if Path.cwd().name == "notebooks" else Path()
     return Path(os.environ.get("HYPLIB_RUNS") or here / "runs") / name
+
+
+class Rows(NamedTuple):
+    records: list[Record]
+    missing: list[str]  # the images whose rows were dropped
+    with_missing: list[Record]  # format 1 kept those rows, so its digest and its half-trained models count them
+    digest: str  # of `with_missing`
+    present_digest: str  # of `records`, if any image is missing
 
 
 class RunData:
@@ -138,23 +146,39 @@ class RunData:
             **rooted(source, self.root).model_dump(), task=recipe_named(recipe, self.config).validation_task
         )
 
-    def rows(self, recipe: str, settings: RecipeSettings) -> tuple[list[Record], str]:
-        """The rows that a recipe trains on, and their digest."""
+    def selection(self, recipe: str, settings: RecipeSettings) -> Rows:
         source, skip = self.training_source(recipe, settings.data), self.config.data.skip_unreadable
         kind = recipe_named(recipe, self.config)
 
-        def read() -> tuple[list[Record], str]:
+        def listed() -> tuple[list[Record], set[str]]:
             options = {"need_images": not skip, "training": True, "lone_chains": kind.lone_chains}
-            everything = self.once((repr(source), kind.lone_chains), lambda: read_source(source, "records", **options))
-            records = training_rows(recipe, settings, everything, source.path, kind)
+            return read_source(source, "records", lost=(lost := set[str]()), **options), lost
+
+        def read() -> Rows:
+            everything, lost = self.once((repr(source), kind.lone_chains), listed)
+            present = [record for record in everything if record.image not in lost] if lost else everything
+            if absent := [record.image for record in everything if record.image in lost]:
+                counted = (
+                    f"{source.path}: {len(absent):,} of {len(everything):,} images are missing, such as {absent[0]}."
+                )
+                if len(present) < 2:
+                    raise HyplibError(f"{counted} Give the folder that holds them (--images), or correct the paths.")
+                say(f"{counted} Training leaves their rows out.")
+            records = training_rows(recipe, settings, present, source.path, kind)
+            whole = chosen_rows(kind.usable(everything), settings) if absent else records
             # Format 1 took a transcript for one sentence, so what it learned from one is not what is learned now.
-            spoken = issubclass(kind, RECIPES["hyfl"]) and any(is_speech(x) for r in records for x in r.long_captions)
-            return records, data_digest(records) + " spoken" * spoken
+            spoken = issubclass(kind, RECIPES["hyfl"]) and any(is_speech(x) for r in whole for x in r.long_captions)
+            digests = data_digest(whole) + " spoken" * spoken, data_digest(records) if absent else ""
+            return Rows(records, absent, whole, *digests)
 
         shared = kind.source if getattr(self.config.data, kind.source) else "train"
         own = f"{recipe}.data" if recipe in RECIPES else f"recipes.{recipe}.data"
         with advising(images_from(own if settings.data else f"data.{shared}")):
             return self.once((recipe, repr(source), settings.rows, settings.sample_rows), read)
+
+    def rows(self, recipe: str, settings: RecipeSettings) -> tuple[list[Record], str]:
+        """The rows that a recipe trains on, and their digest."""
+        return (found := self.selection(recipe, settings)).records, found.digest
 
     def training_data(self, job: Job) -> tuple[list[Record], str]:
         """The job's rows, with their images checked, and their digest."""

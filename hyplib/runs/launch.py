@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 import yaml
 
 from hyplib.config import Config
 from hyplib.errors import HyplibError
+from hyplib.models.devices import pick_device, release_memory
 from hyplib.training.job import Job
 
 
@@ -20,6 +22,9 @@ def launch(job: Job, config: Config, run_folder: Path, stale_before: float | Non
         raise HyplibError(
             "Other processes cannot see code defined in Python. Name it as FILE.py:NAME, or use torchrun."
         )
+    if pick_device(config.device).type == "cuda" and (gpus := torch.cuda.device_count()) < config.trainer.processes:
+        raise HyplibError(f"trainer.processes is {config.trainer.processes}, but PyTorch sees {gpus} GPUs. Lower it.")
+    release_memory()
     with TemporaryDirectory() as temporary:
         parameters = Path(temporary) / "params.yaml"
         parameters.write_text(

@@ -1,5 +1,6 @@
 """A run's stored models. Ask for one, and it is trained only if the folder does not hold it yet."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -15,7 +16,8 @@ from hyplib.data.sources import rooted
 from hyplib.errors import HyplibError, advising, images_from, unknown
 from hyplib.files import digest, read_json, say, verify, write_json
 from hyplib.models.checkpoint import DESCRIPTION, WEIGHTS, load
-from hyplib.models.model import Model, pick_device
+from hyplib.models.devices import pick_device
+from hyplib.models.model import Model
 from hyplib.parameters import explained
 from hyplib.runs import reuse
 from hyplib.runs.data import RunData
@@ -23,8 +25,9 @@ from hyplib.runs.format1 import file_digest, lasting, revision_mark
 from hyplib.runs.launch import launch
 from hyplib.runs.own_code import objects_digest
 from hyplib.training.job import Job, recipe_named, train, unused_captions
-from hyplib.training.loop import make_accelerator, uses_bf16
+from hyplib.training.loop import uses_bf16
 from hyplib.training.own import load_own_lift, load_own_loss
+from hyplib.training.processes import make_accelerator, meet
 
 NOT_SETTINGS = ("data", "micro_batch_size")  # the data has a digest of its own, and the other only bounds memory
 
@@ -53,7 +56,8 @@ class StoredModels:
 
     @property
     def device(self) -> torch.device:
-        return pick_device(self.config.device)
+        launched = int(os.environ.get("WORLD_SIZE", 1)) > 1  # then each process has its own GPU, whichever is named
+        return pick_device(self.config.device.partition(":")[0] if launched else self.config.device)
 
     def job(self, recipe: str, seed: int | None = None, backbone: str | None = None, **settings: Any) -> Job:
         kind = recipe_named(recipe, self.config)
@@ -70,7 +74,7 @@ class StoredModels:
         return None if cell.recipe == "pretrained" else self.job(str(cell.recipe), seed, cell.backbone, **cell.settings)
 
     def _load(self, name: str | Path) -> Model:
-        model = load(name, self.config.device, self._own_lifts.get(name))
+        model = load(name, str(self.device), self._own_lifts.get(name))
         if layers := self.config.trainer.shared_layers:
             model.share_states(layers)
         return model
@@ -112,12 +116,13 @@ class StoredModels:
 
     def identity(self, job: Job) -> dict[str, Any]:
         parent, source = job.parent(self.config), self.data.training_source(job.recipe, job.settings.data)
+        rows = self.data.selection(job.recipe, job.settings)
+        inherited = self.identity(parent) if parent else {"data": "", "present": ""}
         return {
             "settings": self.settings_of(job),
             "code": self._code(job),
-            "data": digest(
-                [self.data.rows(job.recipe, job.settings)[1], self.identity(parent)["data"] if parent else ""]
-            ),
+            "data": digest([rows.digest, inherited["data"]]),
+            "present": rows.present_digest + inherited["present"],
             "source": rooted(source, Path.cwd()).model_dump(exclude_none=True),
             "definition": lasting(job.definition),
             "precision": self.config.trainer.precision,
@@ -208,33 +213,45 @@ class StoredModels:
         finished = reusable and not reuse.changes(folder, identity)
         # Two jobs of a cluster may want the same model. One trains it, and the other waits. Reading needs no lock.
         with self.data.lock(folder.name) if accelerator.is_main_process and not finished else nullcontext():
-            with accelerator.main_process_first():
-                if accelerator.is_main_process:
-                    reuse.claim(folder, identity, stale_before)
-            if (folder / DESCRIPTION).is_file():
-                verify(folder / WEIGHTS, read_json(folder / DESCRIPTION), "train again with --force")
+            claimed = self._claim(folder, identity, stale_before) if accelerator.is_main_process else None
+            # The others take the main process's word, for a network file system shows them new files late.
+            finished, keeps_missing = meet(accelerator, claimed)
+            if finished:
                 say(f"Using the finished {folder.name}: its settings, data and revision are the same.")
                 return folder
             record()
             if not elsewhere:
-                self._fit(job, folder, starts)
+                self._fit(job, folder, starts, keeps_missing)
             if not elsewhere and accelerator.is_main_process:
                 # A loss that keeps a log of its own has changed while it ran, and is still the same loss.
                 afterwards = {"code_afterwards": self._code(job, again=True)}
                 write_json(folder / reuse.IDENTITY, read_json(folder / reuse.IDENTITY) | afterwards)
                 shutil.rmtree(reuse.replaced(folder), ignore_errors=True)
         if elsewhere:
+            self._loaded.clear()  # the first process will need the GPU that they are on
             launch(job, self.config, self.folder, stale_before)
         record()
         return folder
 
-    def _fit(self, job: Job, folder: Path, starts: list[Path]) -> None:
-        recipe = recipe_named(job.recipe, self.config)(job.settings, self.data.training_data(job)[0])
+    @staticmethod
+    def _claim(folder: Path, identity: dict[str, Any], stale_before: float | None) -> tuple[bool, bool]:
+        """Whether the folder's model is finished, and whether it began in format 1, with its missing rows."""
+        reuse.claim(folder, identity, stale_before)
+        if finished := (folder / DESCRIPTION).is_file():
+            verify(folder / WEIGHTS, read_json(folder / DESCRIPTION), "train again with --force")
+        return finished, "present" not in read_json(folder / reuse.IDENTITY)
+
+    def _fit(self, job: Job, folder: Path, starts: list[Path], keeps_missing: bool) -> None:
+        rows = self.data.selection(job.recipe, job.settings)
+        if keeps_missing:
+            rows = rows._replace(records=rows.with_missing, missing=[])
+        recipe = recipe_named(job.recipe, self.config)(job.settings, rows.records)
         recipe.earlier = self.data.training_data(parent)[0] if (parent := job.parent(self.config)) else ()
         teacher, *twin = [self._load(start) for start in starts] or [self.pretrained(job.backbone)]
         model = self._load(starts[0] if starts else job.backbone)
         with advising(images_from("data.validation")):
-            train(job, model, teacher, recipe, self.config, folder, self.data.validation(job.recipe), *twin)
+            validation = self.data.validation(job.recipe)
+            train(job, model, teacher, recipe, self.config, folder, validation, next(iter(twin), None), rows.missing)
 
     def model(self, recipe: str, **settings: Any) -> Model:
         """The model of a recipe, with `settings` laid over its parameters. It is trained if need be."""

@@ -56,7 +56,8 @@ class Results:
         if kind != "model":
             return self.models.data.digest_of(key)
         stored = reuse.stored_identity(folder) if ((folder := self.folder / names[0]) / WEIGHTS).is_file() else None
-        return digest(stored and [stored.get(part) for part in ("settings", "data", "code", "bf16")])
+        parts = ("settings", "data", "code", "bf16", *["present"] * bool(stored and stored.get("present")))
+        return digest(stored and [stored.get(part) for part in parts])
 
     def keep(self, name: str, item: dict[str, Any]) -> None:
         used = self.models.used

@@ -71,7 +71,7 @@ def changes(folder: Path, identity: dict[str, Any]) -> list[str]:
     bf16 = (read_json(folder / DESCRIPTION)["history"] if finished else stored).get("bf16")
     same = {
         "settings": stored["settings"] == identity["settings"],
-        "data": stored["data"] == identity["data"],
+        "data": stored["data"] == identity["data"] and stored.get("present") in (None, identity.get("present", "")),
         "code": identity["code"] in (stored["code"], stored.get("code_afterwards")),
         "precision": bf16 is None or identity.get("precision") in (None, "auto", "bf16" if bf16 else "fp32"),
         "weights file": not finished or (folder / WEIGHTS).is_file(),

@@ -1,6 +1,5 @@
 """Runs the notebooks through Papermill, after checking all that can be checked in seconds."""
 
-import gc
 import json
 import logging
 import os
@@ -18,6 +17,7 @@ from hyplib.errors import HyplibError, advising, images_from
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.files import say, write_text
 from hyplib.models.backbones import split_name
+from hyplib.models.devices import release_memory
 from hyplib.parameters import shipped
 from hyplib.runs.check import check
 from hyplib.runs.models import check_job
@@ -167,7 +167,7 @@ def run_notebooks(config: Config) -> Path:
     preflight(run := Run(config))
     folder, numbers = run.folder, chosen_notebooks(run)
     del run
-    gc.collect()  # the kernels need the memory that its model holds
+    release_memory()
     (folder / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models
     asked = folder / "notebooks" / RECORD  # the folder's own may still describe old models
     write_text(asked, as_yaml(config))

@@ -3,22 +3,26 @@
 import hashlib
 import math
 import random
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hyplib.errors import HyplibError
+from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.model import Model
 from hyplib.text.captions import normalised
 from hyplib.training.recipes import Contrastive
 
 MOST_SKIPS_IN_A_ROW = 100
+MOST_PARCELS = 128  # that one process holds in shared memory: the usual limit on file descriptors is 1,024
 BLANK = Image.new("RGB", (8, 8))  # stands in for the photo of a chain that has none; its group_id is negative
 
 
@@ -29,6 +33,32 @@ class MicroBatch:
     teacher_texts: dict[str, list[TextInput]]
     constants: dict[str, Tensor]  # per-row values that do not depend on the student
     skipped: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Parcel:
+    """A micro-batch on its way from a worker. Each tensor takes a file descriptor there, so it holds only one."""
+
+    part: MicroBatch  # without pixels and constants
+    pixels: Tensor
+    decoded: list[int]  # the images that `pixels` belong to
+    constants: dict[str, Any]
+
+    @staticmethod
+    def of(part: MicroBatch) -> "Parcel":
+        decoded = {i: image.pixels for i, image in enumerate(part.images) if image.pixels is not None}
+        bare = replace(part, images=[replace(image, pixels=None) for image in part.images], constants={})
+        # In a worker, collating stacks straight into shared memory.
+        pixels = default_collate(list(decoded.values())) if decoded else torch.empty(0)
+        return Parcel(bare, pixels, list(decoded), {name: value.numpy() for name, value in part.constants.items()})
+
+    def pin_memory(self) -> "Parcel":  # the data loader calls this, in a thread of its own
+        return replace(self, pixels=self.pixels.pin_memory())
+
+    def unpack(self, device: torch.device, copy: bool = False) -> MicroBatch:
+        for i, pixels in zip(self.decoded, send(self.pixels.clone() if copy else self.pixels, device), strict=True):
+            self.part.images[i].pixels = pixels
+        return replace(self.part, constants={name: torch.from_numpy(x) for name, x in self.constants.items()})
 
 
 def stable_id(text: str) -> int:
@@ -126,3 +156,22 @@ class Batches(Dataset):
             {name: torch.tensor(values) for name, values in ids.items()},
             skipped,
         )
+
+    def delivered(self, start: int, workers: int, device: torch.device) -> Iterator[MicroBatch]:
+        """The micro-batches from step `start` on, with their pixels on `device`."""
+        # A step takes all its micro-batches at once, so the workers stay a whole step ahead.
+        ahead = min(MOST_PARCELS, math.ceil(self.per_step / workers) + 1) if workers else None
+        pinned, order = device.type == "cuda", range(start * self.per_step, len(self))
+        options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": ahead, "pin_memory": pinned}
+        for parcel in DataLoader(self, batch_size=None, sampler=order, collate_fn=_packed, **options):
+            if isinstance(parcel, HyplibError):
+                raise parcel
+            yield parcel.unpack(device, copy=not pinned and self.per_step > MOST_PARCELS)
+
+
+def _packed(part: Any) -> Parcel | HyplibError:
+    try:
+        return part if isinstance(part, HyplibError) else Parcel.of(part)
+    except RuntimeError as error:
+        fix = "Give /dev/shm more room (Docker: --shm-size=8g), or set trainer.workers to 0."
+        return HyplibError(f"A data worker cannot hand over its images: {error}. {fix}")

@@ -3,7 +3,7 @@
 import math
 import random
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,14 @@ from hyplib.files import say
 from hyplib.models.checkpoint import save
 from hyplib.models.model import Model
 from hyplib.training.batches import Batches
-from hyplib.training.loop import RESUME, fit, make_accelerator, uses_bf16
+from hyplib.training.loop import RESUME, fit, uses_bf16
 from hyplib.training.objective import Objective
 from hyplib.training.own import load_own
+from hyplib.training.processes import make_accelerator, meet
 from hyplib.training.recipes import RECIPES, Contrastive
 from hyplib.training.student import prepare_lift, prepare_towers
+
+MOST_LISTED = 1000  # of the missing images, which may be half a million
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,11 @@ def recipe_named(name: str, config: Config) -> type[Contrastive]:
     return kind
 
 
+def chosen_rows(rows: list[Record], settings: RecipeSettings) -> list[Record]:
+    sampled = settings.sample_rows and (settings.rows or len(rows)) < len(rows)
+    return random.Random(0).sample(rows, settings.rows or 0) if sampled else rows[: settings.rows]
+
+
 def training_rows(
     recipe: str, settings: RecipeSettings, records: list[Record], path: str, kind: Any = None
 ) -> list[Record]:
@@ -75,8 +83,7 @@ def training_rows(
         raise HyplibError(f"{recipe} needs at least two images with {kind.needs}, and {path} has {len(rows)}.")
     if (left_out := len(records) - len({(row.image, row.row) for row in rows})) > 0:
         say(f"{recipe} leaves out {left_out} of {len(records)} images: it needs {kind.needs}.")
-    sampled = settings.sample_rows and (settings.rows or len(rows)) < len(rows)
-    rows = random.Random(0).sample(rows, settings.rows or 0) if sampled else rows[: settings.rows]
+    rows = chosen_rows(rows, settings)
     first = rows[0]
     if all(row.image and (row.group or row.image) == (first.group or first.image) for row in rows) or all(
         (row.captions, row.long_captions, row.chains) == (first.captions, first.long_captions, first.chains)
@@ -120,8 +127,12 @@ def train(
     folder: Path,
     validation: Benchmark | None,
     twin: Model | None = None,
+    missing: Sequence[str] = (),
 ) -> None:
-    """Train `model`, a fresh copy of `teacher`, and save it in `folder`. Every process calls this."""
+    """Train `model`, a fresh copy of `teacher`, and save it in `folder`. Every process calls this.
+
+    `missing` are the images whose rows were dropped beforehand.
+    """
     settings, trainer = job.settings, config.trainer
     accelerator = make_accelerator(model.device, trainer.tracker, folder)
     if accelerator.num_processes > 1:
@@ -139,19 +150,26 @@ def train(
     history: dict[str, Any] = {"recipe": job.recipe, "settings": written, "seed": job.seed, "rows": len(records)}
     if batches.steps:
         objective = Objective(recipe, model, teacher, accelerator, uses_bf16(trainer, model.device))
-        accelerator.init_trackers("hyplib")
-        progress = fit(objective, batches, trainer, folder, validator(validation) if validation else None)
-        for tracker in accelerator.trackers:
-            tracker.finish()
+        name = "/".join(folder.absolute().parts[-3 if folder.parent.name == "cells" else -2 :])
+        described = written | {"name": name, "recipe": job.recipe, "backbone": job.backbone, "seed": job.seed}
+        validate = validator(validation) if validation else None
+        try:
+            progress = fit(objective, batches, trainer, folder, validate, described)
+        except torch.OutOfMemoryError:
+            fix = f"Set {job.recipe}.micro_batch_size below {len(batches.spots[0])}, which changes no result"
+            raise HyplibError(f"The GPU is out of memory. {fix}, or set trainer.activation_checkpointing.") from None
         history |= asdict(progress) | {"processes": accelerator.num_processes, "bf16": objective.bf16}
         if progress.skipped_images:
             say(f"Unreadable images skipped: {len(progress.skipped_images)}. {folder / 'hyplib.json'} lists them.")
         if progress.truncated_texts:
             say(f"{progress.truncated_texts} of {progress.texts} texts were cut at {model.context_length} tokens.")
+    if missing:
+        listed = sorted({*history.get("skipped_images", ()), *missing[:MOST_LISTED]})
+        history |= {"missing_images": len(missing), "skipped_images": listed}
     if accelerator.is_main_process:
         device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type
         model.history = history | {"device": device} | ({"started_from": model.history} if model.history else {})
         save(model, folder)
         for leftover in [folder / RESUME, *folder.glob(".*.partial")]:
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
-    accelerator.wait_for_everyone()
+    meet(accelerator)

@@ -4,16 +4,17 @@ import json
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from hyplib.config import RecipeSettings, Trainer
@@ -21,9 +22,12 @@ from hyplib.errors import HyplibError
 from hyplib.files import FORMAT, atomic, versioned
 from hyplib.models.backbones import tensor_checksum
 from hyplib.models.blocks import run_block
+from hyplib.models.cache import FeatureCache
 from hyplib.models.model import Model
 from hyplib.training.batches import Batches, MicroBatch
 from hyplib.training.objective import Objective
+from hyplib.training.processes import meet
+from hyplib.training.tracking import tracked
 
 RESUME = "resume.safetensors"
 # In so many first steps, a loss of the user's should reach this share of the whole gradient.
@@ -93,42 +97,53 @@ def _restore(path: Path, objective: Objective, optimiser: torch.optim.Optimizer)
     return progress
 
 
-def make_accelerator(device: torch.device, tracker: str | None = None, folder: Path | None = None) -> Accelerator:
-    return Accelerator(cpu=device.type == "cpu", log_with=tracker, project_dir=folder and folder / "logs")
-
-
 def uses_bf16(trainer: Trainer, device: torch.device) -> bool:
     capable = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return trainer.precision == "bf16" or (trainer.precision == "auto" and capable)
 
 
+@contextmanager
+def training_mode(objective: Objective, trainer: Trainer) -> Iterator[None]:
+    """Set the towers up as `trainer` says. The teacher is also used elsewhere, so it gets its cache back."""
+    model, teacher, run = objective.model, objective.teacher, run_block
+    with ExitStack() as undo:
+        if trainer.compile:
+            # Inductor's own dropout draws other masks with a graph than without, and the two passes must agree.
+            run = torch.compile(run_block, dynamic=True, options={"fallback_random": True})
+            # Each tower, pass and kind of layout is a graph of its own. Past the usual 8, none would be compiled.
+            undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
+        for tower in (model.text, model.image):
+            tower.train(not tower.frozen)
+            tower.checkpointing, tower.run_block = trainer.activation_checkpointing, run
+        for tower in () if trainer.cache else (model.text, model.image, teacher.text, teacher.image):
+            undo.callback(setattr, tower, "cache", tower.cache)
+            tower.cache = FeatureCache(limit=0)
+        yield
+
+
 def stream(objective: Objective, batches: Batches, start: int, workers: int) -> Callable[[], list[MicroBatch]]:
     image = objective.model.image
-    with objective.autocast():  # workers leave an image undecoded if its features are cached under this key
-        batches.cached_as = (
-            image.states_prefix(image.kept_depth) if image.kept_depth else image.output_prefix() if image.frozen else ""
-        )
-    order = range(start * batches.per_step, len(batches))
-    items = iter(DataLoader(batches, batch_size=None, sampler=order, num_workers=workers))
-
-    def next_step() -> list[MicroBatch]:
-        parts = [next(items) for _ in range(batches.per_step)]
-        for part in parts:
-            if isinstance(part, HyplibError):
-                raise part
-        return parts
-
-    return next_step
+    batches.cached_as = ""  # workers leave an image undecoded if its features are cached under this key
+    if image.caching and (image.kept_depth or image.frozen):
+        with objective.autocast():
+            batches.cached_as = image.states_prefix(image.kept_depth) if image.kept_depth else image.output_prefix()
+    parts = batches.delivered(start, workers, objective.model.device)
+    return lambda: list(islice(parts, batches.per_step))
 
 
 def _count_skips_and_cuts(progress: Progress, parts: list[MicroBatch], context: int) -> None:
     lengths = [item.length for part in parts for items in part.texts.values() for item in items]
-    own = [path for part in parts for path in part.skipped], len(lengths), sum(length > context for length in lengths)
-    for skipped, texts, truncated in gather_object([own]):
-        if skipped:
-            progress.skipped_images = sorted({*progress.skipped_images, *skipped})
-        progress.texts += texts
-        progress.truncated_texts += truncated
+    progress.skipped_images += [path for part in parts for path in part.skipped]
+    progress.texts += len(lengths)
+    progress.truncated_texts += sum(length > context for length in lengths)
+
+
+def _add_counts(progress: Progress, own: Progress) -> None:
+    """Those of all processes. Gathering them waits for the device, so it is not done at each step."""
+    for counts in gather_object([own]):
+        progress.skipped_images = sorted({*progress.skipped_images, *counts.skipped_images})
+        progress.texts += counts.texts
+        progress.truncated_texts += counts.truncated_texts
 
 
 def fit(
@@ -137,21 +152,22 @@ def fit(
     trainer: Trainer,
     folder: Path,
     validate: Callable[[Model], dict[str, float]] | None = None,
+    described: dict[str, Any] | None = None,
 ) -> Progress:
-    """Train, from the state saved in `folder` if there is one."""
+    """Train, from the state saved in `folder` if there is one. `described` is the name and settings for a tracker."""
     model, accelerator, settings = objective.model, objective.accelerator, objective.recipe.settings
-    main = accelerator.is_main_process
-    for tower in (model.text, model.image):
-        tower.train(not tower.frozen)
-        tower.checkpointing = trainer.activation_checkpointing
-        tower.run_block = torch.compile(run_block, dynamic=True) if trainer.compile else run_block
-    optimiser = make_optimiser(objective)
+    main, optimiser, counts = accelerator.is_main_process, make_optimiser(objective), Progress()
     progress = _restore(folder / RESUME, objective, optimiser) if (folder / RESUME).is_file() else Progress()
-    next_step = stream(objective, batches, progress.step, trainer.workers)
     idle = [name for name in objective.own_losses if objective.weights[name] and progress.step == 0]
-    bar = tqdm(desc=folder.name, total=batches.steps, initial=progress.step, disable=not main, mininterval=2)
+    quiet: dict[str, Any] = {} if main else {"disable": True}  # so that TQDM_DISABLE is heeded
 
-    with bar:
+    with (
+        training_mode(objective, trainer),
+        tracked(accelerator, trainer.tracker, folder / "logs", progress.step, described),
+        tqdm(desc=folder.name, total=batches.steps, initial=progress.step, mininterval=2, **quiet) as bar,
+    ):
+        next_step = stream(objective, batches, progress.step, trainer.workers)
+        meet(accelerator)
         for step in range(progress.step, batches.steps):
             started, parts = time.perf_counter(), next_step()
             alone = {name: objective.backward(parts, step, batches.seed, name)["gradient_norm"] for name in idle}
@@ -170,15 +186,21 @@ def fit(
             optimiser.step()
             model.lift.clamp_()
 
-            _count_skips_and_cuts(progress, parts, model.context_length)
+            _count_skips_and_cuts(counts, parts, model.context_length)
             progress.step, progress.seconds = step + 1, progress.seconds + time.perf_counter() - started
             last = progress.step == batches.steps
-            if main and validate and (last or progress.step % trainer.validate_every == 0):
+            validates = validate and (last or progress.step % trainer.validate_every == 0)
+            if saves := last or progress.step % trainer.save_every == 0:
+                _add_counts(progress, counts)
+                counts = Progress()
+            if main and validate and validates:
                 logged |= {f"validation_{name}": value for name, value in validate(model).items()}
             progress.log.append({"step": progress.step, **logged})
             accelerator.log(logged, step=progress.step)
-            if main and not last and progress.step % trainer.save_every == 0:
+            if main and saves and not last:
                 _save(folder / RESUME, objective, optimiser, progress)
+            if validates or saves:
+                meet(accelerator)
             bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
             bar.update()
     return progress

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from hyplib.errors import HyplibError
+from hyplib.models.devices import seed_random, send
 from hyplib.models.model import Model
 from hyplib.training.batches import MicroBatch, stable_id
 from hyplib.training.own import load_own_loss
@@ -45,10 +46,10 @@ class Objective:
             found = {f"teacher_{role}": self.teacher.text(items).pooled for role, items in part.teacher_texts.items()}
             if "image" in self.recipe.teacher_roles:
                 found["teacher_image"] = self.teacher.image(part.images).pooled
-        return found | {name: value.to(self.model.device) for name, value in part.constants.items()}
+        return found | {name: send(value, self.model.device) for name, value in part.constants.items()}
 
     def _outputs(self, part: MicroBatch, seed: str) -> Outputs:
-        torch.manual_seed(stable_id(seed))  # the second pass, and a resumed run, draw the same dropout masks
+        seed_random(stable_id(seed), self.model.device)  # the second pass, and a resumed run, draw the same masks
         self.model.lift.train()
         with self.autocast():
             return self.recipe.outputs(self.model, part.images, part.texts)
@@ -86,11 +87,6 @@ class Objective:
 
         terms = self._terms(batch)
         loss = torch.stack([self.weights[name] * (only in (None, name)) * term for name, term in terms.items()]).sum()
-        logged = dict(zip([*terms, "loss"], torch.stack([*terms.values(), loss]).tolist(), strict=True))
-        if broken := [name for name, value in logged.items() if not math.isfinite(value)]:
-            raise HyplibError(
-                f"At step {step + 1} the loss term {broken[0]} is {logged[broken[0]]}. Lower lr, or raise temperature."
-            )
         loss.backward()
         for gradient in self.gradients:  # each process has the direct ones, as the curvature's, and all are summed
             gradient /= processes
@@ -104,7 +100,13 @@ class Objective:
             end = start
         self._sum_gradients()
         self.model.lift.eval()
-        return logged | self._diagnostics(batch)
+        found = terms | {"loss": loss} | self._diagnostics(batch)
+        logged = dict(zip(found, torch.stack(list(found.values())).tolist(), strict=True))  # the step's one wait
+        if broken := [name for name in (*terms, "loss") if not math.isfinite(logged[name])]:
+            raise HyplibError(
+                f"At step {step + 1} the loss term {broken[0]} is {logged[broken[0]]}. Lower lr, or raise temperature."
+            )
+        return logged
 
     def _sum_gradients(self) -> None:
         if self.accelerator.num_processes > 1:
@@ -116,7 +118,7 @@ class Objective:
                 for gradient, summed in zip(bucket, total.split([g.numel() for g in bucket]), strict=True):
                     gradient.copy_(summed.view_as(gradient))
 
-    def _diagnostics(self, batch: Outputs) -> dict[str, float]:
+    def _diagnostics(self, batch: Outputs) -> Outputs:
         found = {"gradient_norm": torch.nn.utils.get_total_norm(self.gradients)}
         if self.model.lift.curvature is not None:
             found["curvature"] = self.model.lift.curvature
@@ -124,4 +126,4 @@ class Objective:
             found["text_radius"] = batch[self.recipe.main_role].norm(dim=-1).mean()
         if "text_saturated" in batch:
             found["saturated_cones"] = (batch["text_saturated"] + batch["image_saturated"]).mean() / 2
-        return {name: value.item() for name, value in found.items()}
+        return found

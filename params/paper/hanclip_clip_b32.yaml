@@ -2,7 +2,7 @@
 name: hanclip_clip_b32
 backbone: ViT-B-32-quickgelu:openai
 notebooks: [4]
-trainer: {workers: 8, shared_layers: null, save_every: 200}  # add `processes: 4` for four GPUs
+trainer: {workers: 8, cache: false, shared_layers: null, save_every: 200}  # add `processes: 4` for four GPUs
 
 data:
   root: data  # laid out as in docs/data.md

@@ -19,22 +19,22 @@ ablations:
       question: How much does short_weight matter?
       recipe: hyfl
       benchmarks: *sets
-      sweep: {short_weight: [0.1, 0.01, 0.05, 0.2]}
+      sweep: {short_weight: [0.1, 0.01, 0.05, 0.15, 0.2]}
     distill_weight:
       question: How much does distill_weight matter?
       recipe: hyfl
       benchmarks: *sets
-      sweep: {distill_weight: [0.05, 0.01, 0.1, 0.2]}
+      sweep: {distill_weight: [0.05, 0.01, 0.03, 0.07, 0.09]}
     entailment_weight:
       question: How much does entailment_weight matter?
       recipe: hyfl
       benchmarks: *sets
-      sweep: {entailment_weight: [0.1, 0.01, 0.05, 0.2]}
+      sweep: {entailment_weight: [0.1, 0.01, 0.05, 0.15, 0.2]}
     entropy_weight:
       question: How much does entropy_weight matter?
       recipe: hyfl
       benchmarks: *sets
-      sweep: {entropy_weight: [0.1, 0.01, 0.05, 0.2]}
+      sweep: {entropy_weight: [0.1, 0.01, 0.05, 0.15, 0.2]}
     ours:
       question: Do the geometry, the lift, the cone width and the short caption matter?
       recipe: hyfl

@@ -2,7 +2,7 @@
 name: hyfl_b16
 backbone: ViT-B-16-quickgelu:openai
 notebooks: [4]
-trainer: {workers: 8, shared_layers: null, save_every: 200}  # add `processes: 4` for four GPUs
+trainer: {workers: 8, cache: false, shared_layers: null, save_every: 200}  # add `processes: 4` for four GPUs
 
 data:
   root: data  # laid out as in docs/data.md
@@ -18,7 +18,7 @@ hyfl:
   short_caption: first  # inferred
   variants: null
   batch_size: 1024
-  micro_batch_size: 128  # bounds memory, and changes no result
+  micro_batch_size: 96  # bounds memory, and changes no result; chosen to fit 24 GB
   epochs: 2
   lr: 1.0e-5
   weight_decay: 0.025

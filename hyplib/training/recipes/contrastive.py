@@ -6,6 +6,7 @@ Nothing in `outputs` may look at another row, so that the loop can cut a batch u
 
 import random
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -25,6 +26,12 @@ def matches(batch: Outputs, role: str) -> Tensor:
     """Which rows are not negatives of each other: those of one group, and those whose `role` captions are equal."""
     group, caption = batch["group_id"], batch[f"{role}_id"]
     return (group[:, None] == group) | (caption[:, None] == caption)
+
+
+@lru_cache(maxsize=1)
+def _number(tensor: Tensor, version: int) -> float:
+    """Read once, since reading waits for the device."""
+    return tensor.item()
 
 
 class Contrastive:
@@ -67,7 +74,7 @@ class Contrastive:
 
     def temperature(self, lift: Lift, base: float | None = None) -> float:
         """A Euclidean control's is divided by the slope of distance on cosine, so that only the geometry differs."""
-        return (base or self.settings.temperature) / lift.slope.item()
+        return (base or self.settings.temperature) / _number(lift.slope, lift.slope._version)
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
         arguments = lift.curvature, self.temperature(lift), matches(batch, "caption")
