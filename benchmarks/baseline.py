@@ -1,7 +1,8 @@
 """The stock way to train either recipe: open_clip, peft and the textbook formulas, in a plain loop.
 
 It gets what a careful user would give it: fused attention and AdamW, no graph for frozen towers, all captions in one
-call, and bf16 and activation checkpointing on a GPU. It pads each text to the context length, as open_clip does.
+call, and bf16 and activation checkpointing on a GPU. Its workers decode and tokenise. It pads each text
+to the context length, as open_clip does.
 """
 
 import copy
@@ -10,7 +11,6 @@ import open_clip
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, inject_adapter_in_model
-from PIL import Image
 from torch import nn
 
 
@@ -64,10 +64,8 @@ class Stock:
         self.tokenizer, self.device = open_clip.get_tokenizer(arch), torch.device(device)
 
     def autocast(self):
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
-
-    def pixels(self, paths):
-        return torch.stack([self.preprocess(Image.open(path)) for path in paths])
+        bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=bf16)
 
     def update(self, loss):
         self.optimiser.zero_grad()
@@ -81,6 +79,8 @@ class Stock:
 
 
 class StockHANCLIP(Stock):
+    texts = (("positive", 77), ("wrapped", 77), ("negative", 77))  # the roles that `step` takes, and their contexts
+
     def __init__(self, arch, device):
         super().__init__(arch, device)
         for block in self.model.text.transformer.resblocks:
@@ -89,12 +89,11 @@ class StockHANCLIP(Stock):
         inject_adapter_in_model(lora, self.model).train()
         self.optimiser = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-4, fused=True)
 
-    def step(self, pixels, texts):
-        ids = self.tokenizer([one[role] for role in ("positive", "wrapped", "negative") for one in texts])
+    def step(self, pixels, *ids):
         with self.autocast():
             with torch.no_grad():
-                image = self.model.encode_image(pixels.to(self.device))
-            text = self.model.encode_text(ids.to(self.device))
+                image = self.model.encode_image(pixels)
+            text = self.model.encode_text(torch.cat(ids))
         k, (p, w, n) = torch.tensor(0.1, device=self.device), F.normalize(text.float(), dim=-1).chunk(3)
         hi, hp, hw, hn = (exp_map(2 * x, k) for x in (F.normalize(image.float(), dim=-1), p, w, n))
         pairs = (hw, hi), (hi, torch.cat([hw, hn])), (hw, torch.cat([hp, hn]))
@@ -103,6 +102,8 @@ class StockHANCLIP(Stock):
 
 
 class StockHyFL(Stock):
+    texts = (("long", 248), ("short", 248), ("short", 77))
+
     def __init__(self, arch, device):
         super().__init__(arch, device, force_context_length=248)
         self.teacher = copy.deepcopy(self.model).eval().requires_grad_(False)  # it is only ever given 77 positions
@@ -111,17 +112,14 @@ class StockHyFL(Stock):
         self.logs = nn.Parameter(torch.tensor([512**-0.5, 512**-0.5, 1.0], device=device).log())
         self.optimiser = torch.optim.AdamW([*self.model.parameters(), self.logs], 1e-5, fused=True)
 
-    def step(self, pixels, texts):
-        pixels, (visual, text) = pixels.to(self.device), (self.model.visual, self.model.text)
-        ids = self.tokenizer([one[role] for role in ("long", "short") for one in texts], 248).to(self.device)
+    def step(self, pixels, long_ids, short_ids, teacher_ids):
+        visual, text, ids = self.model.visual, self.model.text, torch.cat([long_ids, short_ids])
         with self.autocast():
             with torch.no_grad():
-                teacher_text = self.teacher.encode_text(
-                    self.tokenizer([one["short"] for one in texts]).to(self.device), True
-                )
+                teacher_text = self.teacher.encode_text(teacher_ids, True)
                 teacher = (teacher_text @ self.teacher.encode_image(pixels, True).T).float() / 0.005
             (image, patches), (pooled, words) = visual(pixels), text(ids)
-            patches, words = patches @ visual.proj, words[: len(texts)] @ text.text_projection
+            patches, words = patches @ visual.proj, words[: len(pixels)] @ text.text_projection
         image_scale, text_scale, k = self.logs.exp()
         image, patches = (exp_map(image_scale * x.float(), k) for x in (image, patches))
         long, short, words = (exp_map(text_scale * x.float(), k) for x in (*pooled.chunk(2), words))
@@ -130,7 +128,7 @@ class StockHyFL(Stock):
             w * (diagonal_loss(-d / 0.07) + diagonal_loss(-d.T / 0.07)) / 2 for w, d in ((1, to_long), (0.1, to_short))
         )
         loss += 0.05 * F.kl_div((-to_short / 0.005).log_softmax(1), teacher.softmax(1), reduction="batchmean")
-        real = torch.arange(248, device=self.device) < ids[: len(texts)].argmax(1, keepdim=True)
+        real = torch.arange(248, device=self.device) < long_ids.argmax(1, keepdim=True)
         every = torch.ones_like(patches[..., 0], dtype=torch.bool)
         loss += 0.1 * (entailment(words, real, long, image, k) + entailment(patches, every, image, long, k))
         shares = ((k.sqrt() * long.norm(dim=-1)).asinh() / k.sqrt()).softmax(0)

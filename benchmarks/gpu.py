@@ -1,71 +1,70 @@
-"""The checks that need a GPU: python benchmarks/gpu.py ROOT, with ROOT laid out as for params/photos.yaml."""
+"""Proves the CUDA path on a GPU: python benchmarks/gpu.py
+
+It needs no data and no download: weights are random, and photos and captions are generated. Each check has a process
+of its own and prints as it goes, so one that crashes or runs out of time costs only its own result.
+"""
 
 import argparse
-import gc
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
 from pathlib import Path
 
-import torch
-from steps import our_step, paper_recipe, prepared, seconds, stock_step
+import psutil
+from samples import write_rows
 
-from hyplib.data.readers import read_records
-from hyplib.models.blocks import run_block
-
-
-def gradient(recipe, arch, device, bf16=False, compiled=False):
-    objective, batches = prepared(recipe, arch, device)
-    objective.bf16 = bf16
-    if compiled:
-        objective.model.text.run_block = objective.model.image.run_block = torch.compile(run_block, dynamic=True)
-    objective.backward([batches[i] for i in range(batches.per_step)], step=0, seed=0)
-    return torch.cat([parameter.grad.flatten() for parameter in objective.parameters.values()])
+# Compiling takes longest, so it comes last.
+CHECKS = ("machine", "gradients", "hyfl", "hanclip", "resume", "processes", "compiled")
+NOT_APPLICABLE = 77  # a check's exit status where the machine lacks what it needs
 
 
-def check_gradients(records, arch, device):
-    torch.backends.cudnn.allow_tf32 = False
-    whole, cut = (paper_recipe("hyfl", records, batch_size=16, micro_batch_size=size) for size in (16, 4))
-    expected = gradient(whole, arch, device)
-    for name, options, limit in (
-        ("cached", {}, 1e-3),
-        ("compiled", {"compiled": True}, 1e-3),
-        ("bf16", {"bf16": True}, 0.3),
-    ):
-        error = ((gradient(cut, arch, device, **options) - expected).norm() / expected.norm()).item()
-        print(f"HyFL gradient, {name}, against one float32 batch: relative error {error:.1e}")
-        assert error < limit
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path, nargs="?", help="real photos instead, laid out as for params/photos.yaml")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--arch", help="an open_clip architecture in place of each preset's")
+    for option in ("--batch", "--micro-batch", "--workers"):
+        parser.add_argument(option, type=int, help="in place of the preset's")
+    parser.add_argument("--minutes", type=float, default=8, help="when to stop")
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=CHECKS)
+    return parser.parse_args(arguments)
+
+
+def run_check(name, options):
+    import gpu_checks
+
+    sys.stdout.reconfigure(line_buffering=True)
+    getattr(gpu_checks, name)(options)
+
+
+def outcome(name, options, deadline):
+    if time.monotonic() >= deadline:
+        return "not run"
+    (process := multiprocessing.get_context("spawn").Process(target=run_check, args=(name, options))).start()
+    process.join(deadline - time.monotonic())
+    if process.exitcode is not None:
+        return {0: "passed", NOT_APPLICABLE: "not applicable"}.get(process.exitcode, "FAILED")
+    for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            one.kill()
+    process.join()
+    return "stopped"
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path)
-    for option, default in (
-        ("device", "cuda"),
-        ("arch", "ViT-B-16"),
-        ("batch", 1024),
-        ("micro-batch", 128),
-        ("workers", 8),
-    ):
-        parser.add_argument(f"--{option}", type=type(default), default=default)
-    arguments = parser.parse_args()
-    cuda = arguments.device == "cuda"
-    if cuda and not torch.cuda.is_available():
-        parser.exit(1, "PyTorch sees no CUDA device here.\n")
-    rows = read_records(arguments.root / "coco/long_train.jsonl")
-    check_gradients(rows, arguments.arch, arguments.device)
-    rows *= arguments.batch // len(rows) + 1
-    recipe = paper_recipe("hyfl", rows, batch_size=arguments.batch, micro_batch_size=arguments.micro_batch)
-    for name, make in (("hyplib", our_step), ("baseline", stock_step)):
-        gc.collect()
-        if cuda:
-            torch.cuda.reset_peak_memory_stats()
-        try:
-            rate = arguments.batch / seconds(
-                make(recipe, arguments.arch, arguments.device, workers=arguments.workers), 8, 2
-            )
-            memory = (
-                f", peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB on {torch.cuda.get_device_name()}"
-                if cuda
-                else ""
-            )
-            print(f"{name}: {rate:.0f} samples a second at batch {arguments.batch}{memory}")
-        except torch.OutOfMemoryError:
-            print(f"{name}: out of memory at batch {arguments.batch}")
+    options, started, outcomes = parse(), time.monotonic(), {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        os.environ |= {"HYPLIB_CACHE": f"{temporary}/cache", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
+        options.folder = Path(temporary)
+        write_rows(options.folder, max(128, 2 * (options.batch or 1024)), options.root)
+        for name in dict.fromkeys(["machine", *options.only]):
+            outcomes[name] = outcome(name, options, started + 60 * options.minutes - 5)  # the rest is for tidying up
+            if outcomes["machine"] == "FAILED":
+                sys.exit(1)
+    print(f"\nAfter {time.monotonic() - started:.0f} s: {', '.join(f'{name} {x}' for name, x in outcomes.items())}.")
+    if unfinished := [name for name, x in outcomes.items() if x in ("stopped", "not run")]:
+        print(f"For the rest, add: --only {' '.join(unfinished)}")
+    sys.exit("FAILED" in outcomes.values())

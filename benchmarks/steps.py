@@ -4,16 +4,21 @@ import itertools
 import random
 import statistics
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import baseline
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
 import hyplib
+from hyplib.config import Trainer
 from hyplib.parameters import load_config
 from hyplib.training import loop
 from hyplib.training.batches import Batches
 from hyplib.training.objective import Objective
+from hyplib.training.processes import make_accelerator
 from hyplib.training.recipes import RECIPES
 from hyplib.training.student import prepare_lift, prepare_towers
 
@@ -48,7 +53,8 @@ def prepared(recipe, arch, device, cache=False):
     )
     for tower in (model.image, model.text):
         tower.train(not tower.frozen)
-    return Objective(recipe, model, teacher, loop.make_accelerator(model.device), model.device.type == "cuda"), batches
+    bf16 = loop.uses_bf16(Trainer(), model.device)
+    return Objective(recipe, model, teacher, make_accelerator(model.device), bf16), batches
 
 
 def our_step(recipe, arch, device, cached_images=False, workers=0):
@@ -70,14 +76,31 @@ def our_step(recipe, arch, device, cached_images=False, workers=0):
     return step
 
 
-def stock_step(recipe, arch, device, workers=0):
+def load_for_stock(recipe, order, preprocess, tokenizer, roles, index):
+    records = {row: recipe.records[row] for row in order.rows(index)}
+    texts = [recipe.texts(record, 0, random.Random(f"{row} 0")) for row, record in records.items()]
+    pixels = torch.stack([preprocess(Image.open(record.image)) for record in records.values()])
+    return [pixels, *(tokenizer([one[role] for one in texts], context) for role, context in roles)]
+
+
+def stock_parts(recipe, arch, device, workers=0):
+    """The baseline, and a function that gives a step's inputs. Its workers take a batch in the pieces that ours do."""
     stock = (baseline.StockHyFL if recipe.main_role == "long" else baseline.StockHANCLIP)(arch, device)
-    order = Batches(recipe, *[hyplib.load(f"{arch}:random", "cpu")] * 2, seed=0, skip_unreadable=False)
+    unread = SimpleNamespace(read=None, cache=None)  # only the order of rows is wanted
+    order = Batches(recipe, *[SimpleNamespace(text=unread, image=unread)] * 2, seed=0, skip_unreadable=False)
+    load = partial(load_for_stock, recipe, order, stock.preprocess, stock.tokenizer, stock.texts)
+    pinned = stock.device.type == "cuda"
+    items = iter(
+        DataLoader(range(len(order)), batch_size=None, collate_fn=load, num_workers=workers, pin_memory=pinned)
+    )
 
-    def load(step):
-        rows = [row for part in range(order.per_step) for row in order.rows(step * order.per_step + part)]
-        texts = [recipe.texts(recipe.records[row], 0, random.Random(f"{row} 0")) for row in rows]
-        return stock.pixels([recipe.records[row].image for row in rows]), texts
+    def fetch():
+        pieces = [[x.to(device, non_blocking=True) for x in next(items)] for _ in range(order.per_step)]
+        return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
-    items = iter(DataLoader(range(order.steps), batch_size=None, collate_fn=load, num_workers=workers))
-    return lambda: stock.step(*next(items))
+    return stock, fetch
+
+
+def stock_step(recipe, arch, device, workers=0):
+    stock, fetch = stock_parts(recipe, arch, device, workers)
+    return lambda: stock.step(*fetch())

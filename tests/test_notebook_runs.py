@@ -1,12 +1,17 @@
 """A notebook's parameters, in a real kernel: as a person changes them, and as Papermill does."""
 
 import re
+import sys
+from types import SimpleNamespace
 
 import nbformat
 import papermill
 import pytest
+import torch
 from folders import snapshot
 from nbclient import NotebookClient
+from pretend_gpu import pretend_gpu
+from sklearn.decomposition import PCA
 
 from hyplib.files import read_json
 from hyplib.parameters import load_config, shipped
@@ -37,20 +42,23 @@ def test_a_changed_value_trains_beside_the_old_model_but_papermill_refuses(noteb
     assert snapshot(tmp_path / "run") == before
 
 
-@pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("0[235678]*.ipynb")), ids=lambda path: path.stem)
-def test_the_dry_run_counts_the_models_that_a_notebook_trains(command, monkeypatch, tmp_path, path):
+@pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_on_a_pretend_gpu_and_trains_what_the_dry_run_counts(
+    command, monkeypatch, request, tmp_path, path
+):
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
-    with (tmp_path / "tiny.yaml").open("a") as file:
-        file.write("notebooks: [" + path.name[1] + "]\n")
+    tiny = tmp_path / "tiny.yaml"
+    tiny.write_text(tiny.read_text().replace("device: cpu", "device: auto") + f"notebooks: [{path.name[1]}]\n")
     if path.name[1] in "58":  # these use the generated chains
-        (tmp_path / "tiny.yaml").write_text(
-            re.sub(r"root: .*", "scenes: {train: 16, test: 9}", (tmp_path / "tiny.yaml").read_text())
-        )
+        tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()))
     promised = re.search(r"Models for each seed: (\d+)", command("run", "tiny.yaml", "--dry-run")[1])[1]
     cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
-    cells[0] = 'extends = "tiny.yaml"'
+    cells[0] = cells[0] if path.name[1] == "1" else 'extends = "tiny.yaml"'
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))  # the first notebook works in float64
     variables = {"In": cells[:1]}
-    for cell in cells:
-        if "UMAP" not in cell.replace("import UMAP", ""):  # it takes half a minute to compile, and trains nothing
-            exec(cell.replace("from umap import UMAP", ""), variables)
+    monkeypatch.setitem(sys.modules, "umap", SimpleNamespace(UMAP=lambda **_: PCA(2)))  # it compiles for half a minute
+    with pretend_gpu() as gpu:
+        for cell in cells:
+            exec(cell, variables)
+    assert gpu.used or path.name[1] == "1"  # the first has no model
     assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)

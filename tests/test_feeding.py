@@ -1,0 +1,157 @@
+"""From files to the towers: workers, missing rows, and what is not done twice."""
+
+import json
+import multiprocessing
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from gradients import prepared
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from open_clip.tokenizer import SimpleTokenizer
+from safetensors.torch import load_file
+
+import hyplib
+from hyplib import HyplibError
+from hyplib.files import read_json, write_json
+from hyplib.models import inputs
+from hyplib.parameters import load_config
+from hyplib.training import loop
+from hyplib.training.batches import Batches
+
+
+def many_rows(scenes, count, missing=()):
+    """A manifest of `count` rows, each with a file of its own unless it is `missing`."""
+    (scenes / "many").mkdir(exist_ok=True)
+    for row in set(range(count)) - set(missing):
+        (scenes / f"many/{row}.png").write_bytes((scenes / "images/train_0000.png").read_bytes() + b"%d" % row)
+    rows = (
+        {"image": f"{'sam' if row in missing else 'many'}/{row}.png", "caption": f"no. {row}"} for row in range(count)
+    )
+    (scenes / "many.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return {"root": str(scenes), "train": "many.jsonl", "skip_unreadable": bool(missing)}
+
+
+def train_with_the_usual_limit(run):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    run.train(run.job("contrastive"))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("micro_batch_size", [128, 1])
+def test_batch_1024_needs_few_file_descriptors(make_run, own_scenes, monkeypatch, micro_batch_size):
+    monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
+    monkeypatch.setattr("hyplib.training.objective.Objective.backward", lambda *_: {"loss": 0, "gradient_norm": 0})
+    big = {"batch_size": 1024, "micro_batch_size": micro_batch_size, "steps": 1, "lift": "paper"}
+    run = make_run(data=many_rows(own_scenes, 1024), contrastive=big, trainer={"workers": 1})
+    (child := multiprocessing.get_context("fork").Process(target=train_with_the_usual_limit, args=(run,))).start()
+    child.join(300)
+    assert child.exitcode == 0
+
+
+def test_a_micro_batch_travels_as_one_tensor_which_the_loader_pins(backbone, scenes):
+    from pretend_gpu import pretend_gpu
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    from hyplib.training.batches import Parcel
+
+    (part,) = prepared(backbone, scenes, "hanclip")[1]
+    part.images[2].pixels = None  # as if its features were cached
+    with pretend_gpu() as gpu:
+        parcel = pin_memory(Parcel.of(part))
+        assert gpu.places[parcel.pixels.untyped_storage()] == "pinned" and len(parcel.pixels) == 7
+        found = parcel.unpack(torch.device("cuda"))
+        assert not gpu.waits and found.images[0].pixels.is_cuda and found.images[2].pixels is None
+        assert all(torch.equal(found.images[i].pixels.cpu(), part.images[i].pixels) for i in (0, 3, 7))
+    torch.testing.assert_close(found.constants, part.constants)
+
+
+def test_a_full_shared_memory_is_named(make_run, monkeypatch):
+    def full(_):
+        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)")
+
+    monkeypatch.setattr("hyplib.training.batches.default_collate", full)
+    with pytest.raises(HyplibError, match="shm-size"):
+        make_run(trainer={"cache": False}).model("hyfl")
+
+
+@pytest.mark.parametrize(("preset", "recipe"), [("hyfl_b16", "hyfl"), ("hanclip_clip_b32", "hanclip")])
+def test_a_papers_preset_trains_without_the_cache(make_run, monkeypatch, tmp_path, preset, recipe):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
+    paper = load_config(f"paper/{preset}").model_dump()
+    run = make_run(trainer=paper["trainer"] | {"workers": 0}, **{recipe: paper[recipe] | {"batch_size": 8, "steps": 2}})
+    run.model(recipe)
+    assert not (tmp_path / "cache").exists()
+    run.pretrained().encode_text("The teacher has its cache back.")
+    assert (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("scorer", ["plain", "clauses", "entailment"])
+def test_a_perturbed_benchmark_reads_each_photo_once(make_run, scenes, monkeypatch, scorer):
+    model, read, digest = make_run().model("hyfl", steps=0), Counter(), inputs.image_digest
+    monkeypatch.setattr(inputs, "image_digest", lambda path: read.update([path]) or digest(path))
+    hyplib.evaluate(model, "long-retrieval", scenes / "test.jsonl", perturb="drop50,keep2", scorer=scorer)
+    assert list(read.values()) == [1] * 9
+
+
+OPEN_CLIP = SimpleTokenizer()
+PIECES = [*map(chr, range(128)), "'s", "'ll", "&amp;", "<end_of_text>", "Dog", " a ", "\r\n", "Ã©", "é", "\x1b[1m"]
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES)).map("".join) | st.text(st.characters(min_codepoint=32, max_codepoint=126)))
+def test_the_fast_way_to_tokenise_gives_open_clips_ids(text):
+    assert inputs.Tokenizer.load("clip")([text]) == [OPEN_CLIP.encode(text, add_special_tokens=True)]
+
+
+def test_a_missing_block_is_dropped_up_front_and_counted(make_run, own_scenes, capsys):
+    history = make_run(data=many_rows(own_scenes, 1516, missing=range(8, 1508))).model("contrastive").history
+    assert (history["rows"], history["missing_images"], len(history["skipped_images"])) == (16, 1500, 1000)
+    assert "1,500 of 1,516 images are missing" in capsys.readouterr().err
+
+
+def test_rows_are_drawn_from_those_that_are_there(make_run, own_scenes):
+    run = make_run(data=many_rows(own_scenes, 40, missing=range(25)))
+    for sample_rows in (False, True):
+        rows = run.training_records("contrastive", rows=10, sample_rows=sample_rows)
+        assert len(rows) == 10 and all(row.row > 25 for row in rows)
+
+
+def test_no_photo_at_all_is_an_error(make_run, own_scenes):
+    with pytest.raises(HyplibError, match=r"9 of 9 images are missing.*data\.train\.images=FOLDER"):
+        make_run(data=many_rows(own_scenes, 9, missing=range(9))).model("contrastive")
+
+
+def test_photos_that_arrive_later_train_the_model_again(make_run, own_scenes, monkeypatch):
+    monkeypatch.setattr("hyplib.data.sources.SMALL_SET", 5)  # a large set is known by its files' names
+    data = many_rows(own_scenes, 16, missing=range(4))
+    assert make_run(data=data).model("contrastive").history["rows"] == 12
+    (own_scenes / "sam").mkdir()
+    for row in range(4):
+        shutil.copy(own_scenes / f"images/train_000{row + 1}.png", own_scenes / f"sam/{row}.png")
+    assert make_run(data=data).model("contrastive").history["rows"] == 16
+
+
+def test_a_training_that_began_with_the_missing_rows_goes_on_with_them(make_run, own_scenes, monkeypatch, tmp_path):
+    """Format 1 put the next row in a missing one's place."""
+    same = {
+        "data": many_rows(own_scenes, 16, missing=[3, 9]),
+        "contrastive": {"steps": 4},
+        "trainer": {"save_every": 2},
+    }
+    save, rows, seen = loop._save, Batches.rows, set()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop, "_save", lambda *arguments: save(*arguments) or 1 / 0)
+        make_run(**same).model("contrastive")
+    identity = read_json(path := tmp_path / "run/contrastive/training.json")
+    write_json(path, {key: value for key, value in identity.items() if key != "present"})
+    monkeypatch.setattr(Batches, "rows", lambda self, index: seen.update(found := rows(self, index)) or found)
+    assert make_run(**same).model("contrastive").history["rows"] == 16 and seen == set(range(16))
+    weights = load_file(path.with_name("model.safetensors"))
+    make_run(**same).model("contrastive")
+    torch.testing.assert_close(load_file(path.with_name("model.safetensors")), weights, rtol=0, atol=0)

@@ -1,0 +1,204 @@
+"""Every way in, on a pretend GPU. The notebooks are in test_notebook_runs.py."""
+
+import inspect
+import json
+import sqlite3
+import textwrap
+
+import pytest
+import torch
+from pretend_gpu import pretend_gpu
+from safetensors.torch import load_file
+from tiny import tiny_siglip
+
+import hyplib
+from hyplib.config import Cell
+from hyplib.evaluation.tasks import TASKS
+from hyplib.models import blocks, towers
+from hyplib.training import loop, objective
+from hyplib.training.recipes import RECIPES
+
+SCENES = {"root": None, "scenes": {"train": 8, "test": 4}}
+
+
+@pytest.fixture
+def gpu(parameters, monkeypatch, tmp_path):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
+    parameters["device"] = "auto"
+    with pretend_gpu() as mode:
+        yield mode
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x, host: x + host,
+        lambda x, host: torch.cat([x[:1], host]),
+        lambda x, host: torch.stack([x.sum(), host.sum()]),
+        lambda x, host: host[x.long()],
+        lambda x, host: torch.nn.Linear(2, 2)(x),
+        lambda x, host: torch.nn.Linear(2, 2).to("cuda")(host),
+        lambda x, host: x + host.to("cuda:1"),
+        lambda x, host: (x * 2).view(1, 2).numpy(),
+    ],
+)
+def test_it_refuses_what_a_gpu_refuses(gpu, mistake):
+    with pytest.raises((RuntimeError, TypeError), match=r"same device|to numpy"):
+        mistake(torch.ones(2, device="cuda"), torch.ones(2))
+
+
+def test_it_allows_what_a_gpu_allows(gpu):
+    x, host = torch.ones(2).to("cuda"), torch.ones(2)
+    assert (x[host.long()] * host.sum()).device == torch.device("cuda:0")
+    assert (host.copy_(x) + x.cpu()).numpy().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "name", "copy", "forgotten"),
+    [
+        (blocks, "Layout", "__init__", "send(x, device)", "x"),
+        (towers, "ImageTower", "stem", "send(torch.stack(pixels), self.device)", "torch.stack(pixels)"),
+        (towers, "Tower", "cached", ".to(self.device, torch.float32)", ""),
+        (objective, "Objective", "_constants", "send(value, self.model.device)", "value"),
+    ],
+)
+def test_it_catches_a_forgotten_copy(gpu, make_run, monkeypatch, module, owner, name, copy, forgotten):
+    source, broken = textwrap.dedent(inspect.getsource(getattr(getattr(module, owner), name))), {}
+    assert copy in source
+    exec(source.replace(copy, forgotten), vars(module).copy(), broken)
+    monkeypatch.setattr(getattr(module, owner), name, broken[name])
+    with pytest.raises(RuntimeError, match="same device"):
+        for _ in range(2):  # the second time, the photos' features come from the cache
+            make_run(force=True).score(Cell(recipe="hyfl"), 0, "short")
+
+
+@pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_learns_what_it_learns_on_the_processor(make_run, tmp_path, recipe, geometry):
+    settings = {"steps": 2, "batch_size": 4, "micro_batch_size": 3, "geometry": geometry, "lr": 1e-4}
+    settings |= {"dimension": 2, "contrast_weight": 1, "cone_weight": 1} if recipe == "hierarchy" else {}
+    shared = {"data": SCENES} if recipe == "hierarchy" else {}
+    expected = make_run(**shared).log(recipe, **settings)
+    with pretend_gpu():
+        run = make_run(**shared, device="cuda", force=True, trainer={"precision": "fp32"})
+        model = run.model(recipe, **settings)
+        assert model.history["device"] == "Pretend GPU" and model.encode_text("a dog").is_cuda
+    assert model.history["log"] == [pytest.approx(row, rel=2e-3, abs=1e-4) for row in expected]
+
+
+def test_training_resumes_and_validates_in_bf16(gpu, make_run, monkeypatch, tmp_path):
+    settings = {"data": {"validation": "test.jsonl"}, "hyfl": {"steps": 3, "towers": "both", "tuning": "full"}}
+    settings["trainer"] = {"save_every": 1, "activation_checkpointing": True}
+    alone, save = make_run(**settings, out=str(tmp_path / "alone")), loop._save
+    assert alone.model("hyfl").history["bf16"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop, "_save", lambda *arguments: save(*arguments) or 1 / 0)
+        make_run(**settings).model("hyfl")
+    assert "validation_t2i_r1" in make_run(**settings).log("hyfl")[-1]
+    found, expected = (load_file(tmp_path / name / "hyfl/model.safetensors") for name in ("run", "alone"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_every_task_scores_as_on_the_processor(make_run, backbone, scenes, tmp_path):
+    from layouts import LAYOUTS, write_layouts
+
+    write_layouts(root := tmp_path / "layouts", 3)
+    run = make_run(data=SCENES, hierarchy={"steps": 1})
+    hyfl, depth = (run.train(run.job(name)) for name in ("hyfl", "hierarchy"))
+    test, chains = scenes / "test.jsonl", run.benchmark("hierarchy").path
+
+    def published(name):
+        return {"data" if key == "path" else key: str(root / path) for key, path in LAYOUTS[name].items() if path}
+
+    cases = [
+        *((hyfl, "retrieval", {"data": scenes / "negated.jsonl", "scorer": x}) for x in ("clauses", "entailment")),
+        (depth, "retrieval", {"data": test}),
+        (hyfl, "long-retrieval", {"data": test, "perturb": "drop50", "perturbation_seeds": 1}),
+        (backbone, "long-retrieval", {"data": scenes / "far.jsonl", "overflow": "windows", "limit": 4}),
+        (hyfl, "text-retrieval", published("coco")),
+        (hyfl, "mcq", {"data": scenes / "mcq.csv"}),
+        (tiny_siglip(tmp_path / "siglip"), "mcq", {"data": scenes / "mcq.csv", "scorer": "clauses"}),
+        (hyfl, "hard-negatives", published("sugarcrepe-replace")),
+        (hyfl, "negation-pairs", {"data": test}),
+        (hyfl, "classification", published("cifar10") | {"prompts": ["a {}", "the {}"]}),
+        (depth, "hierarchy", {"data": chains, "limit": 6}),
+        *((backbone, "hierarchy", {"data": chains, "limit": 6, "scorer": x}) for x in ("words", "gromov")),
+        (hyfl, "composed", published("fashioniq")),
+        (hyfl, "sketch", published("sketchy")),
+    ]
+    assert {task for _, task, _ in cases} == set(TASKS)
+    for model, task, options in cases:
+        expected = hyplib.evaluate(model, task, device="cpu", **options).metrics
+        with pretend_gpu() as gpu:
+            assert hyplib.evaluate(model, task, **options).metrics == pytest.approx(expected, abs=1e-3), task
+        assert gpu.used == {0}
+
+
+@pytest.mark.parametrize("recipe", ["hyfl", "hierarchy"])
+def test_search_embed_and_traverse(gpu, make_run, command, scenes, recipe):
+    run = make_run(data=SCENES, hierarchy={"steps": 1})
+    model, photo = run.train(run.job(recipe)), scenes / "images/test_0001.png"
+    assert not command("embed", model, scenes / "test.jsonl", "vectors")[0]
+    for arguments in (
+        ("search", model, scenes / "images", "a dog"),
+        ("search", model, "vectors", "a dog without people"),
+        ("search", model, "vectors", "but no cat", "--like", photo),
+        ("traverse", model, photo, scenes / "test.jsonl"),
+    ):
+        found, expected = (json.loads(command(*arguments, "--json", "--device", x)[1]) for x in ("cuda", "cpu"))
+        assert found["results"] == [pytest.approx(result, abs=1e-3) for result in expected["results"]]
+
+
+@pytest.mark.parametrize("library", ["transformers", "open_clip"])
+def test_export(gpu, make_run, tmp_path, library):
+    from hyplib.models.export import export
+
+    model = make_run().model("hyfl")
+    export(model, tmp_path / "from_gpu", library)
+    export(model.cpu(), tmp_path / "from_cpu", library)
+    assert (files := list((tmp_path / "from_cpu").glob("*.safetensors")))
+    assert all(file.read_bytes() == (tmp_path / "from_gpu" / file.name).read_bytes() for file in files)
+
+
+@pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])
+@pytest.mark.parametrize(("preset", "recipe"), [("hyfl_b16", "hyfl"), ("hanclip_clip_b32", "hanclip")])
+def test_a_papers_step_waits_for_the_device_once(gpu, make_run, monkeypatch, preset, recipe, geometry):
+    from hyplib.parameters import load_config
+
+    paper, marks, rate = load_config(f"paper/{preset}"), [], loop.learning_rate
+    monkeypatch.setattr(loop, "learning_rate", lambda *arguments: marks.append(len(gpu.waits)) or rate(*arguments))
+    small = {"batch_size": 4, "micro_batch_size": 2, "steps": 3, "geometry": geometry}
+    make_run(**{recipe: getattr(paper, recipe).model_dump() | small}).model(recipe)
+    assert gpu.waits[marks[-3] : marks[-1]] == ["backward"]
+
+
+def test_a_process_touches_only_its_own_gpu(make_run, monkeypatch):
+    make_run().model("contrastive", steps=0)  # Accelerate is set up, so that it does not look for other processes
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    for device in ("auto", "cuda", "cuda:0"):
+        with pretend_gpu(count=4) as gpu:
+            make_run(device=device, force=True).model("hyfl")
+        assert gpu.used == {2}
+
+
+def test_more_processes_than_gpus_are_refused(gpu, make_run):
+    with pytest.raises(hyplib.HyplibError, match="processes is 2, but PyTorch sees 1 GPU"):
+        make_run(trainer={"processes": 2}).model("hyfl")
+
+
+def test_running_out_of_memory_names_the_setting(gpu, make_run, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(objective.Objective, "backward", full)
+    with pytest.raises(hyplib.HyplibError, match=r"hyfl\.micro_batch_size below 8"):
+        make_run().model("hyfl")
+
+
+def test_a_gpu_caches_only_finished_features_of_photos(gpu, make_run, tmp_path):
+    (run := make_run(hyfl={"lift": "paper"})).model("hyfl")
+    assert not (tmp_path / "cache").exists()
+    run.score(Cell(recipe="hyfl"), 0, "long")
+    with sqlite3.connect(tmp_path / "cache/features-v1.sqlite") as database:
+        assert database.execute("SELECT count(*) FROM features").fetchone() == (len(run.items("long")),)
