@@ -131,7 +131,8 @@ def _pairwise_float32(u: Tensor, v: Tensor, root: Curvature) -> Tensor | None:
 def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
     """All distances from one matrix product: (..., n, d), (..., m, d) -> (..., n, m).
 
-    Pairs closer than about 0.14 radians are computed again in float64; all are if a radius passes 30.
+    Pairs closer than about 0.14 radians are computed again in float64; all are if a radius passes 30, or on CUDA
+    if there are few.
     """
     root = _root(curvature)
     with torch.autocast(u.device.type, enabled=False):

@@ -108,7 +108,7 @@ def training_mode(objective: Objective, trainer: Trainer) -> Iterator[None]:
     model, teacher, run = objective.model, objective.teacher, run_block
     with ExitStack() as undo:
         if trainer.compile:
-            # Inductor's own dropout draws other masks with a graph than without, and the two passes must agree.
+            # The two passes are two graphs. With the ordinary dropout their masks agree, however each is compiled.
             run = torch.compile(run_block, dynamic=True, options={"fallback_random": True})
             # Each tower, pass and kind of layout is a graph of its own. Past the usual 8, none would be compiled.
             undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
