@@ -90,13 +90,17 @@ class PretendGPU(TorchFunctionMode):
 
 @contextmanager
 def pretend_gpu(count=1):
-    mode, autocast = PretendGPU(), torch.autocast.__init__
+    mode, autocast, backward = PretendGPU(), torch.autocast.__init__, torch.autograd.backward
 
     def set_device(device):
         mode.current = device if isinstance(device, int) else mode.named(device).index
 
     def on_processor(self, device_type, *arguments, **options):
         autocast(self, "cpu", *arguments, **options)
+
+    def unwatched(*arguments, **options):  # the gradients that torch makes by itself carry no tag
+        with torch._C.DisableTorchFunction():
+            backward(*arguments, **options)
 
     answers = {"is_available": True, "is_bf16_supported": True, "device_count": count, "get_device_name": "Pretend GPU"}
     with ExitStack() as stack:
@@ -108,4 +112,5 @@ def pretend_gpu(count=1):
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "'pin_memory' argument")
         stack.enter_context(patch.object(torch.autocast, "__init__", on_processor))
+        stack.enter_context(patch.object(torch.autograd, "backward", unwatched))
         yield stack.enter_context(mode)

@@ -155,7 +155,7 @@ def test_an_unused_card_is_named_at_the_start(
 
 def test_conda_is_not_left_to_choose_torchs_build():
     *conda, pip = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
-    assert not any("torch" in name for name in conda)
+    assert {name.partition("=")[0] for name in conda} == {"python", "pip", "shellcheck"}  # no library of C++
     assert {"torch", "torchvision"} <= {name.partition("==")[0] for name in pip["pip"]}
 
 
