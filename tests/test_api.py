@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 import warnings
 from pathlib import Path
 
@@ -48,6 +49,14 @@ def from_cell(source, name="loss"):
     """As in a notebook, where there is no file to read."""
     exec(source, variables := {"__name__": "__main__", "torch": torch})
     return variables[name]
+
+
+def test_a_cells_code_is_the_users_own_whatever_started_python(monkeypatch):
+    from hyplib.runs.own_code import objects_digest
+
+    monkeypatch.setitem(sys.modules, "__main__", pytest)
+    first, same, edited = (objects_digest([from_cell(f"def loss(): return {x}")]) for x in (1, 1, 2))
+    assert first == same != edited
 
 
 def test_train_evaluate_compare(train, backbone, scenes, tmp_path, command):

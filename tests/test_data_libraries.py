@@ -215,6 +215,7 @@ def test_a_text_without_spaces_reaches_the_tokenizer_in_short_words(backbone, mo
     model, words = hyplib.load(backbone), []
     tokenizer, text = model.backbone.tokenizer, "".join(np.random.default_rng(0).choice(list("etaoin"), 100_000))
     assert tokenizer([text])[0][:76] == tokenize(text[:2000])[0, :76].tolist()
+    monkeypatch.setattr("hyplib.models.inputs._word_ids", tokenizer.inner.encode)  # without its memory of words
     monkeypatch.setattr(tokenizer.inner, "bpe", lambda word: words.append(word) or "a")
     tokenizer([text])
     assert "".join(words) == text and sum(len(word) ** 2 for word in words) < 100 * len(text)

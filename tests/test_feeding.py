@@ -123,7 +123,7 @@ def test_rows_are_drawn_from_those_that_are_there(make_run, own_scenes):
 
 
 def test_no_photo_at_all_is_an_error(make_run, own_scenes):
-    with pytest.raises(HyplibError, match=r"9 of 9 images are missing.*data\.train\.images=FOLDER"):
+    with pytest.raises(HyplibError, match="None of contrastive's images is there"):
         make_run(data=many_rows(own_scenes, 9, missing=range(9))).model("contrastive")
 
 
@@ -134,7 +134,10 @@ def test_photos_that_arrive_later_train_the_model_again(make_run, own_scenes, mo
     (own_scenes / "sam").mkdir()
     for row in range(4):
         shutil.copy(own_scenes / f"images/train_000{row + 1}.png", own_scenes / f"sam/{row}.png")
-    assert make_run(data=data).model("contrastive").history["rows"] == 16
+    assert (history := make_run(data=data).model("contrastive").history)["rows"] == 16
+    for folder in ("sam", "many"):  # as on another machine, which has only the run folder and the manifest
+        shutil.rmtree(own_scenes / folder)
+    assert make_run(data=data).model("contrastive").history == history
 
 
 def test_a_training_that_began_with_the_missing_rows_goes_on_with_them(make_run, own_scenes, monkeypatch, tmp_path):

@@ -75,6 +75,13 @@ def test_the_report_is_current(released):
     assert "A finding of the first release." in page and 'class="stale"' not in page
 
 
+def test_a_figure_of_another_plotly_version_is_shown(released):
+    path = next(Path("run/figures").glob("*.json"))
+    (figure := json.loads(path.read_text()))["layout"]["template"]["data"]["newer_trace"] = [{"type": "newer_trace"}]
+    path.write_text(json.dumps(figure))
+    assert "Plotly.newPlot" in write_report(Path("run")).read_text("utf-8")
+
+
 def test_stored_vectors_are_searched(released):
     model, photos = hyplib.load("run/hyfl"), [result["image"] for result in EXPECTED["search"]]
     stored, fresh = Index.open(model, "vectors"), Index(model, photos, model.index_vectors(photos).cpu())

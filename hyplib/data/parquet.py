@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import os
 import re
+import secrets
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ def _unpacked(data: bytes, name: str, mark: str) -> str:
     path = cache_folder().absolute() / "images" / stem[:2] / (stem + suffix)
     if not path.is_file() or path.stat().st_size != len(data):
         with writing(path):
-            (partial := path.with_name(f".{stem}.{os.getpid()}")).write_bytes(data)
+            (partial := path.with_name(f".{stem}.{secrets.token_hex(4)}")).write_bytes(data)
             partial.replace(path)
     return str(path)
 

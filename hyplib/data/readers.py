@@ -85,11 +85,8 @@ def read_rows(
     elif rows := read_folder(path):
         return "folder", rows, finder
     elif shards := shards_in(path):
-        parts = ((open_file(file)[1], split) for file, split in shards.items())
-        name, source = (
-            "Parquet files",
-            (replace(row, split=row.split or split) for rows, split in parts for row in rows),
-        )
+        name = "Parquet files"
+        source = (replace(row, split=row.split or shards[file]) for file in shards for row in open_file(file)[1])
     else:
         raise mistake(path, 0, "the folder holds no images. Give a folder of photos, or a manifest file.")
     with _without_collection():

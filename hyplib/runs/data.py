@@ -15,7 +15,7 @@ from hyplib.data.readers import read_records
 from hyplib.data.records import Record
 from hyplib.data.sources import AnySource, check_images, data_digest, image_paths, missing, read_source, rooted
 from hyplib.data.splits import shared_images
-from hyplib.errors import HyplibError, advising, images_from, unknown
+from hyplib.errors import advising, images_from, unknown
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.evaluation.tasks import task_named
 from hyplib.files import read_json, say, write_json, writing
@@ -36,7 +36,8 @@ class Rows(NamedTuple):
     missing: list[str]  # the images whose rows were dropped
     with_missing: list[Record]  # format 1 kept those rows, so its digest and its half-trained models count them
     digest: str  # of `with_missing`
-    present_digest: str  # of `records`, if any image is missing
+    # Of `records`, if any image is missing. None if all are: a finished model can still be used, but none trained.
+    present_digest: str | None
 
 
 class RunData:
@@ -156,20 +157,16 @@ class RunData:
 
         def read() -> Rows:
             everything, lost = self.once((repr(source), kind.lone_chains), listed)
-            present = [record for record in everything if record.image not in lost] if lost else everything
-            if absent := [record.image for record in everything if record.image in lost]:
-                counted = (
-                    f"{source.path}: {len(absent):,} of {len(everything):,} images are missing, such as {absent[0]}."
-                )
-                if len(present) < 2:
-                    raise HyplibError(f"{counted} Give the folder that holds them (--images), or correct the paths.")
-                say(f"{counted} Training leaves their rows out.")
-            records = training_rows(recipe, settings, present, source.path, kind)
+            absent = [record.image for record in everything if record.image in lost]
+            present = [record for record in everything if record.image not in lost] if absent else everything
+            if absent:
+                say(f"{source.path}: {len(absent):,} of {len(everything):,} images are missing, and are left out.")
+            records = training_rows(recipe, settings, present or everything, source.path, kind)
             whole = chosen_rows(kind.usable(everything), settings) if absent else records
             # Format 1 took a transcript for one sentence, so what it learned from one is not what is learned now.
             spoken = issubclass(kind, RECIPES["hyfl"]) and any(is_speech(x) for r in whole for x in r.long_captions)
-            digests = data_digest(whole) + " spoken" * spoken, data_digest(records) if absent else ""
-            return Rows(records, absent, whole, *digests)
+            kept = "" if not absent else data_digest(records) if present else None
+            return Rows(records, absent, whole, data_digest(whole) + " spoken" * spoken, kept)
 
         shared = kind.source if getattr(self.config.data, kind.source) else "train"
         own = f"{recipe}.data" if recipe in RECIPES else f"recipes.{recipe}.data"

@@ -118,11 +118,12 @@ class StoredModels:
         parent, source = job.parent(self.config), self.data.training_source(job.recipe, job.settings.data)
         rows = self.data.selection(job.recipe, job.settings)
         inherited = self.identity(parent) if parent else {"data": "", "present": ""}
+        present: list[Any] = [rows.present_digest, inherited["present"]]
         return {
             "settings": self.settings_of(job),
             "code": self._code(job),
             "data": digest([rows.digest, inherited["data"]]),
-            "present": rows.present_digest + inherited["present"],
+            "present": None if None in present else "".join(present),
             "source": rooted(source, Path.cwd()).model_dump(exclude_none=True),
             "definition": lasting(job.definition),
             "precision": self.config.trainer.precision,
@@ -243,6 +244,9 @@ class StoredModels:
 
     def _fit(self, job: Job, folder: Path, starts: list[Path], keeps_missing: bool) -> None:
         rows = self.data.selection(job.recipe, job.settings)
+        if rows.present_digest is None:
+            fix = "Correct the paths, or name their folder as the data's `images`."
+            raise HyplibError(f"None of {job.recipe}'s images is there, such as {rows.missing[0]}. {fix}")
         if keeps_missing:
             rows = rows._replace(records=rows.with_missing, missing=[])
         recipe = recipe_named(job.recipe, self.config)(job.settings, rows.records)

@@ -26,7 +26,8 @@ def _names(code: CodeType) -> list[str]:
 
 def _is_own(value: Any) -> bool:
     module = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
-    return module.split(".")[0] not in _LIBRARIES and "-packages" not in str(sys.modules.get(module))
+    installed = module.split(".")[0] in _LIBRARIES or "-packages" in str(sys.modules.get(module))
+    return module == "__main__" or not installed  # under `python -m`, __main__ has a library's path
 
 
 class _Writer(pickle.Pickler):

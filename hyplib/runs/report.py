@@ -21,7 +21,7 @@ REPORT = "report.html"
 
 def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
     if item["kind"] == "figure":
-        figure = plotly.io.read_json(folder / "figures" / f"{name}.json")
+        figure = plotly.io.read_json(folder / "figures" / f"{name}.json", skip_invalid=True)  # from any Plotly
         options = {"displaylogo": False, "responsive": True}
         return item | {"html": figure.to_html(full_html=False, include_plotlyjs=False, auto_play=False, config=options)}
     if item["kind"] == "table":

@@ -69,9 +69,10 @@ def changes(folder: Path, identity: dict[str, Any]) -> list[str]:
     """What has changed since the folder's model was trained."""
     stored, finished = read_json(folder / IDENTITY), (folder / DESCRIPTION).is_file()
     bf16 = (read_json(folder / DESCRIPTION)["history"] if finished else stored).get("bf16")
+    present = {stored.get("present"), identity.get("present")}  # None where it is not known
     same = {
         "settings": stored["settings"] == identity["settings"],
-        "data": stored["data"] == identity["data"] and stored.get("present") in (None, identity.get("present", "")),
+        "data": stored["data"] == identity["data"] and (None in present or len(present) == 1),
         "code": identity["code"] in (stored["code"], stored.get("code_afterwards")),
         "precision": bf16 is None or identity.get("precision") in (None, "auto", "bf16" if bf16 else "fp32"),
         "weights file": not finished or (folder / WEIGHTS).is_file(),
