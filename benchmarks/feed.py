@@ -1,6 +1,6 @@
 """Can the processor keep a GPU fed? python benchmarks/feed.py ROOT, with ROOT laid out as for params/photos.yaml.
 
-This trains `paper/hyfl_b16` as it ships, at batch 1024 on real photos and captions. Its towers only prepare their
+This trains `paper/hyfl_b16` as it ships, at batch 1024 on real photos and captions. Its towers only pack their
 texts, and its losses are sums, so what is left is all that the processor does beside a GPU.
 """
 
@@ -17,6 +17,7 @@ import torch
 from samples import write_rows
 
 from hyplib.models import towers
+from hyplib.models.lift import Lift
 from hyplib.parameters import load_config
 from hyplib.runs.run import Run
 from hyplib.training import loop
@@ -33,15 +34,22 @@ def write_backbone(folder):
 
 
 def measure(folder, workers):
-    """At the start of each step: the clock, and the processor time of the main process, its towers and the workers."""
-    marks, in_towers, stream, main = [], [], loop.stream, psutil.Process()
+    """At each step's start: the clock, and the processor time of the main process, of its model and of the workers."""
+    marks, in_model, stream, main = [], [], loop.stream, psutil.Process()
 
+    def timed(function):
+        def call(*arguments, **options):
+            started, result = time.thread_time(), function(*arguments, **options)
+            in_model.append(time.thread_time() - started)
+            return result
+
+        return call
+
+    @timed
     def no_work(tower, items):
-        started = time.thread_time()
         if isinstance(tower, towers.TextTower):
             with torch.no_grad():
                 tower.stem(items)
-        in_towers.append(time.thread_time() - started)
         return torch.ones(len(items), 2, WIDTH)
 
     def watched(*arguments):
@@ -49,7 +57,7 @@ def measure(folder, workers):
 
         def step():
             helpers = sum(sum(child.cpu_times()[:2]) for child in main.children())
-            marks.append((time.perf_counter(), time.process_time(), sum(in_towers), helpers))
+            marks.append((time.perf_counter(), time.process_time(), sum(in_model), helpers))
             return next_step()
 
         return step
@@ -73,6 +81,8 @@ def measure(folder, workers):
         patch.object(towers.Tower, "_pooled_and_tokens", no_work),
         patch("hyplib.losses.hyfl.entailment", no_cone),
         patch.object(Objective, "_terms", sums),
+        patch.object(Lift, "forward", timed(Lift.forward)),
+        patch.object(torch.autograd, "backward", timed(torch.autograd.backward)),
         patch.object(loop, "stream", watched),
     ):
         run.train(run.job("hyfl"))
@@ -81,7 +91,7 @@ def measure(folder, workers):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path)
+    parser.add_argument("root", type=Path, nargs="?", help="without it, photos are generated at 640 x 480")
     parser.add_argument("--workers", type=int, default=1)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -91,8 +101,8 @@ if __name__ == "__main__":
         write_backbone(folder)
         marks = measure(folder, arguments.workers)
         stored = sum(path.stat().st_size for path in folder.glob("*.sqlite"))
-    clock, main, texts, helpers = ((b - a) / (len(marks) - 1) for a, b in zip(marks[0], marks[-1], strict=True))
+    clock, main, model, helpers = ((b - a) / (len(marks) - 1) for a, b in zip(marks[0], marks[-1], strict=True))
     print(f"{1024 / clock:.0f} samples a second with {arguments.workers} workers")
     print(f"{1024 / helpers:.0f} samples for each second of a worker's processor time")
-    print(f"{main - texts:.3f} s a step in the main process outside the towers, and {texts:.3f} s packing their texts")
+    print(f"{main - model:.3f} s a step in the main process outside the model, and {model:.3f} s in what is left of it")
     print(f"{stored / (STEPS + 4) / 1e6:.1f} MB a step written to the cache")

@@ -51,7 +51,7 @@ def recipe_of(run, name):
 
 
 def on_gpu(options):
-    return options.device.startswith("cuda")
+    return pick_device(options.device).type == "cuda"
 
 
 def require(what, error, limit):
@@ -68,7 +68,7 @@ def machine(options):
     try:
         device = pick_device(options.device)
     except HyplibError as error:
-        sys.exit(f"{error} To try the checks themselves, add: --device cpu --arch ViT-S-32-alt --batch 16")
+        sys.exit(f"{error} This benchmark is for a GPU: with --device cpu it only tries its checks, slowly.")
     described = "no GPU"
     if on_gpu(options):
         gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
@@ -138,7 +138,7 @@ class Clock:
         steps, seconds = len(self.waits) - self.warm_up, self.starts[-1] - self.starts[self.warm_up]
         peak = f", peak {torch.cuda.max_memory_allocated(options.device) / 1e9:.1f} GB" if on_gpu(options) else ""
         waiting = f"{sum(self.waits[self.warm_up :]) / seconds:.0%} waiting for data"
-        print(f"{what}: {batch * steps / seconds:.0f} samples a second{peak}, {waiting} ({steps} steps of {batch})")
+        print(f"{what}: {batch * steps / seconds:.1f} samples a second{peak}, {waiting} ({steps} steps of {batch})")
         return batch * steps / seconds
 
 
