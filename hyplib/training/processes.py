@@ -15,7 +15,7 @@ _meetings = count()
 
 
 def make_accelerator(device: torch.device, tracker: str | None = None, folder: Path | None = None) -> Accelerator:
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # or pinning memory would open GPU 0
     # Accelerate keeps its first choice of device, and refuses to be told of the processor afterwards.
     cpu = device.type == "cpu" and not is_initialized()

@@ -48,4 +48,5 @@ def tracked(
     try:
         yield
     finally:
-        accelerator.trackers.pop().finish()
+        while accelerator.trackers:
+            accelerator.trackers.pop().finish()
