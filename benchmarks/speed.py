@@ -45,14 +45,18 @@ def distance(root, repeats):
     u, v = (torch.randn(1024, 512).div(512**0.5).requires_grad_() for _ in range(2))
     k = torch.tensor(1.0, requires_grad=True)
 
-    def timed(function):
-        return seconds(lambda: function().sum().backward(), 30 * repeats, warm_up=5)
-
-    ours = timed(lambda: geometry.pairwise_distance(u, v, k))
-    textbook = timed(lambda: baseline.pairwise(baseline.exp_map(u, k), baseline.exp_map(v, k), k))
+    works = (
+        lambda: geometry.pairwise_distance(u, v, k),
+        lambda: baseline.pairwise(baseline.exp_map(u, k), baseline.exp_map(v, k), k),
+        lambda: F.normalize(u) @ F.normalize(v).T,
+        lambda: geometry.pairwise_distance(u, u, k),
+    )
+    # In turns, so that a busy moment of the machine slows all four alike.
+    rounds = [[seconds(lambda f=f: f().sum().backward(), 3) for f in works] for _ in range(30 * repeats)]
+    ours, textbook, cosine, diagonal = torch.tensor(rounds).median(0).values.tolist()
     row("`pairwise_distance` with backward, against the textbook form", textbook, ours)
-    row("the same, against cosine", timed(lambda: F.normalize(u) @ F.normalize(v).T), ours)
-    row("the same with a diagonal of equal points", textbook, timed(lambda: geometry.pairwise_distance(u, u, k)))
+    row("the same, against cosine", cosine, ours)
+    row("the same with a diagonal of equal points", textbook, diagonal)
 
 
 def text(root, repeats):

@@ -96,36 +96,73 @@ def _reduced_precision(u: Tensor) -> bool:
         return torch.get_float32_matmul_precision() != "highest"
 
 
+class _DistanceOfProduct(torch.autograd.Function):
+    """acosh(1 + z) / root, for z = left @ right.mT > 0. By hand, the backward pass is little more than two products."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, v: Tensor, root: Tensor, z: Tensor, *sides: Tensor) -> Tensor:
+        spare = z.sqrt()
+        sinh = (z + 2).sqrt_().mul_(spare)  # z (z + 2) would overflow
+        # log1p(y) is the log of the rounded 1 + y, plus what rounding lost over 1 + y. That takes a third of the time.
+        rounded = z.add_(sinh) + 1
+        z.sub_(torch.sub(rounded, 1, out=spare)).div_(rounded).add_(rounded.log_())
+        ctx.save_for_backward(u, v, root, sinh, z, *sides)
+        return torch.div(z, root, out=spare)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        u, v, root, sinh, unscaled, left, right, n1, n2 = ctx.saved_tensors
+
+        def to_points(x: Tensor, norm: Tensor, to_side: Tensor, sign: int, to_height: Tensor) -> tuple[Tensor, Tensor]:
+            """The gradient of x and x's share of root's, from those of sinh(r) a and of cosh(r) - 1."""
+            r, to_space = norm * root, to_side[..., :-2]
+            stretch, outward = r.sinh() / norm, sign * torch.linalg.vecdot(to_space, x)[..., None] / norm
+            to_radius = outward * r.cosh() + to_height * r.sinh()
+            to_x = (to_space * (sign * stretch / root)).addcmul_(x, (to_radius - outward * stretch / root) / norm)
+            return to_x.sum_to_size(x.shape), (to_radius * norm).sum() / root
+
+        with torch.autocast(grad.device.type, enabled=False):
+            to_z = grad / sinh
+            to_left, to_right = to_z @ right, to_z.mT @ left
+            to_u, from_u = to_points(u, n1, to_left, -1, to_left[..., -2:-1])
+            to_v, from_v = to_points(v, n2, to_right, 1, to_right[..., -2:].sum(-1, keepdim=True))
+            to_root = from_u + from_v - torch.mul(grad, unscaled, out=to_z).sum() / root.square()
+        return to_u, to_v, to_root, *[None] * 5
+
+
 def _pairwise_float32(u: Tensor, v: Tensor, root: Curvature) -> Tensor | None:
-    """cosh(d) - 1 from one float32 product, or None where a float64 one is needed."""
+    """The distances from one float32 product, or None where a float64 one is needed."""
     if torch.float64 in (u.dtype, v.dtype) or _reduced_precision(u) or not (u.numel() and v.numel()):
         return None
     if u.is_cuda and u.shape[:-1].numel() * v.shape[-2] <= GPU_FLOAT64_PAIRS:
         return None
     u, v = u.float(), v.float()
-    scale = _like(root, u) if isinstance(root, Tensor) else root
-    n1, n2 = _norm(u)[..., None].clamp_min(1e-15), _norm(v)[..., None].clamp_min(1e-15)
-    r1, r2 = n1 * scale, n2 * scale
-    if not torch.maximum(r1.max(), r2.max()) < FLOAT32_RADIUS:
-        return None
-    sinh1, sinh2 = r1.sinh(), r2.sinh()
-    # With h = cosh(r) - 1, the Lorentz product less 1 is h1 (1 + h2) + h2 - x1.x2: no 1 is left to cancel.
-    h1, h2 = 2 * (r1 / 2).sinh().square(), 2 * (r2 / 2).sinh().square()
-    left = torch.cat([u * (-sinh1 / n1), h1, torch.ones_like(h1)], dim=-1)
-    right = torch.cat([v * (sinh2 / n2), 1 + h2, h2], dim=-1)
-    z = left @ right.mT
+    scale = _like(root, u) if isinstance(root, Tensor) else u.new_full((), root)
     with torch.no_grad():
-        # The floor makes two origins a close pair.
-        gap, limit = z / sinh2.mT, (CLOSE_PAIR * sinh1).clamp_min(1e-12)
-        if (gap.amin(-1, keepdim=True) > limit).all():
-            return z
-        close = gap <= limit
+        n1, n2 = _norm(u)[..., None].clamp_min(1e-15), _norm(v)[..., None].clamp_min(1e-15)
+        r1, r2 = n1 * scale, n2 * scale
+        if not torch.maximum(r1.max(), r2.max()) < FLOAT32_RADIUS:
+            return None
+        # cosh(r1) cosh(r2) - 1 = h1 (1 + h2) + h2 for h = cosh(r) - 1, which keeps its digits near the origin.
+        sinh1, sinh2 = r1.sinh(), r2.sinh()
+        h1, h2 = 2 * (r1 / 2).sinh().square(), 2 * (r2 / 2).sinh().square()
+        left, right = torch.cat([u, h1, torch.ones_like(h1)], dim=-1), torch.cat([v, 1 + h2, h2], dim=-1)
+        left[..., :-2].mul_(-sinh1 / n1)
+        right[..., :-2].mul_(sinh2 / n2)
+        z = left @ right.mT
+    limit = (CLOSE_PAIR * sinh1).clamp_min(1e-12)  # the floor makes two origins a close pair
+    if (z.amin(-1, keepdim=True) > limit * sinh2.max()).all():
+        return _DistanceOfProduct.apply(u, v, scale, z, left, right, n1, n2)
+    close = z <= limit * sinh2.mT
     if close.count_nonzero() * u.shape[-1] > z.numel():
         return None
     # A few close pairs, such as a diagonal or a repeated caption, cost less one by one than a second product.
     *batch, rows, columns = index = close.nonzero(as_tuple=True)
-    u, v = u.expand(*z.shape[:-2], -1, -1), v.expand(*z.shape[:-2], -1, -1)
-    return z.index_put_(index, _like(_paired(u[*batch, rows], v[*batch, columns], root), z))
+    first, second = (x.expand(*z.shape[:-2], -1, -1)[*batch, i] for x, i in ((u, rows), (v, columns)))
+    exact = _like(_Acosh1p.apply(_paired(first, second, root)) / root, z)
+    z = z.index_put_(index, torch.ones_like(exact))
+    return _DistanceOfProduct.apply(u, v, scale, z, left, right, n1, n2).index_put_(index, exact)
 
 
 def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
@@ -136,9 +173,8 @@ def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tenso
     """
     root = _root(curvature)
     with torch.autocast(u.device.type, enabled=False):
-        z = _pairwise_float32(u, v, root)
-    if z is not None:
-        return _Acosh1p.apply(z) / (_like(root, z) if isinstance(root, Tensor) else root)
+        if (found := _pairwise_float32(u, v, root)) is not None:
+            return found
     (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
     half1, half2 = _norm(a1).square() / 2, _norm(a2).square() / 2  # 1 / 2, but 0 at the origin
     one_minus_cos = half1[..., :, None] + half2[..., None, :] - a1 @ a2.mT
