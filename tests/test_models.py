@@ -14,7 +14,8 @@ from transformers import AutoModel, AutoProcessor
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.models import backbones
+from hyplib.models import backbones, blocks
+from hyplib.models.adapters import adapt
 from hyplib.models.inputs import ImageInput, bundled_tokenizer
 
 # "!" is CLIP's id 0, which also pads. Texts that begin alike share their first states.
@@ -62,6 +63,29 @@ def test_equals_open_clip(tmp_path, changes):
     close(model.encode_text(TEXTS, "cut"), clip.encode_text(ids))
     close(model.encode_image(IMAGES), clip.encode_image(pixels))
     assert model.curvature is None
+
+
+def test_a_large_product_as_a_convolution_is_the_same_product(monkeypatch):
+    monkeypatch.setattr(blocks, "_AVX512", True)
+    torch.manual_seed(0)
+    layer, x, upstream = blocks.Linear(256, 70), torch.randn(300, 256, requires_grad=True), torch.randn(300, 70)
+    ours, plain = layer(x), x @ layer.weight.T + layer.bias
+    close(ours, plain)
+    inputs = x, layer.weight, layer.bias
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, plain)), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("make", [tiny_clip, tiny_siglip])
+@pytest.mark.parametrize("rank", [None, 4], ids=["full", "lora"])
+def test_the_pooled_token_alone_has_the_value_and_gradient_that_it_has_among_all(tmp_path, make, rank):
+    model = load(make(tmp_path))
+    adapt(model.text, 1, rank)
+    nudge(model)
+    items, trained = model.text.read(TEXTS), [p for p in model.parameters() if p.requires_grad]
+    alone, among_all = (model.text(items, tokens).pooled for tokens in (False, True))
+    close(alone, among_all)
+    gradients = (torch.autograd.grad(x.sin().sum(), trained) for x in (alone, among_all))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_equals_open_clips_siglip(tmp_path):

@@ -28,6 +28,7 @@ def adapt(tower: Tower, layers: int | None, rank: int | None, scale: float | Non
     settings = LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=["q", "k", "v"])
     for block in tower.blocks[tower.kept_depth :]:
         inject_adapter_in_model(settings, block.attn)
+        block.attn.drops = dropout > 0
 
 
 def merge_adapters(model: nn.Module) -> None:

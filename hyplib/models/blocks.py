@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
 from hyplib.models.devices import send
+
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class Layout:
@@ -35,6 +38,20 @@ class Layout:
         return x.flatten(0, 1) if self.dense else x.flatten(0, 1).index_select(0, self.first)
 
 
+class Linear(nn.Linear):
+    """A large product as a 1 x 1 convolution. PyTorch gives those to oneDNN, which uses AVX-512 on AMD as on Intel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (_AVX512 and input.is_cpu and input.ndim == 2 and min(input.shape) >= 256):
+            return super().forward(input)
+        column = input[None, :, None].movedim(3, 1)  # (1, width, tokens, 1), with nothing copied
+        return F.conv2d(column, self.weight[..., None, None], self.bias).movedim(1, 3).flatten(0, 2)
+
+
+def _weight(layer: Any) -> Tensor:
+    return layer.weight + layer.get_delta_weight("default") if hasattr(layer, "lora_A") else layer.weight
+
+
 class SplitAttention(nn.Module):
     """Self-attention with q, k and v as three linear layers, since peft cannot adapt them while they are fused."""
 
@@ -49,6 +66,7 @@ class SplitAttention(nn.Module):
         self.out: nn.Linear = getattr(fused, self.out_name)
         weights, biases = (state[self.fused_prefix + part].chunk(3) for part in ("weight", "bias"))
         self.q, self.k, self.v = map(self._linear, weights, biases)
+        self.drops = False  # whether its adapters have dropout
 
     @staticmethod
     def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -64,10 +82,24 @@ class SplitAttention(nn.Module):
             state[f"{self.out_name}.{part}"] = getattr(self.out, part)
         return state
 
+    def _for_one_query(self, x: Tensor, query: Tensor, layout: Layout) -> Tensor:
+        """No keys or values are made: q . (K x) is (q K) . x, and a mean of the V x is V times the mean of the x."""
+        query = query.unflatten(-1, (self.heads, -1))  # (n, heads, e), and x is (n, length, width)
+        keys, values = (_weight(layer).unflatten(0, (self.heads, -1)) for layer in (self.k, self.v))
+        offset = (query * self.k.bias.view_as(query[0])).sum(-1, keepdim=True)
+        scores = (torch.einsum("nhe,hew->nhw", query, keys) @ x.mT + offset) * query.shape[-1] ** -0.5
+        mean = scores.masked_fill(~layout.valid[:, None], -torch.inf).softmax(-1) @ x
+        return torch.einsum("nhw,hew->nhe", mean, values).flatten(1) + self.v.bias
+
     def forward(self, x: Tensor, layout: Layout, causal: bool, only: Tensor | None) -> Tensor:
         def by_head(t: Tensor) -> Tensor:
             return t.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
+        if only is not None and not (self.training and self.drops):
+            query = self.q(x[only])
+            with torch.autocast(x.device.type, enabled=False):  # bf16 would round a small adapter out of its weight
+                mixed = self._for_one_query(layout.pad(x).float(), query.float(), layout)
+            return self.out(mixed)
         k, v = by_head(layout.pad(self.k(x))), by_head(layout.pad(self.v(x)))
         if only is None:
             # Padding follows every real token, so the causal mask hides it. Other towers have none.

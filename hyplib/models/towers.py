@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hyplib.errors import HyplibError
-from hyplib.models.blocks import Layout, SplitAttention, run_block
+from hyplib.models.blocks import Layout, Linear, SplitAttention, run_block
 from hyplib.models.cache import FeatureCache
 from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
@@ -53,6 +53,9 @@ class Tower(nn.Module):
             if {"ln_attn", "ln_1_kv"} & dict(block.named_children()).keys():
                 raise HyplibError("Only towers of plain pre-norm blocks are supported, as in CLIP and SigLIP.")
             block.attn = SplitAttention(block.attn)
+            for layer in block.modules():
+                if isinstance(layer, nn.Linear):
+                    layer.__class__ = Linear
         self.stem_names, self.description = stem_names, description
         self.cache = FeatureCache()
         self.kept_depth = 0  # hidden states are cached after this many blocks, which must be frozen
