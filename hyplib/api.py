@@ -42,11 +42,14 @@ def _plain(options: dict[str, Any]) -> dict[str, Any]:
 
 
 @advising(_KEYWORDS)
-def train(recipe: str | type, data: Location, *, out: Location | None = None, **settings: Any) -> Model:
+def train(
+    recipe: str | type, data: Location, *, out: Location | None = None, share_weights: bool = False, **settings: Any
+) -> Model:
     """Train a recipe, named or given as its class, into OUT/RECIPE, and return the model. Finished work is reused.
 
     `settings` are the recipe's, such as epochs=2 or losses={"name": function}; the data's, such as images and split;
     and the run's: backbone, seed, device, force, trainer and skip_unreadable, by default as `out` has recorded them.
+    With `share_weights` the model uses the frozen weights that other models already hold, so it must not be edited.
     """
     folder, settings = Path(out or default_folder("python")).expanduser(), _plain(settings)
     source = _plain({"path": data} | {key: settings.pop(key) for key in _SOURCE_OPTIONS if key in settings})
@@ -65,7 +68,8 @@ def train(recipe: str | type, data: Location, *, out: Location | None = None, **
         values[name] = section
     else:
         raise unknown("recipe", name, RECIPE_NAMES)
-    return Run(validated(values), out is None or is_interactive()).model(name)
+    models = Run(validated(values), out is None or is_interactive()).models
+    return models.load(models.train(models.job(name)), share_weights)
 
 
 def _scored(

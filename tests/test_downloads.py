@@ -23,7 +23,7 @@ def hub(tmp_path, monkeypatch):
     tiny_siglip(tmp_path / "model")
     files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
     cached = tmp_path / "cache" / "models--someone--siglip"
-    state = SimpleNamespace(refused={}, asked=[], cached=cached, snapshot=cached / "snapshots" / COMMIT)
+    state = SimpleNamespace(refused={}, asked=[], newest=COMMIT, cached=cached, snapshot=cached / "snapshots" / COMMIT)
 
     class Hub(BaseHTTPRequestHandler):
         def answer(self):
@@ -32,7 +32,7 @@ def hub(tmp_path, monkeypatch):
                 {"type": "file", "path": k, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
                 for k, x in files.items()
             ]
-            about = listing if "/tree/" in self.path else {"id": "someone/siglip", "sha": COMMIT}
+            about = listing if "/tree/" in self.path else {"id": "someone/siglip", "sha": state.newest}
             body = json.dumps(about).encode() if self.path.startswith("/api") else files.get(self.path.split("/")[-1])
             status = next((status for part, status in state.refused.items() if part in self.path), 200 if body else 404)
             body = body if status == 200 else b""
@@ -67,9 +67,16 @@ def test_an_unfinished_download_resumes(hub, lost):
     shutil.rmtree(hub.cached / "trees", ignore_errors=True)  # older clients keep no list of what is due
     hub.asked.clear()
     assert load("someone/siglip").fingerprint() == fingerprint
-    assert {path.split("/")[-1] for path in hub.asked if "/resolve/" in path} == {lost}
+    assert {path.split("/")[-1] for path in hub.asked if "/resolve/" in path} == {"config.json", lost}
     hub.asked.clear()
     assert load("someone/siglip").backbone.downloadable and not hub.asked
+
+
+def test_all_files_come_from_the_commit_of_the_configuration(hub):
+    hub.newest = "1" * 40
+    hub.refused = {hub.newest: 404}  # a mirror that knows of a commit, and does not hold it
+    assert load("someone/siglip").backbone.downloadable
+    assert [folder.name for folder in hub.snapshot.parent.iterdir()] == [COMMIT]
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])

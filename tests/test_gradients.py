@@ -66,3 +66,15 @@ def test_bf16_towers_keep_float32_geometry(backbone, scenes, expected):
     assert {value.dtype for value in objective._outputs(parts[0], "").values()} == {torch.float32}
     objective.backward(parts, step=0, seed=0)
     assert_same(collected(objective), expected["hyfl"], tolerance=0.2)
+
+
+@pytest.mark.parametrize("aperture_scale", [0.1, 2.0])
+def test_the_shortcuts_for_one_trained_layer_leave_the_gradient_as_it_is(backbone, scenes, monkeypatch, aperture_scale):
+    """The pooled token runs apart from the others, and cones that hold every row get no backward pass."""
+    settings = {"towers": "text", "layers": 1, "tuning": "lora", "aperture_scale": aperture_scale, "cone_constant": 9}
+    objective, parts = prepared(backbone, scenes, "hyfl", **settings)
+    assert objective._outputs(parts[0], "0")["text_penalty"].any() == (aperture_scale < 1)
+    short = plain_backward(objective, parts)
+    monkeypatch.setattr(type(objective.model.text), "caching", False)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert_same(short, plain_backward(objective, parts))

@@ -199,12 +199,13 @@ def test_openai_weights_get_quickgelu(tmp_path, monkeypatch):
 def test_the_network_is_asked_only_for_an_unfinished_download(tmp_path, monkeypatch):
     folder = tiny_siglip(tmp_path)
 
-    def offline(name, allow_patterns, local_files_only=False):
+    def offline(*_, local_files_only=False, **options):
         if not local_files_only:
             raise ConnectionError
         return folder
 
     monkeypatch.setattr(backbones, "snapshot_download", offline)
+    monkeypatch.setattr(backbones, "hf_hub_download", offline)
     assert load("someone/siglip").backbone.downloadable
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(HyplibError, match=r"someone/siglip .* could not be downloaded"):
@@ -239,3 +240,12 @@ def test_wrong_configurations(tmp_path):
     (folder / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 40}}')
     with pytest.raises(HyplibError, match="resizes images to"):
         load(folder)
+
+
+def test_a_large_batch_fills_the_cache_in_slices_with_the_same_features(tmp_path, monkeypatch):
+    tower, sizes = load(tiny_siglip(tmp_path)).text, []
+    items = tower.read([f"{'dog ' * (i % 7)}{'cat ' * (i // 7)}" for i in range(40)])
+    expected, stem = tower.pooled(items), tower.stem
+    monkeypatch.setattr(tower, "stem", lambda some: sizes.append(len(some)) or stem(some))
+    torch.testing.assert_close(tower(items).pooled, expected)
+    assert sizes == [16, 16, 8]

@@ -20,6 +20,10 @@ def adapt(tower: Tower, layers: int | None, rank: int | None, scale: float | Non
         below = [parameter for block in tower.blocks[: tower.kept_depth] for parameter in block.parameters()]
         for parameter in [] if layers is None else tower.stem_parameters() + below:
             parameter.requires_grad_(False)
+        for module in tower.modules():  # other models may share these weights
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad:
+                    setattr(module, name, nn.Parameter(parameter.detach().clone()))
         return
 
     from peft import LoraConfig, inject_adapter_in_model

@@ -8,6 +8,7 @@ import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,7 @@ class Backbone:
     def build(self, state: State) -> Any:
         config = copy.deepcopy(self.config)
         config["text_cfg"]["context_length"] = len(state.get("text.positional_embedding", range(77)))
-        with torch.device("meta"):
-            clip = _construct(config)
+        clip = copy.deepcopy(_skeleton(json.dumps(config)))
         if shown := misfits(clip, state):
             raise HyplibError(f"The weights of {self.name} do not fit: {shown}. Check the architecture and the file.")
         clip.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
@@ -52,6 +52,13 @@ def _construct(config: dict[str, Any]) -> Any:
         return open_clip.CustomTextCLIP(**{key: value for key, value in config.items() if key != "custom_text"})
     except (TypeError, ValueError, AssertionError) as error:
         raise HyplibError(f"open_clip cannot build that configuration: {error}. Correct it.") from error
+
+
+@lru_cache(maxsize=4)
+def _skeleton(config: str) -> Any:
+    """The modules without weights. Copying them is several times as fast as building them."""
+    with torch.device("meta"):
+        return _construct(json.loads(config))
 
 
 def _supported(config: dict[str, Any]) -> bool:
@@ -123,12 +130,12 @@ def _download_transformers(name: str) -> Path:
         if _is_whole(folder := Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))):
             return folder
     try:
-        snapshot_download(name, allow_patterns=small)  # the weights come last, so that they vouch for the rest
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
-        # Without a network those calls may return what there is. These raise, unless the file is there.
-        for needed in (folder / "config.json", _weight_files(folder)[0]):
-            if not needed.is_file():
-                hf_hub_download(name, needed.name)
+        folder = Path(hf_hub_download(name, "config.json")).parent
+        for wanted in (small, patterns):  # the weights come last, so that they vouch for the rest
+            snapshot_download(name, revision=folder.name, allow_patterns=wanted)  # all from one commit
+        # Without a network those calls may return what there is. This one raises, unless the file is there.
+        if not (weights := _weight_files(folder)[0]).is_file():
+            hf_hub_download(name, weights.name, revision=folder.name)
     except Exception as error:  # the hub's client raises a dozen kinds
         raise _download_failed(name, error) from error
     return folder

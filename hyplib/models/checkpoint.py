@@ -1,5 +1,7 @@
 """Saving and loading. A checkpoint is a folder: `hyplib.json` describes the model, `model.safetensors` holds it."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,9 @@ def save(model: Model, folder: Path) -> None:
     """
     merge_adapters(model)
     backbone, state = model.backbone, model.open_clip_state()
-    state = {key: value for key, value in state.items() if tensor_checksum(value) != backbone.checksums.get(key)}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        checksums = dict(zip(state, pool.map(tensor_checksum, state.values()), strict=True))
+    state = {key: value for key, value in state.items() if checksums[key] != backbone.checksums.get(key)}
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
     description = {
         "hyplib": __version__,
@@ -64,13 +68,13 @@ def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: d
     return lift
 
 
-def _load_checkpoint(folder: Path, own: Any) -> Model:
+def _load_checkpoint(folder: Path, own: Any, read: Callable[[str], Any]) -> Model:
     verify(folder / WEIGHTS, description := read_json(folder / DESCRIPTION), "train it again (`hyplib train --force`)")
     state = read_weights(folder / WEIGHTS)
     lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
     origin, config = description["backbone"], description["open_clip_config"]
     if origin["downloadable"]:
-        backbone, original = read_backbone(origin["name"])
+        backbone, original = read(origin["name"])
         if backbone.digest != origin["digest"]:
             raise HyplibError(f"{origin['name']} now has other weights than {folder} was trained on. Restore them.")
         state = original | state
@@ -87,17 +91,22 @@ def _load_checkpoint(folder: Path, own: Any) -> Model:
     return model
 
 
-@torch.inference_mode(False)
 def load(name: str | Path, device: str = "auto", lift: type[torch.nn.Module] | None = None) -> Model:
     """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
 
     A backbone that was not trained here loads as what it is: Euclidean, at its own context length. A model with a
     `lift` of the user's needs that class, since a checkpoint holds only its name and weights.
     """
+    return load_with(read_backbone, name, device, lift)
+
+
+@torch.inference_mode(False)
+def load_with(read: Callable[[str], Any], name: str | Path, device: str, lift: Any) -> Model:
+    """`load`, with `read` in the place of `read_backbone`."""
     target, folder = pick_device(device), Path(name)
     if (folder / DESCRIPTION).is_file():
         try:
-            return _load_checkpoint(folder, lift).to(target)
+            return _load_checkpoint(folder, lift, read).to(target)
         except KeyError as error:
             raise HyplibError(f"{folder / DESCRIPTION} is damaged: it lacks {error}. Restore it.") from error
     if folder.is_dir() and not (folder / "config.json").is_file():
@@ -106,4 +115,4 @@ def load(name: str | Path, device: str = "auto", lift: type[torch.nn.Module] | N
             f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
         )
         raise HyplibError(f"{folder} holds no finished model. {fix}")
-    return Model(*read_backbone(str(name))).to(target)
+    return Model(*read(str(name))).to(target)

@@ -78,8 +78,7 @@ class Model(nn.Module):
         self, tower: Tower, items: Sequence[Any], stage: str = "pooled", compute: Callable[..., Tensor] | None = None
     ) -> Tensor:
         """`compute` (pooled features by default) over any number of items, through the cache: (n, rows, d)."""
-        size = 8 if tower is self.image else 128 if tower.causal else 32
-        size *= 1 if self.device.type == "cpu" else 16
+        size = tower.batch_size
         # Sorted texts share their beginnings within a batch, and equal ones meet.
         order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
         result = torch.empty(0, 1, self.width, device=self.device)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
 
 KEPT_POSITIONS = 20
+SHARED_DIGESTS: WeakKeyDictionary[torch.UntypedStorage, dict[Any, Any]] = WeakKeyDictionary()  # see sharing.py
 
 
 class Features(NamedTuple):
@@ -62,7 +64,7 @@ class Tower(nn.Module):
         self.shared_depth = 0  # a lower depth, at which other models cache theirs: ours go on from there
         self.checkpointing = False
         self.run_block: Callable[..., Tensor] = run_block
-        self._digests: dict[Tensor, tuple[Any, bytes]] = {}
+        self._digests: dict[Any, tuple[Any, bytes]] = {}
 
     def stem(self, items: Sequence[Any]) -> tuple[Tensor, Layout]:
         raise NotImplementedError
@@ -87,16 +89,24 @@ class Tower(nn.Module):
         """Whether frozen layers go through the cache. A GPU runs them faster than it could fetch their output."""
         return self.cache.limit > 0 and self.device.type != "cuda"
 
+    @property
+    def batch_size(self) -> int:
+        """How many items to encode at once. More would take more memory, and no less time."""
+        size = 128 if self.causal else 16 if isinstance(self, TextTower) else 8
+        return size if self.device.type == "cpu" else 16 * size
+
     def stem_parameters(self) -> list[nn.Parameter]:
         return [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
 
     def _digest(self, tensor: Tensor) -> bytes:
         """Hashed again whenever the tensor may have changed: optimisers and edits in place must miss the cache."""
         stamp = (tensor.data_ptr(), tensor._version, tensor.requires_grad)
-        if tensor.requires_grad or tensor not in self._digests or self._digests[tensor][0] != stamp:
+        shared = SHARED_DIGESTS.get(tensor.untyped_storage())
+        known, key = (self._digests, tensor) if shared is None else (shared, stamp[0])
+        if tensor.requires_grad or key not in known or known[key][0] != stamp:
             values = tensor.detach().float().cpu().contiguous().numpy()
-            self._digests[tensor] = stamp, hashlib.sha256(values.data).digest()
-        return self._digests[tensor][1]
+            known[key] = stamp, hashlib.sha256(values.data).digest()
+        return known[key][1]
 
     def _prefix(self, stage: str, parameters: Iterable[Tensor]) -> str:
         """The start of a cache key: all that a feature depends on, apart from the input itself."""
@@ -121,7 +131,9 @@ class Tower(nn.Module):
         found = {key: x for key, x in zip(unique, cache.get(list(unique)), strict=True) if x is not None}
         if missing := [key for key in unique if key not in found]:
             with torch.no_grad():
-                fresh = dict(zip(missing, compute([unique[key] for key in missing]), strict=True))
+                slices = (missing[start : start + self.batch_size] for start in range(0, len(missing), self.batch_size))
+                rows = chain.from_iterable(compute([unique[key] for key in keys]) for keys in slices)
+                fresh = dict(zip(missing, rows, strict=True))
             cache.put(fresh)
             found |= fresh
         return [found[prefix + item.key].to(self.device, torch.float32) for item in items]
@@ -177,7 +189,11 @@ class Tower(nn.Module):
             both = torch.stack(self.cached(self.output_prefix("tokens"), items, self._pooled_and_tokens))
         else:
             both = self._pooled_and_tokens(items)
-        return Features(both[:, 0], both[:, 1:], send(self.token_mask(items, both.shape[1] - 1), self.device))
+        # With one block to run, the pooled token costs little alone. A loss on it alone then has little to pass back.
+        alone = self.caching and not stored and self.kept_depth == len(self.blocks) - 1
+        alone = alone and self.pooled_position is not None and not self.blocks[-1].attn.drops
+        pooled = self.pooled(items) if alone else both[:, 0]
+        return Features(pooled, both[:, 1:], send(self.token_mask(items, both.shape[1] - 1), self.device))
 
     def pooled_rows(self, items: Sequence[Any]) -> Tensor:
         return self.pooled(items)[:, None]

@@ -15,9 +15,11 @@ from hyplib.config import RECIPE_NAMES, Cell, Config, RecipeSettings
 from hyplib.data.sources import rooted
 from hyplib.errors import HyplibError, advising, images_from, unknown
 from hyplib.files import digest, read_json, say, verify, write_json
-from hyplib.models.checkpoint import DESCRIPTION, WEIGHTS, load
+from hyplib.models.backbones import read_backbone
+from hyplib.models.checkpoint import DESCRIPTION, WEIGHTS, load_with
 from hyplib.models.devices import pick_device
 from hyplib.models.model import Model
+from hyplib.models.sharing import read_shared
 from hyplib.parameters import explained
 from hyplib.runs import reuse
 from hyplib.runs.data import RunData
@@ -73,8 +75,9 @@ class StoredModels:
     def cell_job(self, cell: Cell, seed: int) -> Job | None:
         return None if cell.recipe == "pretrained" else self.job(str(cell.recipe), seed, cell.backbone, **cell.settings)
 
-    def _load(self, name: str | Path) -> Model:
-        model = load(name, str(self.device), self._own_lifts.get(name))
+    def load(self, name: str | Path, shared: bool = True) -> Model:
+        """A `shared` model has the very tensors of the run's others, so only what `adapt` unfreezes may change."""
+        model = load_with(read_shared if shared else read_backbone, name, str(self.device), self._own_lifts.get(name))
         if layers := self.config.trainer.shared_layers:
             model.share_states(layers)
         return model
@@ -83,7 +86,7 @@ class StoredModels:
         """Keeps one model in each slot, so that a grid of any size holds two at a time."""
         if self._loaded.get(slot, (None,))[0] != name:
             self._loaded.pop(slot, None)
-            self._loaded[slot] = name, self._load(name)
+            self._loaded[slot] = name, self.load(name)
         return self._loaded[slot][1]
 
     def pretrained(self, backbone: str | None = None) -> Model:
@@ -251,15 +254,15 @@ class StoredModels:
             rows = rows._replace(records=rows.with_missing, missing=[])
         recipe = recipe_named(job.recipe, self.config)(job.settings, rows.records)
         recipe.earlier = self.data.training_data(parent)[0] if (parent := job.parent(self.config)) else ()
-        teacher, *twin = [self._load(start) for start in starts] or [self.pretrained(job.backbone)]
-        model = self._load(starts[0] if starts else job.backbone)
+        teacher, *twin = [self.load(start) for start in starts] or [self.pretrained(job.backbone)]
+        model = self.load(starts[0] if starts else job.backbone, shared=job.definition is None)
         with advising(images_from("data.validation")):
             validation = self.data.validation(job.recipe)
             train(job, model, teacher, recipe, self.config, folder, validation, next(iter(twin), None), rows.missing)
 
     def model(self, recipe: str, **settings: Any) -> Model:
         """The model of a recipe, with `settings` laid over its parameters. It is trained if need be."""
-        return self._load(self.train(self.job(recipe, **settings)))
+        return self.load(self.train(self.job(recipe, **settings)), shared=False)
 
     def log(self, recipe: str, **settings: Any) -> list[dict[str, float]]:
         """That model's training log, a row a step, without loading its weights."""

@@ -132,15 +132,16 @@ class Batches(Dataset):
             f"{MOST_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
         )
 
+    def captions(self, rows: list[int], variant: int) -> dict[str, list[str]]:
+        # Captions do not depend on the seed, so that runs which differ only in it share their cached features.
+        written = [self.recipe.texts(self.recipe.records[i], variant, random.Random(f"{i} {variant}")) for i in rows]
+        return {role: [one[role] for one in written] for role in written[0]}
+
     def load(self, rows: list[int], variant: int) -> MicroBatch:
         skipped: list[str] = []
         found = [self._readable(row, skipped) for row in rows]
         records = [self.recipe.records[row] for row, _ in found]
-        # Captions do not depend on the seed, so that runs which differ only in it share their cached features.
-        written = [
-            self.recipe.texts(self.recipe.records[row], variant, random.Random(f"{row} {variant}")) for row, _ in found
-        ]
-        texts = {role: [one[role] for one in written] for role in written[0]}
+        texts = self.captions([row for row, _ in found], variant)
         ids = {f"{role}_id": [stable_id(normalised(text)) for text in column] for role, column in texts.items()}
         ids["group_id"] = [
             stable_id(r.group or image.key) if r.image else ~row for r, (row, image) in zip(records, found, strict=True)

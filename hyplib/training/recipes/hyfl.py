@@ -53,7 +53,9 @@ class HyFL(Contrastive):
                     lift(found[own].tokens, modality), found[own].mask, outputs[own], outputs[other],
                     lift.curvature, s.entailment_temperature, s.cone_constant, s.aperture_scale,
                 )  # fmt: skip
-                outputs |= {f"{modality}_penalty": cone.penalty, f"{modality}_saturated": cone.saturated.float()}
+                # With every row inside its cone the tokens need no backward pass. Asking would make a GPU wait.
+                penalty = cone.penalty if cone.penalty.is_cuda or cone.penalty.any() else 0 * outputs[own][:, 0]
+                outputs |= {f"{modality}_penalty": penalty, f"{modality}_saturated": cone.saturated.float()}
         return outputs
 
     def weights(self) -> dict[str, float]:
