@@ -13,8 +13,10 @@ from IPython import get_ipython
 from IPython.display import display
 
 from hyplib.config import RECIPE_NAMES, Config, Study
+from hyplib.models.model import Model
 from hyplib.parameters import explained, extended, validated
-from hyplib.runs import tables
+from hyplib.runs import tables, verdicts
+from hyplib.runs.lesson import Lesson
 from hyplib.runs.pages import render
 from hyplib.runs.results import stored_tables
 from hyplib.runs.run import Run
@@ -22,6 +24,7 @@ from hyplib.runs.studies import run_study
 
 __all__ = ["Notebook", "change", "line", "start", "stored_tables"]
 _PARAMETERS = {*Config.model_fields, "extends"}
+_PATHS = {"extends", "backbone", "data.root", "own_data.manifest", "own_data.images", "ablations.other_runs"}
 _INJECTED = "# Parameters\n"  # how Papermill begins the cell that it adds
 _UNEDITED = object()
 
@@ -63,7 +66,7 @@ class Notebook:
         """Display and keep lines such as `hyplib.compare` gives. `recipes` names the run's models that they rest on."""
         self.models.used |= {self.folder / recipe: recipe for recipe in recipes}
         self.results.keep_table(lines, name, question)
-        for table in filter(len, (tables.scores(lines), tables.differences(lines))):
+        for table in tables.in_words(lines):
             self.display(table)
         print(tables.protocol(lines))
         return lines
@@ -84,6 +87,35 @@ class Notebook:
         """Print a sentence about the results, and keep it for the report."""
         self.results.keep(name, {"kind": "finding", "text": text})
         print(text)
+
+    def verdict(self, table: str) -> None:
+        """State every clear win and loss in a table that has been kept."""
+        if said := verdicts.verdicts(stored_tables(self.folder)[table]):
+            self.finding(f"{table}_finding", "\n".join(said))
+
+    def headline(
+        self,
+        table: str,
+        model: str,
+        purpose: str,
+        scores: Sequence[tuple[str, str]],
+        control: str | None = None,
+        also: Sequence[str] = (),
+    ) -> None:
+        """Keep the report's opening line on a row of `table`. What it loses there or in `also` is said too."""
+        kept = stored_tables(self.folder)
+        said = verdicts.headline(kept[table], model, scores, control)
+        said += verdicts.costs(pd.concat([kept[name] for name in (table, *also)]), model)
+        item = {"kind": "finding", "text": "\n".join(said), "purpose": purpose, "table": table}
+        self.results.keep(f"{table} {model}", item)
+
+    def lesson(self, recipe: str) -> Lesson:
+        """A model that is ready for a recipe's first steps, to take by hand."""
+        return Lesson(self.models, recipe)
+
+    def view(self, recipe: str, **settings: Any) -> Model:
+        """As `model`, to use but not to edit. It shares the frozen weights with the run's others, to save memory."""
+        return self.models.load(self.models.train(self.models.job(recipe, **settings)))
 
     @staticmethod
     def display(table: pd.DataFrame) -> None:
@@ -147,10 +179,23 @@ def _parameters(variables: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def _located(value: Any, key: str = "") -> Any:
+    """JupyterLab starts a kernel in notebooks/, but people type paths from the folder above, as in a terminal."""
+    if isinstance(value, dict):
+        return {name: _located(one, f"{key}.{name}".lstrip(".")) for name, one in value.items()}
+    if key not in _PATHS:
+        return value
+    if isinstance(value, list):
+        return [_located(one, key) for one in value]
+    if isinstance(value, str | Path) and Path.cwd().name == "notebooks" and not Path(value).exists():
+        value = above if (above := Path.cwd().parent / value).exists() else value
+    return str(value) if isinstance(value, Path) else value
+
+
 def start(variables: dict[str, Any]) -> Notebook:
     """The run that a notebook's parameters describe. Pass `globals()`."""
     given = _parameters(variables)
-    config = validated(extended({name: value for name, value in given.items() if value is not _UNEDITED}))
+    config = validated(_located(extended(_located({key: x for key, x in given.items() if x is not _UNEDITED}))))
     run = Notebook(config, is_interactive(variables))
     run.refuse([run.job(name) for name in RECIPE_NAMES if name in given], whole_run=True)
     run.record(())

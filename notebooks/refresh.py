@@ -10,6 +10,7 @@ import kaleido
 import nbformat
 
 from hyplib.parameters import load_config
+from hyplib.runs.kernel import SHIPPED_CODE, code_digest
 from hyplib.runs.runner import run_notebooks
 
 HERE = Path(__file__).parent
@@ -45,6 +46,7 @@ def adopt(executed: Path) -> None:
         stale.unlink()
     for name, output in zip(names, drawn, strict=True):
         (HERE.parent / "figures" / f"{name}.png").write_bytes(base64.b64decode(output.data["image/png"]))
+    source.metadata[SHIPPED_CODE] = code_digest(source)
     nbformat.write(source, HERE / executed.name)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import nbformat
@@ -14,6 +15,7 @@ from pretend_gpu import pretend_gpu
 from sklearn.decomposition import PCA
 
 from hyplib.files import read_json
+from hyplib.notebook import start
 from hyplib.parameters import load_config, shipped
 
 
@@ -23,7 +25,7 @@ def notebook_02(command):
     notebook = nbformat.read(shipped("notebooks") / "02_hyfl_distillation.ipynb", as_version=4)
     _, parameters, imports, *rest = notebook.cells
     parameters.source = parameters.source.partition("\n")[2].replace("extends = None", 'extends = "tiny.yaml"')
-    notebook.cells = [parameters, imports, next(cell for cell in rest if 'model = run.model("hyfl")' in cell.source)]
+    notebook.cells = [parameters, imports, next(cell for cell in rest if 'model = run.view("hyfl")' in cell.source)]
     return notebook
 
 
@@ -42,8 +44,19 @@ def test_a_changed_value_trains_beside_the_old_model_but_papermill_refuses(noteb
     assert snapshot(tmp_path / "run") == before
 
 
+@pytest.mark.parametrize("beside", [".", "notebooks"])
+def test_a_typed_path_starts_at_the_project_or_beside_the_notebook(command, monkeypatch, tmp_path, beside):
+    (tmp_path / "notebooks").mkdir()
+    (photos := tmp_path / beside / "shop" / "photos").mkdir(parents=True)
+    (manifest := photos.with_name("products.csv")).touch()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    typed = {"manifest": Path("shop/products.csv"), "images": "shop/photos", "query": "shop"}
+    own = start({"extends": "tiny.yaml", "own_data": typed}).config.own_data
+    assert (Path(own.manifest).resolve(), Path(own.images).resolve(), own.query) == (manifest, photos, "shop")
+
+
 @pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_on_a_pretend_gpu_and_trains_what_the_dry_run_counts(
+def test_a_notebook_and_its_solutions_run_on_a_pretend_gpu_and_it_trains_what_the_dry_run_counts(
     command, monkeypatch, request, tmp_path, path
 ):
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
@@ -52,7 +65,11 @@ def test_a_notebook_runs_on_a_pretend_gpu_and_trains_what_the_dry_run_counts(
     if path.name[1] in "58":  # these use the generated chains
         tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()))
     promised = re.search(r"Models for each seed: (\d+)", command("run", "tiny.yaml", "--dry-run")[1])[1]
-    cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    notebook = nbformat.read(path, as_version=4)
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    exercises = notebook.cells[-1].source
+    solutions = re.findall(r"```python\n(.*?)```", exercises, re.DOTALL)
+    assert len(solutions) == exercises.count("<summary>Solution") >= 2
     cells[0] = cells[0] if path.name[1] == "1" else 'extends = "tiny.yaml"'
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))  # the first notebook works in float64
     variables = {"In": cells[:1]}
@@ -60,5 +77,7 @@ def test_a_notebook_runs_on_a_pretend_gpu_and_trains_what_the_dry_run_counts(
     with pretend_gpu() as gpu:
         for cell in cells:
             exec(cell, variables)
+        assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)
+        for solution in solutions:
+            exec(solution, variables)
     assert gpu.used or path.name[1] == "1"  # the first has no model
-    assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)

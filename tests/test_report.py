@@ -1,14 +1,19 @@
-import shutil
+import re
+import sys
+from types import SimpleNamespace
 
+import nbformat
 import pytest
+import torch
+from browser import faults, needs_browser, opened
+from sklearn.decomposition import PCA
 
 from hyplib.notebook import Notebook
-from hyplib.parameters import validated
+from hyplib.parameters import shipped, validated
 from hyplib.plots.charts import difference_forest, projection, score_bars, token_bars
 from hyplib.runs.report import write_report
 
 NASTY = "<script>window.hacked = 1</script><b>bold</b> <img src=x onerror='window.hacked = 1'> %{x} $a$"
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
 @pytest.fixture
@@ -36,18 +41,37 @@ def test_results_of_other_parameters_are_marked(run, parameters):
     assert "made with other parameters" in page and "<script>window.hacked" not in page
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chrome or Chromium")
-def test_the_report_draws_offline_and_keeps_text_as_text(run):
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER).new_page(offline=True)
-        problems = []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("requestfailed", lambda request: problems.append(request.url))
-        page.goto(write_report(run.folder).as_uri())
-        page.wait_for_function("document.querySelectorAll('.js-plotly-plot .gtitle').length == 4")
-        assert not problems and page.evaluate("window.hacked") is None
+@needs_browser
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_report_draws_offline_and_keeps_text_as_text(run, width):
+    with opened(write_report(run.folder), width) as page:
+        assert page.evaluate("window.hacked") is None
         assert page.locator("li").inner_text() == NASTY
-        for title in page.locator(".gtitle").all_text_contents():
-            assert "".join(title.split()) == "".join(NASTY.split())
+        titles = page.locator(".gtitle").all_text_contents()
+        assert ["".join(title.split()) for title in titles] == ["".join(NASTY.split())] * 4
+
+
+@needs_browser
+def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, monkeypatch, tmp_path):
+    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
+    monkeypatch.setitem(sys.modules, "umap", SimpleNamespace(UMAP=lambda **_: PCA(2)))  # it compiles for half a minute
+    tiny = tmp_path / "tiny.yaml"
+    tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()))
+    for path in sorted(shipped("notebooks").glob("*.ipynb")):
+        cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+        cells[0] += '\nextends = "tiny.yaml"'
+        variables = {"In": cells[:1]}
+        try:
+            for cell in cells:
+                exec(cell, variables)
+        finally:
+            torch.set_default_dtype(torch.float32)  # the first notebook works in float64
+
+    for width in (1280, 390):
+        with opened(write_report(tmp_path / "run"), width) as page:
+            assert faults(page) == []
+            assert page.locator("h2").count() == 11 and page.locator("#summary li").count() == 9
+            page.evaluate(
+                "document.querySelector('#summary b').append(' 123.4'); document.body.style.minWidth = '2000px'"
+            )
+            assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(faults(page))

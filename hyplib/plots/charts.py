@@ -9,91 +9,65 @@ import plotly.graph_objects as go
 from numpy.typing import ArrayLike
 from plotly.subplots import make_subplots
 
+from hyplib.evaluation.names import score_name
 from hyplib.plots.style import COLOURS, plain, styled
 
-_LEGEND_BELOW = {"orientation": "h", "y": -0.22, "yanchor": "top"}
+_LABEL = 24  # characters a line, so that a label leaves a phone room for the plot
 
 
 def score_bars(lines: pd.DataFrame, title: str) -> go.Figure:
     """A study's shown scores, a colour for each model, with their 95% intervals."""
-    figure = go.Figure()
-    for model, own in lines[lines.shown].groupby("model", sort=False):
-        names = [
-            f"{plain(benchmark)}<br>{plain(metric)}"
-            for benchmark, metric in zip(own.benchmark, own.metric, strict=True)
-        ]
-        errors = {
-            "array": own.high - own.value,
-            "arrayminus": own.value - own.low,
-            "thickness": 1,
-            "width": 2,
-            "color": "#333",
-        }
-        figure.add_bar(x=names, y=own.value.round(1), name=plain(str(model)), error_y=errors)
-    return styled(figure, title).update_layout(yaxis_title="score (%)", legend=_LEGEND_BELOW, showlegend=True)
+    figure, lines = go.Figure(), lines[lines.shown]
+    for model, own in lines.groupby("model", sort=False):
+        names = [plain(score_name(line.benchmark, line.metric), _LABEL - 4) for line in own.itertuples()]
+        errors = {"array": own.high - own.value, "arrayminus": own.value - own.low}
+        errors |= {"thickness": 1, "width": 2, "color": "#333"}
+        figure.add_bar(y=names, x=own.value.round(1), name=plain(str(model)), error_x=errors, orientation="h")
+    groups = len(lines.groupby(["benchmark", "metric"]))
+    styled(figure, title, 150 + groups * max(64, 18 + 15 * len(figure.data)))
+    return figure.update_layout(xaxis_title="score (%)", yaxis_autorange="reversed", showlegend=True)
 
 
 def difference_forest(lines: pd.DataFrame, title: str, most: int = 4) -> go.Figure:
-    """Each row's paired difference from its baseline, for the first `most` shown metrics."""
+    """Each row's paired difference from its baseline, in a panel for each of the first `most` shown metrics."""
     lines = lines[lines.shown & lines.verdict.notna()]
-    panels = list(lines.groupby(["benchmark", "metric"], sort=False))[:most]
-    figure = make_subplots(
-        1, len(panels), shared_yaxes=True, subplot_titles=[plain(" ".join(key)) for key, _ in panels]
-    )
-    rows = [plain(row, 45) for row in (lines.model + " vs " + lines.against).unique()]
+    usual = lines.against.iloc[0]
+    rows = lines.model + (" vs " + lines.against).where(lines.against != usual, "")
+    lines = lines.assign(row=[plain(row, _LABEL + 4) for row in rows])
+    panels, order = list(lines.groupby(["benchmark", "metric"], sort=False))[:most], lines.row.unique()
+    height = 40 + len(order) * (8 + 13 * max(row.count("<br>") + 1 for row in order))
+    figure = make_subplots(len(panels), 1, shared_xaxes=True, vertical_spacing=40 / (height * len(panels)))
     colours, seen = {"higher": COLOURS[0], "lower": COLOURS[1], "no clear difference": COLOURS[6]}, set()
-    for column, (_, panel) in enumerate(panels, 1):
+    for number, (key, panel) in enumerate(panels, 1):
         for verdict, own in panel.groupby("verdict"):
-            errors = {
-                "array": own.difference_high - own.difference,
-                "arrayminus": own.difference - own.difference_low,
-                "width": 3,
-            }
-            figure.add_scatter(
-                x=own.difference.round(2),
-                y=[plain(row, 45) for row in own.model + " vs " + own.against],
-                mode="markers",
-                error_x=errors,
-                name=verdict,
-                marker_color=colours[verdict],
-                legendgroup=verdict,
-                showlegend=verdict not in seen,
-                row=1,
-                col=column,
-            )
+            errors = {"array": own.difference_high - own.difference, "arrayminus": own.difference - own.difference_low}
+            trace = {"name": verdict, "legendgroup": verdict, "showlegend": verdict not in seen, "mode": "markers"}
+            trace |= {"x": own.difference.round(2), "y": own.row, "marker_color": colours[verdict]}
+            figure.add_scatter(**trace, error_x=errors | {"width": 3}, row=number, col=1)
             seen.add(verdict)
-    figure.update_yaxes(categoryorder="array", categoryarray=rows[::-1]).update_xaxes(
-        title="points", rangemode="tozero"
-    )
-    figure.update_annotations(font_size=13)
-    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
-    return styled(figure, title, 220 + 34 * len(rows)).update_layout(legend=legend, showlegend=True)
+        corner = {"x": 1, "y": 1, "xref": "x domain", "yref": "y domain", "xanchor": "right", "yanchor": "bottom"}
+        heading = plain(score_name(*key), 48)
+        figure.add_annotation(corner, text=f"<b>{heading}</b>", showarrow=False, font_size=12, row=number, col=1)
+    figure.update_yaxes(categoryorder="array", categoryarray=order[::-1], tickfont_size=11)
+    figure.update_xaxes(rangemode="tozero").update_xaxes(title=plain(f"points from “{usual}”", 26), row=len(panels))
+    legend = {"yref": "container", "xref": "container", "y": 0, "yanchor": "bottom"}
+    styled(figure, title, 160 + height * len(panels))
+    return figure.update_layout(legend=legend, showlegend=True)
 
 
 def training_curves(log: Sequence[Mapping[str, float]], title: str) -> go.Figure:
     """A small panel for each logged quantity."""
     frame = pd.DataFrame(log).set_index("step").drop(columns=["lr", "gradient_norm"])
-    rows = math.ceil(len(frame.columns) / 4)
-    figure = make_subplots(
-        rows,
-        4,
-        subplot_titles=[plain(name.replace("_", " ")) for name in frame],
-        horizontal_spacing=0.08,
-        vertical_spacing=0.4 / rows,
-    )
+    rows, names = math.ceil(len(frame.columns) / 2), [plain(name.replace("_", " ")) for name in frame]
+    figure = make_subplots(rows, 2, subplot_titles=names, horizontal_spacing=0.18, vertical_spacing=0.42 / rows)
     for index, name in enumerate(frame):
         values = frame[name].dropna().round(4)
-        figure.add_scatter(
-            x=values.index,
-            y=values,
-            name=plain(name),
-            line_color=COLOURS[0],
-            marker_size=3,
-            row=index // 4 + 1,
-            col=index % 4 + 1,
-        )
-    figure.update_annotations(font_size=13).update_xaxes(title="step", row=rows).update_yaxes(nticks=4)
-    return styled(figure, title, 130 + 150 * rows).update_layout(showlegend=False)
+        trace = {"x": values.index, "y": values, "name": plain(name), "line_color": COLOURS[0], "marker_size": 3}
+        figure.add_scatter(**trace, row=index // 2 + 1, col=index % 2 + 1)
+    figure.update_annotations(font_size=13).update_xaxes(title="step", row=rows).update_yaxes(
+        nticks=4, tickfont_size=11
+    )
+    return styled(figure, title, 90 + 120 * rows).update_layout(showlegend=False, margin_t=75)
 
 
 def triangles(sides: Mapping[str, tuple[float, float, float]], title: str) -> go.Figure:
@@ -134,10 +108,16 @@ def projection(points: ArrayLike, groups: Sequence[str], hover: Sequence[str], t
 
 
 def token_bars(tokens: Sequence[str], weights: ArrayLike, title: str) -> go.Figure:
-    names = [plain(token) for token in tokens]
-    figure = go.Figure(go.Bar(x=list(range(len(names))), y=np.asarray(weights), hovertext=names, hoverinfo="text+y"))
-    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names, tickangle=-90, tickfont_size=9)
-    return styled(figure, title, 380).update_layout(yaxis_title="weight")
+    """A bar for each token, from the top down."""
+    names, places = [plain(token) for token in tokens], list(range(len(tokens)))
+    figure = go.Figure(go.Bar(y=places, x=np.asarray(weights), orientation="h", hovertext=names, hoverinfo="text+x"))
+    figure.update_yaxes(tickvals=places, ticktext=names, autorange="reversed")
+    return styled(figure, title, 130 + 18 * len(names)).update_layout(xaxis_title="weight")
+
+
+def labelled_bars(values: Mapping[str, float], axis: str, span: tuple[float, float], title: str) -> go.Figure:
+    figure = token_bars(list(values), list(values.values()), title)
+    return figure.update_layout(xaxis={"title": axis, "range": span}, height=130 + 32 * len(values))
 
 
 def histograms(samples: Mapping[str, ArrayLike], axis: str, title: str) -> go.Figure:

@@ -29,8 +29,7 @@ def _disk(traces: list[go.Scatter], title: str, reach: float = 1.05) -> go.Figur
     figure.add_shape(type="circle", x0=-1, y0=-1, x1=1, y1=1, layer="below", fillcolor="#f6f8fa", line_color=GREY)
     # With the rim out of sight, ticks give the scale.
     axis = {"range": [-reach, reach], "visible": reach < 1, "showgrid": False, "zeroline": False, "constrain": "domain"}
-    figure.update_layout(xaxis=axis, yaxis={**axis, "scaleanchor": "x"}, hovermode="closest")
-    return figure.update_layout(legend={"orientation": "v", "x": 1, "xanchor": "left", "y": 1, "yanchor": "top"})
+    return figure.update_layout(xaxis=axis, yaxis={**axis, "scaleanchor": "x"}, hovermode="closest")
 
 
 def geodesic_paths(points: ArrayLike, edges: Sequence[tuple[int, int]], samples: int = 24) -> np.ndarray:

@@ -2,7 +2,9 @@
 
 import html
 import textwrap
+from collections.abc import Mapping
 
+import numpy as np
 import plotly.graph_objects as go
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -20,9 +22,23 @@ def styled(figure: go.Figure, title: str, height: int = 420) -> go.Figure:
     # A small template of our own: Plotly's built-in ones add 7 kB to each stored figure.
     axis = {"gridcolor": "#E8E8E8", "zerolinecolor": "#BBBBBB", "automargin": True, "title": {"standoff": 8}}
     look = {"colorway": COLOURS, "font": {"size": 13}, "plot_bgcolor": "white", "xaxis": axis, "yaxis": axis}
-    return figure.update_layout(
-        template={"layout": look},
-        title={"text": plain(title, 95), "x": 0.02, "font": {"size": 16}},
-        height=height,
-        margin={"l": 60, "r": 30, "t": 80, "b": 55},
-    )
+    look["modebar"] = {"remove": ["sendChartToCloud"]}
+    # Above the plot, a legend takes none of a phone's width.
+    look["legend"] = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    text = plain(title, 95)
+    heading = {"x": 0.02, "y": 1, "yref": "container", "yanchor": "top", "pad": {"t": 12}, "font": {"size": 16}}
+    margin = {"l": 20, "r": 20, "t": 68 + 22 * text.count("<br>"), "b": 30}
+    return figure.update_layout(template={"layout": look}, title=heading | {"text": text}, height=height, margin=margin)
+
+
+def with_slider(figures: Mapping[str, go.Figure], name: str, start: int = 0) -> go.Figure:
+    """One of several like figures, with a slider through them all. It holds their data, so it needs no kernel."""
+    steps = []
+    for label, figure in figures.items():
+        traces = [trace.to_plotly_json() for trace in figure.data]
+        keys = [key for key in ("x", "y", "z", "text", "name") if any(key in trace for trace in traces)]
+        data = {key: [np.asarray(trace.get(key)).tolist() for trace in traces] for key in keys}
+        steps.append({"label": plain(label), "method": "restyle", "args": [data]})
+    slider = {"active": start, "steps": steps, "currentvalue": {"prefix": f"{plain(name)} = "}, "pad": {"t": 55}}
+    first = go.Figure(list(figures.values())[start])
+    return first.update_layout(sliders=[slider], height=first.layout.height + 110)

@@ -17,6 +17,7 @@ from hyplib.runs.format1 import lasting
 from hyplib.runs.models import NOT_SETTINGS, StoredModels
 
 RESULTS = "results.json"
+TOOLBAR = {"displaylogo": False, "showSendToCloud": False}  # that button would upload a figure's data
 
 
 def parameters_digest(config: Config, *left_out: str) -> str:
@@ -71,7 +72,7 @@ class Results:
     def keep_figure(self, figure: go.Figure, name: str, caption: str) -> None:
         write_text(path := self.folder / "figures" / f"{name}.json", figure.to_json())
         with writing(page := path.with_name(f"{name}.html")):
-            figure.write_html(page, include_plotlyjs="directory", auto_play=False)
+            figure.write_html(page, include_plotlyjs="directory", auto_play=False, config=TOOLBAR)
         self.keep(name, {"kind": "figure", "caption": caption})
 
     def keep_table(self, lines: pd.DataFrame, name: str, caption: str) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from hyplib.models.backbones import split_name
 from hyplib.models.devices import release_memory
 from hyplib.parameters import shipped
 from hyplib.runs.check import check
+from hyplib.runs.kernel import SharedKernel
 from hyplib.runs.models import check_job
 from hyplib.runs.record import RECORD, as_yaml
 from hyplib.runs.report import REPORT, write_report
@@ -30,7 +32,7 @@ from hyplib.runs.studies import grid_cells, grid_seeds, published_figures
 from hyplib.training.job import Job
 
 # glibc hands each large tensor back to the system when it is freed. Keeping them makes a processor a fifth faster.
-REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "1000000000"}
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "400000000"}
 
 
 def notebook_path(number: int) -> Path:
@@ -139,7 +141,7 @@ def preflight(run: Run) -> None:
     run.record(())
 
 
-def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
+def execute(source: Path, target: Path, parameters: dict[str, Any], kernel: SharedKernel | None = None) -> None:
     os.environ.update(REUSE_MEMORY | dict(os.environ))
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each name that the parameters cell lacks
     try:
@@ -148,6 +150,7 @@ def execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
             target,
             parameters,
             kernel_name="python3",
+            km=kernel and kernel.lend(source),
             extra_arguments=["--log-level=ERROR"],
             progress_bar={"desc": source.stem, "disable": None},
         )
@@ -173,11 +176,11 @@ def run_notebooks(config: Config) -> Path:
     write_text(asked, as_yaml(config))
     parameters = {"extends": str(asked), "out": str(folder), "force": config.force}
     try:
-        with one_attempt(config, folder, "run"):
+        with one_attempt(config, folder, "run"), closing(SharedKernel()) as kernel:
             for number in numbers:
                 source, started = notebook_path(number), time.perf_counter()
                 forget(folder, number)
-                execute(source, folder / "notebooks" / source.name, parameters)
+                execute(source, folder / "notebooks" / source.name, parameters, kernel)
                 say(f"{source.name} took {time.perf_counter() - started:.0f} s")
     finally:
         report = write_report(folder)

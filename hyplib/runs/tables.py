@@ -3,10 +3,12 @@
 import html
 import re
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from hyplib.data.rows import write_csv
+from hyplib.evaluation.names import benchmark_name, metric_name
 from hyplib.files import write_text
 
 _LATEX = {
@@ -46,14 +48,25 @@ def scores(lines: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def difference_text(line: Any) -> str:
+    return f"{line.difference:+.1f} [{line.difference_low:+.1f}, {line.difference_high:+.1f}]"
+
+
 def differences(lines: pd.DataFrame) -> pd.DataFrame:
     """Paired differences [95% interval], each with what the interval allows one to say."""
     lines = lines[lines.shown & lines.verdict.notna()]
-    cells = [
-        f"{line['difference']:+.1f} [{line['difference_low']:+.1f}, {line['difference_high']:+.1f}] {line['verdict']}"
-        for line in lines.to_dict("records")
-    ]
+    cells = [f"{difference_text(line)} {line.verdict}" for line in lines.itertuples()]
     return _pivot(lines, lines.model + " vs " + lines.against, cells) if cells else pd.DataFrame()
+
+
+def in_words(lines: pd.DataFrame) -> list[pd.DataFrame]:
+    """The scores and, if there are any, the differences, with benchmarks and metrics spelt out above them."""
+    pairs = zip(lines.benchmark, lines.metric, strict=True)
+    names = {f"{benchmark} {metric}": (benchmark_name(benchmark), metric_name(metric)) for benchmark, metric in pairs}
+    return [
+        table.rename_axis(index=None).set_axis(pd.MultiIndex.from_tuples(table.columns.map(names)), axis=1)
+        for table in filter(len, (scores(lines), differences(lines)))
+    ]
 
 
 def protocol(lines: pd.DataFrame) -> str:
@@ -65,7 +78,7 @@ def protocol(lines: pd.DataFrame) -> str:
             f"context {n}" + (" in windows" if how == "windows" else f" with {cut:.0f}% of texts cut")
             for n, cut, how in contexts
         ]
-        note = f"{name}: gallery of {group.gallery.iloc[0]}, {' or '.join(read)}"
+        note = f"{benchmark_name(str(name))}: gallery of {group.gallery.iloc[0]}, {' or '.join(read)}"
         note += "".join(f", clauses calibrated on {bank}" for bank in group.calibration.dropna().unique())
         if shared := int(pd.to_numeric(group.shared_with_training).fillna(0).max()):
             note += f", {shared} images ALSO IN TRAINING"

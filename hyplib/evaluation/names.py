@@ -1,0 +1,60 @@
+"""Benchmarks and metrics in plain words, and which way each metric is better."""
+
+import re
+
+_BENCHMARKS = {
+    "long": "long captions",
+    "short": "short captions",
+    "negated": "negated captions",
+    "far": "very long captions",
+    "pairs": "true against false caption",
+    "mcq": "multiple choice",
+    "hierarchy": "walks to the root",
+}
+_PERTURBATIONS = {
+    "drop30": "30% of the words dropped",
+    "drop50": "half the words dropped",
+    "no_first": "first sentence dropped",
+    "shuffle": "sentences shuffled",
+    "keep2": "two sentences kept",
+    "keep3": "three sentences kept",
+}
+_METRICS = {
+    "affirmed": "answers that affirm",
+    "negated": "answers that deny",
+    "hybrid": "answers that do both",
+    "shuffled_images": "with shuffled images",
+    "above_shuffled": "lead over shuffled images",
+    "tau": "order of levels",
+    "leaf_r1": "leaf R@1",
+    "map": "mean average precision",
+    "precision_at_r": "R-precision",
+    "rsum": "sum of recalls",
+    "top1": "accuracy",
+    "top5": "top-5 accuracy",
+}
+_WAYS = {"i2t_": "image-to-text ", "t2i_": "text-to-image ", "": ""}
+
+
+def benchmark_name(benchmark: str) -> str:
+    return _BENCHMARKS.get(benchmark, benchmark)
+
+
+def metric_name(metric: str) -> str:
+    for key, words in _PERTURBATIONS.items():
+        if metric.startswith(f"{key}_"):
+            return f"{metric_name(metric.removeprefix(f'{key}_'))} with {words}"
+    if recall := re.fullmatch(r"(i2t_|t2i_|)r(\d+)", metric):
+        return f"{_WAYS[recall[1]]}R@{recall[2]}"
+    return _METRICS.get(metric, metric.replace("_", " "))
+
+
+def score_name(benchmark: str, metric: str) -> str:
+    return f"{benchmark_name(benchmark)}, {metric_name(metric)}"
+
+
+def direction(metric: str) -> int:
+    """1 where higher is better, -1 where lower is, and 0 for a control, which is neither."""
+    if metric == "shuffled_images":
+        return 0
+    return -1 if re.search("relative_drop|others_in_cone|half_spaces", metric) else 1

@@ -1,0 +1,58 @@
+"""A report as a reader meets it: in Chromium, without a network."""
+
+import re
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chrome or Chromium")
+
+
+@contextmanager
+def opened(report, width):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=BROWSER)
+        page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("requestfailed", lambda request: problems.append(request.url))
+        page.goto(report.as_uri())
+        page.wait_for_function(
+            "[...document.querySelectorAll('.plotly-graph-div')].every(plot => plot.querySelector('.gtitle')"
+            " && (innerWidth > 640 || plot.layout.dragmode === false))"  # a phone's figures are fitted after loading
+        )
+        yield page
+        assert not problems
+
+
+def _numbers(text):
+    return set(re.findall(r"(?<![\w@.])[+-]?\d+(?:\.\d+)?", text))
+
+
+def faults(page):
+    """What would hinder a reader of the open report."""
+    found = ["the page scrolls sideways"] * page.evaluate("document.documentElement.scrollWidth > innerWidth")
+    found += [f"{text} is empty" for text in page.locator("figcaption").all_inner_texts() if len(text.split()) < 6]
+    for line in page.locator("#summary li").all():
+        link = line.locator("a")
+        cells = " ".join(page.locator(f"[id='{link.get_attribute('href')[1:]}'] td").all_inner_texts())
+        said = _numbers(line.inner_text().removesuffix(link.inner_text()))
+        found += [f"{number} is not in {link.inner_text()}" for number in said - _numbers(cells)]
+        found += ["a summary line has no numbers"] * (not said)
+    found += page.evaluate(
+        """[...document.querySelectorAll('table')].flatMap(table => {
+            table.parentElement.scrollLeft = 1e4;
+            const name = table.querySelector('tbody th'), box = name.getBoundingClientRect();
+            table.parentElement.scrollLeft = 0;
+            return box.left < 0 || box.right > innerWidth ? [`the row name ${name.innerText} leaves the view`] : [];
+        })"""
+    )
+    found += page.evaluate(
+        """[...document.querySelectorAll('.gtitle')].filter(title =>
+            title.getBoundingClientRect().right > title.closest('svg').getBoundingClientRect().right
+        ).map(title => `the title ${title.textContent} is cut off`)"""
+    )
+    found += ["a share button"] * page.locator(".modebar-btn[data-title*='Share' i]").count()
+    return found + re.findall(r"\b\w*(?:i2t|t2i|drop\d0)\w*", page.locator("body").inner_text())
