@@ -66,7 +66,7 @@ def test_equals_open_clip(tmp_path, changes):
 
 
 def test_a_large_product_as_a_convolution_is_the_same_product(monkeypatch):
-    monkeypatch.setattr(blocks, "_AVX512", True)
+    monkeypatch.setattr(blocks, "_AMD_AVX512", True)
     torch.manual_seed(0)
     layer, x, upstream = blocks.Linear(256, 70), torch.randn(300, 256, requires_grad=True), torch.randn(300, 70)
     ours, plain = layer(x), x @ layer.weight.T + layer.bias

@@ -58,10 +58,12 @@ def _blocks(
         distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
         here = torch.isin(rows, distinct_rows)
         local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
-        for across, (distinct, column_of) in strips:
-            if not (inside := torch.isin(local_columns, distinct)).any():
+        with_right = set((torch.isin(column_kinds, local_columns).nonzero()[:, 0] // size).unique().tolist())
+        for number, (across, (distinct, column_of)) in enumerate(strips):
+            if number not in with_right:
                 yield down, across, None
                 continue
+            inside = torch.isin(local_columns, distinct)
             right = rows.new_zeros(len(distinct_rows), len(distinct), dtype=torch.bool)
             right[local_rows[inside], torch.searchsorted(distinct, local_columns[inside])] = True
             yield down, across, right[row_of][:, column_of]

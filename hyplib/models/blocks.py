@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from hyplib.errors import HyplibError
 from hyplib.models.devices import send
 
-_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_CPU = Path("/proc/cpuinfo")
+_AMD_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and _CPU.exists() and b"AMD" in _CPU.read_bytes()
 
 
 class Layout:
@@ -39,10 +41,10 @@ class Layout:
 
 
 class Linear(nn.Linear):
-    """A large product as a 1 x 1 convolution. PyTorch gives those to oneDNN, which uses AVX-512 on AMD as on Intel."""
+    """A large product as a 1 x 1 convolution. That goes to oneDNN, which unlike MKL uses AVX-512 on AMD too."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (_AVX512 and input.is_cpu and input.ndim == 2 and min(input.shape) >= 256):
+        if not (_AMD_AVX512 and input.is_cpu and input.ndim == 2 and min(input.shape) >= 256):
             return super().forward(input)
         column = input[None, :, None].movedim(3, 1)  # (1, width, tokens, 1), with nothing copied
         return F.conv2d(column, self.weight[..., None, None], self.bias).movedim(1, 3).flatten(0, 2)
