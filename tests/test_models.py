@@ -243,6 +243,7 @@ def test_wrong_configurations(tmp_path):
 
 
 def test_a_large_batch_fills_the_cache_in_slices_with_the_same_features(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
     tower, sizes = load(tiny_siglip(tmp_path)).text, []
     items = tower.read([f"{'dog ' * (i % 7)}{'cat ' * (i // 7)}" for i in range(40)])
     expected, stem = tower.pooled(items), tower.stem
