@@ -68,8 +68,7 @@ def train(
         values[name] = section
     else:
         raise unknown("recipe", name, RECIPE_NAMES)
-    models = Run(validated(values), out is None or is_interactive()).models
-    return models.load(models.train(models.job(name)), share_weights)
+    return Run(validated(values), out is None or is_interactive()).models.model(name, share_weights=share_weights)
 
 
 def _scored(

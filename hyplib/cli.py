@@ -94,16 +94,7 @@ def run(
     config = _config(params, [*(overrides or []), *chosen], out, force)
     from hyplib.runs import runner
 
-    if dry_run:
-        jobs, benchmarks, backbones = runner.needs(planned := runner.Run(config))
-        seeds = "for each seed" if len({job.seed for job in jobs}) < 2 else "over all seeds"
-        # Notebook 07 trains on its own data, with a control. Its example shop has one model more.
-        models = len(jobs) + (7 in config.notebooks) * (2 + (config.own_data.manifest is None))
-        print(f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.")
-        print(f"Models {seeds}: {models}. Benchmarks: {', '.join(benchmarks) or 'none'}.")
-        print("\n".join(runner.missing_inputs(planned)) or "No file is missing.")
-    else:
-        print(runner.run_notebooks(config))
+    print(runner.describe_needs(config) if dry_run else runner.run_notebooks(config))
 
 
 @app.command(cls=_Listing)

@@ -115,7 +115,7 @@ class Notebook:
 
     def view(self, recipe: str, **settings: Any) -> Model:
         """As `model`, to use but not to edit. It shares the frozen weights with the run's others, to save memory."""
-        return self.models.load(self.models.train(self.models.job(recipe, **settings)))
+        return self.models.model(recipe, share_weights=True, **settings)
 
     @staticmethod
     def display(table: pd.DataFrame) -> None:
@@ -138,9 +138,7 @@ def line(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> pd.Ser
 def change(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> str:
     """A paired difference in words."""
     found = line(lines, model, benchmark, metric)
-    return (
-        f"{found.difference:+.1f} points [{found.difference_low:+.1f}, {found.difference_high:+.1f}], {found.verdict}"
-    )
+    return f"{tables.difference_text(found, ' points')}, {found.verdict}"
 
 
 def _assigned(cell: str) -> list[str]:

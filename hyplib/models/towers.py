@@ -92,8 +92,7 @@ class Tower(nn.Module):
     @property
     def batch_size(self) -> int:
         """How many items to encode at once. More would take more memory, and no less time."""
-        size = 128 if self.causal else 16 if isinstance(self, TextTower) else 8
-        return size if self.device.type == "cpu" else 16 * size
+        return 8 if self.device.type == "cpu" else 128
 
     def stem_parameters(self) -> list[nn.Parameter]:
         return [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
@@ -216,6 +215,11 @@ class TextTower(Tower):
         inner.attn_mask = None  # `run_block` masks by itself, at any length
         end_id = inner.eos_id if inner.pool_type == "eos" else None
         self.read = TextReader(tokenizer, len(inner.positional_embedding), self.causal, end_id)
+
+    @property
+    def batch_size(self) -> int:
+        on_cpu, on_gpu = (128, 2048) if self.causal else (16, 512)
+        return on_cpu if self.device.type == "cpu" else on_gpu
 
     def stretch(self, factor: int) -> None:
         table = self.inner.positional_embedding

@@ -17,7 +17,7 @@ def code_digest(notebook: dict[str, Any]) -> str:
 
 
 def clear() -> None:
-    """Runs in the kernel. It undoes all that a shipped notebook changes, but keeps the backbone's weights."""
+    """Runs in the kernel. It drops a notebook's variables, widgets and dtype, but keeps the backbone's weights."""
     import torch
     from IPython import get_ipython
     from ipywidgets import Widget

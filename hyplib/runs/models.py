@@ -260,9 +260,9 @@ class StoredModels:
             validation = self.data.validation(job.recipe)
             train(job, model, teacher, recipe, self.config, folder, validation, next(iter(twin), None), rows.missing)
 
-    def model(self, recipe: str, **settings: Any) -> Model:
+    def model(self, recipe: str, *, share_weights: bool = False, **settings: Any) -> Model:
         """The model of a recipe, with `settings` laid over its parameters. It is trained if need be."""
-        return self.load(self.train(self.job(recipe, **settings)), shared=False)
+        return self.load(self.train(self.job(recipe, **settings)), share_weights)
 
     def log(self, recipe: str, **settings: Any) -> list[dict[str, float]]:
         """That model's training log, a row a step, without loading its weights."""

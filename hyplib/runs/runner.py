@@ -99,6 +99,19 @@ def missing_inputs(run: Run) -> list[str]:
     return list(dict.fromkeys(lacking))
 
 
+def describe_needs(config: Config) -> str:
+    """What a dry run prints."""
+    jobs, benchmarks, backbones = needs(run := Run(config))
+    seeds = "for each seed" if len({job.seed for job in jobs}) < 2 else "over all seeds"
+    # Notebook 07 trains on its own data, with a control. Its example shop has one model more.
+    models = len(jobs) + (7 in config.notebooks) * (2 + (config.own_data.manifest is None))
+    lines = [
+        f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.",
+        f"Models {seeds}: {models}. Benchmarks: {', '.join(benchmarks) or 'none'}.",
+    ]
+    return "\n".join(lines + (missing_inputs(run) or ["No file is missing."]))
+
+
 def weights_source(file: str) -> str:
     known = {
         "longclip-b": "BeichenZhang/LongCLIP-B",

@@ -48,8 +48,8 @@ def scores(lines: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def difference_text(line: Any) -> str:
-    return f"{line.difference:+.1f} [{line.difference_low:+.1f}, {line.difference_high:+.1f}]"
+def difference_text(line: Any, unit: str = "") -> str:
+    return f"{line.difference:+.1f}{unit} [{line.difference_low:+.1f}, {line.difference_high:+.1f}]"
 
 
 def differences(lines: pd.DataFrame) -> pd.DataFrame:
