@@ -108,6 +108,12 @@ def test_gradcheck_with_learned_curvature(kernel: Callable[..., Tensor]) -> None
     assert torch.autograd.gradcheck(kernel, inputs)
 
 
+@pytest.mark.parametrize("shapes", [((3, 1, 4), (2, 4)), ((4,), (3, 4)), ((2, 4), (4,))])
+def test_gradcheck_of_distances_that_broadcast(shapes) -> None:
+    u, v = (randn(*shape, dtype=torch.float64) * scale for shape, scale in zip(shapes, (1, -0.5), strict=True))
+    assert torch.autograd.gradcheck(distance, [x.requires_grad_() for x in (u, v, u.new_tensor(0.6))])
+
+
 def test_gradients_are_right_at_the_origin() -> None:
     v = randn(2, 3, dtype=torch.float64)
     origin = torch.zeros_like(v, requires_grad=True)

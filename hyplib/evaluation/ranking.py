@@ -47,18 +47,24 @@ def _spans(count: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, count, size))
 
 
+def _among(numbers: Tensor, chosen: Tensor, limit: int) -> Tensor:
+    """`torch.isin` for numbers below `limit`, without its sort."""
+    return numbers.new_zeros(limit, dtype=torch.bool).index_fill_(0, chosen, True).index_select(0, numbers)
+
+
 def _blocks(
     shape: tuple[int, int], rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None
 ) -> Iterator[tuple[slice, slice, Tensor | None]]:
     """Each block of the matrix with the mask of its right pairs, or None if it has none."""
     row_kinds, column_kinds = (kind.to(rows.device) for kind in kinds or map(torch.arange, shape))
     size = 1024 if rows.device.type == "cpu" else 8192
+    limit = int(torch.cat([rows, columns, row_kinds, column_kinds]).max()) + 1
     strips = [(across, column_kinds[across].unique(return_inverse=True)) for across in _spans(shape[1], size)]
     for down in _spans(shape[0], size):
         distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
-        here = torch.isin(rows, distinct_rows)
+        here = _among(rows, distinct_rows, limit)
         local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
-        with_right = set((torch.isin(column_kinds, local_columns).nonzero()[:, 0] // size).unique().tolist())
+        with_right = set((_among(column_kinds, local_columns, limit).nonzero()[:, 0] // size).unique().tolist())
         for number, (across, (distinct, column_of)) in enumerate(strips):
             if number not in with_right:
                 yield down, across, None
@@ -66,7 +72,7 @@ def _blocks(
             inside = torch.isin(local_columns, distinct)
             right = rows.new_zeros(len(distinct_rows), len(distinct), dtype=torch.bool)
             right[local_rows[inside], torch.searchsorted(distinct, local_columns[inside])] = True
-            yield down, across, right[row_of][:, column_of]
+            yield down, across, right.index_select(0, row_of).gather(1, column_of.expand(len(row_of), -1))
 
 
 def first_hit_ranks(
@@ -89,10 +95,11 @@ def first_hit_ranks(
     row_bar, column_bar = to_beat(row_best), to_beat(column_best)
     # Take away the right items and those that clearly lose. Whatever else there is, a NaN included, stands ahead.
     row_ranks, column_ranks = rows.new_full((n,), m), rows.new_full((m,), n)
+    loses = corner.new_empty(0)  # summing floats is several times faster than summing booleans
     for down, across, right in _blocks((n, m), rows, columns, kinds):
         block = scores.block(down, across)
         block = block if right is None else block.masked_fill_(right, -math.inf)
-        loses = torch.empty_like(block)  # summing floats is several times faster than summing booleans
+        loses.resize_as_(block)
         row_ranks[down] -= torch.lt(block, row_bar[down, None], out=loses).sum(1).long()
         column_ranks[across] -= torch.lt(block, column_bar[across], out=loses).sum(0).long()
     by_row, by_column = (

@@ -72,10 +72,34 @@ def _law_of_cosines(r1: Tensor, r2: Tensor, one_minus_cos: Tensor) -> Tensor:
     return 2 * ((r1 - r2) / 2).sinh().square() + r1.sinh() * r2.sinh() * one_minus_cos
 
 
+class _Triangle(torch.autograd.Function):
+    """Two points' norms, and 1 - cos of their angle. By hand, the backward pass makes few copies of the points."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (n1, a1), (n2, a2) = _polar(u, 1.0), _polar(v, 1.0)
+        chord = a1 - a2
+        one_minus_cos = _norm(chord).square() / 2
+        ctx.save_for_backward(n1, a1, n2, a2, chord, one_minus_cos)
+        return n1, n2, one_minus_cos
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, to_n1: Tensor, to_n2: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        n1, a1, n2, a2, chord, one_minus_cos = ctx.saved_tensors
+
+        def to_point(norm: Tensor, direction: Tensor, to_norm: Tensor, sign: int) -> Tensor:
+            outward = to_norm - (grad * one_minus_cos).sum_to_size(norm.shape) / norm
+            across = (chord * (sign * grad / norm)[..., None]).sum_to_size(direction.shape)
+            return across.addcmul_(direction, outward[..., None])
+
+        return to_point(n1, a1, to_n1, 1), to_point(n2, a2, to_n2, -1)
+
+
 def _paired(u: Tensor, v: Tensor, root: Curvature) -> Tensor:
     """cosh(d) - 1 from the chord, which keeps the digits that a product loses on close pairs."""
-    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
-    return _law_of_cosines(r1, r2, _norm(a1 - a2).square() / 2)
+    n1, n2, one_minus_cos = _Triangle.apply(_double(u), _double(v))
+    return _law_of_cosines(n1 * root, n2 * root, one_minus_cos)
 
 
 def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
