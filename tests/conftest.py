@@ -2,10 +2,12 @@ import gc
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
+from sklearn.decomposition import PCA
 from tiny import tiny_clip
 
 from hyplib import cli
@@ -84,3 +86,12 @@ def command(monkeypatch, capsys, parameters, tmp_path):
         return stop.value.code, capsys.readouterr().out
 
     return call
+
+
+@pytest.fixture
+def without_kernel(monkeypatch):
+    """Lets a notebook's cells run in the test's own process."""
+    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
+    monkeypatch.setitem(sys.modules, "umap", SimpleNamespace(UMAP=lambda **_: PCA(2)))  # it compiles for half a minute
+    yield
+    torch.set_default_dtype(torch.float32)  # the first notebook works in float64

@@ -1,18 +1,14 @@
 """A notebook's parameters, in a real kernel: as a person changes them, and as Papermill does."""
 
 import re
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import nbformat
 import papermill
 import pytest
-import torch
 from folders import snapshot
 from nbclient import NotebookClient
 from pretend_gpu import pretend_gpu
-from sklearn.decomposition import PCA
 
 from hyplib.files import read_json
 from hyplib.notebook import start
@@ -57,9 +53,8 @@ def test_a_typed_path_starts_at_the_project_or_beside_the_notebook(command, monk
 
 @pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_and_its_solutions_run_on_a_pretend_gpu_and_it_trains_what_the_dry_run_counts(
-    command, monkeypatch, request, tmp_path, path
+    command, without_kernel, tmp_path, path
 ):
-    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
     tiny = tmp_path / "tiny.yaml"
     tiny.write_text(tiny.read_text().replace("device: cpu", "device: auto") + f"notebooks: [{path.name[1]}]\n")
     if path.name[1] in "58":  # these use the generated chains
@@ -71,9 +66,7 @@ def test_a_notebook_and_its_solutions_run_on_a_pretend_gpu_and_it_trains_what_th
     solutions = re.findall(r"```python\n(.*?)```", exercises, re.DOTALL)
     assert len(solutions) == exercises.count("<summary>Solution") >= 2
     cells[0] = cells[0] if path.name[1] == "1" else 'extends = "tiny.yaml"'
-    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))  # the first notebook works in float64
     variables = {"In": cells[:1]}
-    monkeypatch.setitem(sys.modules, "umap", SimpleNamespace(UMAP=lambda **_: PCA(2)))  # it compiles for half a minute
     with pretend_gpu() as gpu:
         for cell in cells:
             exec(cell, variables)

@@ -1,12 +1,9 @@
 import re
-import sys
-from types import SimpleNamespace
 
 import nbformat
 import pytest
 import torch
 from browser import faults, needs_browser, opened
-from sklearn.decomposition import PCA
 
 from hyplib.notebook import Notebook
 from hyplib.parameters import shipped, validated
@@ -17,8 +14,7 @@ NASTY = "<script>window.hacked = 1</script><b>bold</b> <img src=x onerror='windo
 
 
 @pytest.fixture
-def run(parameters, monkeypatch):
-    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
+def run(parameters, without_kernel):
     run = Notebook(validated(parameters))
     run.record()
     lines = run.compare("02_table", NASTY, {"plain": {}, NASTY: {"recipe": "contrastive"}}, ["short"])
@@ -52,20 +48,16 @@ def test_the_report_draws_offline_and_keeps_text_as_text(run, width):
 
 
 @needs_browser
-def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, monkeypatch, tmp_path):
-    monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
-    monkeypatch.setitem(sys.modules, "umap", SimpleNamespace(UMAP=lambda **_: PCA(2)))  # it compiles for half a minute
+def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, without_kernel, tmp_path):
     tiny = tmp_path / "tiny.yaml"
     tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()))
     for path in sorted(shipped("notebooks").glob("*.ipynb")):
         cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
         cells[0] += '\nextends = "tiny.yaml"'
         variables = {"In": cells[:1]}
-        try:
-            for cell in cells:
-                exec(cell, variables)
-        finally:
-            torch.set_default_dtype(torch.float32)  # the first notebook works in float64
+        for cell in cells:
+            exec(cell, variables)
+        torch.set_default_dtype(torch.float32)  # the first notebook works in float64
 
     for width in (1280, 390):
         with opened(write_report(tmp_path / "run"), width) as page:
