@@ -67,7 +67,8 @@ def interval(values: Any) -> tuple[float, float]:
     seeds, images = len(rows), rows[0].shape[-1]
     rng, means = np.random.default_rng(0), []
     for _ in range(RESAMPLES // 50):
-        drawn = np.array([np.bincount(one, minlength=images) for one in rng.integers(images, size=(50, images))], float)
+        places = rng.integers(images, size=(50, images)) + images * np.arange(50)[:, None]
+        drawn = np.bincount(places.ravel(), minlength=places.size).reshape(places.shape).astype(float)
         with np.errstate(divide="ignore", invalid="ignore"):
             by_seed = np.stack([(drawn @ parts[:, 0].T / (drawn @ parts[:, 1].T)).sum(1) for parts in rows], axis=1)
             means.append(np.take_along_axis(by_seed, rng.integers(seeds, size=(50, seeds)), 1).mean(1))

@@ -21,8 +21,14 @@ _KEY = "'v3 ' || ?"
 _SELECT = "SELECT {} FROM features WHERE key = " + _KEY
 
 
-def _sealed(key: str, width: int, values: bytes) -> bytes:
-    return values + zlib.crc32(values, zlib.crc32(f"{key} {width}".encode())).to_bytes(4)
+def _seal(key: str, width: int, values: bytes | memoryview) -> bytes:
+    return zlib.crc32(values, zlib.crc32(f"{key} {width}".encode())).to_bytes(4)
+
+
+def _opened(key: str, width: int, entry: bytes) -> Tensor | None:
+    if entry[-4:] != _seal(key, width, values := memoryview(entry)[:-4]):
+        return None
+    return torch.from_numpy(np.frombuffer(values, "<f4").copy()).view(-1, width)
 
 
 def _default_limit() -> float:
@@ -65,10 +71,7 @@ class FeatureCache:
             return [None] * len(keys)
         with self._database() as database:
             rows = (database.execute(_SELECT.format("width, value"), (key,)).fetchone() or (0, b"") for key in keys)
-            return [
-                torch.tensor(np.frombuffer(x, "<f4")[:-1]).view(-1, width) if x == _sealed(key, width, x[:-4]) else None
-                for key, (width, x) in zip(keys, rows, strict=True)
-            ]
+            return [_opened(key, *row) for key, row in zip(keys, rows, strict=True)]
 
     def put(self, entries: Mapping[str, Tensor]) -> None:
         if not self.limit or not entries:
@@ -77,7 +80,7 @@ class FeatureCache:
         used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, "
         with self._database() as database:
             for row in rows:
-                database.execute(f"REPLACE INTO features VALUES ({_KEY}, ?, ?)", (*row[:2], _sealed(*row)))
+                database.execute(f"REPLACE INTO features VALUES ({_KEY}, ?, ?)", (*row[:2], row[2] + _seal(*row)))
                 while database.execute(used + "pragma_page_size").fetchone()[0] > self.limit:
                     if not database.execute(
                         "DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)"

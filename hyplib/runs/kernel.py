@@ -1,5 +1,6 @@
 """One kernel for a run's notebooks, since a new one spends ten seconds on imports and on loading the weights."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ def clear() -> None:
     get_ipython().reset()
     torch.set_default_dtype(torch.float32)
     release_memory()
+    if not gc.get_freeze_count():
+        gc.freeze()  # or each collection walks all that torch and transformers have imported
 
 
 class _Manager(AsyncKernelManager):
