@@ -96,6 +96,13 @@ def test_ties_and_nan_are_never_correct(value):
     assert metrics(model, "mcq", [Question(f"i{i}", ("t0", "t1", "t2")) for i in range(12)])["accuracy"] == 0
 
 
+def test_a_copy_of_the_right_image_ties_although_the_score_magnifies_rounding():
+    torch.manual_seed(0)
+    images, own = torch.randn(64, 512) / 10, torch.arange(64)
+    scores = ExteriorAngles(0.7 * images + torch.randn(64, 512) / 100, images.repeat(2, 1), 1.0)
+    assert first_hit_ranks(scores, own, own)[0].tolist() == [1] * 64
+
+
 def test_a_nan_rival_stands_ahead():
     scores = Products(torch.ones(1, 1), torch.tensor([[1.0], [math.nan], [0.0]]))
     assert first_hit_ranks(scores, torch.tensor([0]), torch.tensor([0]))[0].tolist() == [1]

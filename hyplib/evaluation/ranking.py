@@ -91,12 +91,10 @@ def first_hit_ranks(
     row_best, column_best = corner.new_full((n,), -math.inf), corner.new_full((m,), -math.inf)
     for down, across, right in _blocks((n, m), size, rows, columns, kinds):
         if right is not None:
-            i, j = right[0] + down.start, right[1] + across.start
-            # Past a few pairs for each row, the whole block costs less than they do one by one.
-            found = scores.pairs(i, j) if len(i) <= 4 * size else scores.block(down, across)[right]
-            found = found.nan_to_num(nan=-math.inf, neginf=-math.inf)
-            row_best.scatter_reduce_(0, i.to(corner.device), found, "amax")
-            column_best.scatter_reduce_(0, j.to(corner.device), found, "amax")
+            # `scores.pairs` would be cheaper, but it rounds differently, so a copy of a right item might not tie.
+            found = scores.block(down, across)[right].nan_to_num(nan=-math.inf, neginf=-math.inf)
+            row_best[down].scatter_reduce_(0, right[0].to(corner.device), found, "amax")
+            column_best[across].scatter_reduce_(0, right[1].to(corner.device), found, "amax")
     row_bar, column_bar = to_beat(row_best), to_beat(column_best)
     # Take away the right items and those that clearly lose. Whatever else there is, a NaN included, stands ahead.
     row_ranks, column_ranks = (corner.new_full((count,), most, dtype=torch.long) for count, most in ((n, m), (m, n)))
