@@ -59,7 +59,7 @@ def metrics(model, task, items, **settings):
 def test_ranks_across_blocks_equal_a_plain_count(distinct):
     torch.manual_seed(0)
     queries, gallery = torch.randint(-3, 4, (1100, 6)).float(), torch.randint(-3, 4, (1300, 6)).float()  # many ties
-    right = (torch.rand(1100, 1300) < 0.002) | torch.eye(1100, 1300, dtype=torch.bool)
+    right = (torch.rand(1100, 1300) < 0.003) | torch.eye(1100, 1300, dtype=torch.bool)
     right[0, 1100:] = True
     kinds = distinct and tuple(torch.randperm(count) % distinct for count in right.shape)
     found = first_hit_ranks(Products(queries, gallery), *right.nonzero().repeat(2, 1).T, kinds)

@@ -47,34 +47,32 @@ def _spans(count: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, count, size))
 
 
-def _matches(numbers: Tensor, ascending: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-    """Each i and order[j] for which numbers[i] equals ascending[j]."""
-    first, end = (torch.searchsorted(ascending, numbers, right=right) for right in (False, True))
-    i = torch.repeat_interleave(counts := end - first)
-    return i, order[torch.arange(len(i)) + (end - counts.cumsum(0))[i]]
+def _among(numbers: Tensor, chosen: Tensor, limit: int) -> Tensor:
+    """`torch.isin` for numbers below `limit`, without its sort."""
+    return numbers.new_zeros(limit, dtype=torch.bool).index_fill_(0, chosen, True).index_select(0, numbers)
 
 
 def _blocks(
-    shape: tuple[int, int], size: int, rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None
-) -> Iterator[tuple[slice, slice, tuple[Tensor, Tensor] | None]]:
-    """Each block of the matrix with the places of its right pairs in it, or None if it has none."""
-    row_kinds, column_kinds = (kind.cpu() for kind in kinds or map(torch.arange, shape))
-    limit = int(max(columns.max(), column_kinds.max())) + 1
-    pairs = (rows * limit + columns).cpu().unique()
-    rows, columns = pairs // limit, pairs % limit
-    strips = [(across, column_kinds[across].sort()) for across in _spans(shape[1], size)]
+    shape: tuple[int, int], rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None
+) -> Iterator[tuple[slice, slice, Tensor | None]]:
+    """Each block of the matrix with the mask of its right pairs, or None if it has none."""
+    row_kinds, column_kinds = (kind.to(rows.device) for kind in kinds or map(torch.arange, shape))
+    size = 1024 if rows.device.type == "cpu" else 8192
+    limit = int(torch.cat([rows, columns, row_kinds, column_kinds]).max()) + 1
+    strips = [(across, column_kinds[across].unique(return_inverse=True)) for across in _spans(shape[1], size)]
     for down in _spans(shape[0], size):
-        distinct, in_order = row_kinds[down].unique(), row_kinds[down].sort()
-        row, column = _matches(distinct, rows, columns)
-        wanted = torch.zeros(limit, dtype=torch.bool).index_fill_(0, column, True).index_select(0, column_kinds)
-        with_right = set((wanted.nonzero()[:, 0] // size).unique_consecutive().tolist())
-        for number, (across, strip) in enumerate(strips):
+        distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
+        here = _among(rows, distinct_rows, limit)
+        local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
+        with_right = set((_among(column_kinds, local_columns, limit).nonzero()[:, 0] // size).unique().tolist())
+        for number, (across, (distinct, column_of)) in enumerate(strips):
             if number not in with_right:
                 yield down, across, None
                 continue
-            pair, j = _matches(column, *strip)
-            at, i = _matches(distinct[row[pair]], *in_order)
-            yield down, across, (i, j[at])
+            inside = torch.isin(local_columns, distinct)
+            right = rows.new_zeros(len(distinct_rows), len(distinct), dtype=torch.bool)
+            right[local_rows[inside], torch.searchsorted(distinct, local_columns[inside])] = True
+            yield down, across, right.index_select(0, row_of).gather(1, column_of.expand(len(row_of), -1))
 
 
 def first_hit_ranks(
@@ -87,24 +85,24 @@ def first_hit_ranks(
     """
     n, m = scores.shape
     corner = scores.block(slice(0, 1), slice(0, 1))
-    size = 1024 if corner.is_cpu else 8192
+    rows, columns = rows.to(corner.device), columns.to(corner.device)
     row_best, column_best = corner.new_full((n,), -math.inf), corner.new_full((m,), -math.inf)
-    for down, across, right in _blocks((n, m), size, rows, columns, kinds):
+    for down, across, right in _blocks((n, m), rows, columns, kinds):
         if right is not None:
             # `scores.pairs` would be cheaper, but it rounds differently, so a copy of a right item might not tie.
-            found = scores.block(down, across)[right].nan_to_num(nan=-math.inf, neginf=-math.inf)
-            row_best[down].scatter_reduce_(0, right[0].to(corner.device), found, "amax")
-            column_best[across].scatter_reduce_(0, right[1].to(corner.device), found, "amax")
+            block = scores.block(down, across).nan_to_num(nan=-math.inf, neginf=-math.inf).where(right, -math.inf)
+            row_best[down] = row_best[down].maximum(block.amax(1))
+            column_best[across] = column_best[across].maximum(block.amax(0))
     row_bar, column_bar = to_beat(row_best), to_beat(column_best)
     # Take away the right items and those that clearly lose. Whatever else there is, a NaN included, stands ahead.
-    row_ranks, column_ranks = (corner.new_full((count,), most, dtype=torch.long) for count, most in ((n, m), (m, n)))
+    row_ranks, column_ranks = rows.new_full((n,), m), rows.new_full((m,), n)
     loses = corner.new_empty(0)  # summing floats is several times faster than summing booleans
-    for down, across, right in _blocks((n, m), size, rows, columns, kinds):
+    for down, across, right in _blocks((n, m), rows, columns, kinds):
         block = scores.block(down, across)
-        if right is not None:
-            block[right] = -math.inf
-        row_ranks[down] -= torch.lt(block, row_bar[down, None], out=loses.resize_as_(block)).sum(1).long()
-        column_ranks[across] -= block.lt_(column_bar[across]).sum(0).long()
+        block = block if right is None else block.masked_fill_(right, -math.inf)
+        loses.resize_as_(block)
+        row_ranks[down] -= torch.lt(block, row_bar[down, None], out=loses).sum(1).long()
+        column_ranks[across] -= torch.lt(block, column_bar[across], out=loses).sum(0).long()
     by_row, by_column = (
         ranks.float().where(bar.isfinite(), math.inf).cpu()
         for ranks, bar in ((row_ranks, row_bar), (column_ranks, column_bar))
