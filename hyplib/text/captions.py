@@ -23,7 +23,9 @@ PASSAGE = 40  # so many characters seldom recur by chance
 
 def is_speech(text: str) -> bool:
     """Whether a text is too long to be one sentence, yet has no sentence end inside, as a transcript has none."""
-    return not _SENTENCE_END.search(text.strip()) and len(text.split()) > SPEECH_WORDS
+    text = text.strip()
+    # The pattern is slow, and is asked last, because every caption of a manifest comes through here.
+    return ". " not in text and len(text.split()) > SPEECH_WORDS and not _SENTENCE_END.search(text)
 
 
 def _spoken_sentences(words: list[str]) -> Iterator[str]:
