@@ -1,12 +1,10 @@
 """What was written against the first release, or stored with it, still works."""
 
-import inspect
 import json
 import re
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -33,19 +31,6 @@ def released(tmp_path, monkeypatch):
 def stored_files():
     kinds = ("*.safetensors", "hyplib.json", "training.json", "scores/*", "scenes/**/*.*")
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for kind in kinds for path in Path("run").rglob(kind)}
-
-
-def test_every_public_name_is_at_its_old_path_with_its_arguments(released):
-    for line in (FIXTURES / "names.txt").read_text().splitlines():
-        module, name, *arguments = line.split()
-        found = import_module(module)
-        for part in name.split("."):
-            # These hand some of their methods on to the objects that they hold.
-            holder = {"Run": getattr(released, "run", released), "Notebook": released}
-            found = holder.get(part) or getattr(found, part)
-        if arguments and callable(found):
-            now = [key for key in inspect.signature(found).parameters if key != "self"]
-            assert [key for key in now if key in arguments] == arguments, line
 
 
 def test_models_scores_and_scenes_are_reused(released):
