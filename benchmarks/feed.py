@@ -17,11 +17,12 @@ import torch
 from samples import write_rows
 
 from hyplib.models import towers
+from hyplib.models.cache import CachedTower
 from hyplib.models.lift import Lift
 from hyplib.parameters import load_config
 from hyplib.runs.run import Run
-from hyplib.training import loop
-from hyplib.training.objective import Objective
+from hyplib.training.batches import Batches
+from hyplib.training.recipes import HyFL
 
 STEPS, WIDTH = 7, 512
 
@@ -35,7 +36,7 @@ def write_backbone(folder):
 
 def measure(folder, workers):
     """At each step's start: the clock, and the processor time of the main process, of its model and of the workers."""
-    marks, in_model, stream, main = [], [], loop.stream, psutil.Process()
+    marks, in_model, stream, main = [], [], Batches.stream, psutil.Process()
 
     def timed(function):
         def call(*arguments, **options):
@@ -46,23 +47,21 @@ def measure(folder, workers):
         return call
 
     @timed
-    def no_work(tower, items):
-        if isinstance(tower, towers.TextTower):
+    def no_work(tower, items, tokens=False):
+        if isinstance(tower.tower, towers.TextTower):
             with torch.no_grad():
-                tower.stem(items)
-        return torch.ones(len(items), 2, WIDTH)
+                tower.tower.stem(items)
+        ones = torch.ones(len(items), 1, WIDTH)
+        return towers.Features(ones[:, 0], ones, ones[..., 0])
 
     def watched(*arguments):
-        next_step = stream(*arguments)
-
-        def step():
+        steps = stream(*arguments)
+        while True:
             helpers = sum(sum(child.cpu_times()[:2]) for child in main.children())
             marks.append((time.perf_counter(), time.process_time(), sum(in_model), helpers))
-            return next_step()
+            yield next(steps)
 
-        return step
-
-    def sums(_, batch):
+    def sums(_, batch, lift):
         return {"long": batch["long"].sum() + batch["image"].sum()}
 
     def no_cone(tokens, *_):
@@ -77,13 +76,12 @@ def measure(folder, workers):
     settings += ["data.train.path=train.jsonl", "data.train.protocol=null", f"trainer.workers={workers}"]
     run = Run(load_config("paper/hyfl_b16", [*settings, f"hyfl.steps={STEPS + 4}"]))
     with (
-        patch.object(towers.Tower, "pooled", lambda tower, items: no_work(tower, items)[:, 0]),
-        patch.object(towers.Tower, "_pooled_and_tokens", no_work),
+        patch.object(CachedTower, "__call__", no_work),
         patch("hyplib.losses.hyfl.entailment", no_cone),
-        patch.object(Objective, "_terms", sums),
+        patch.object(HyFL, "terms", sums),
         patch.object(Lift, "forward", timed(Lift.forward)),
         patch.object(torch.autograd, "backward", timed(torch.autograd.backward)),
-        patch.object(loop, "stream", watched),
+        patch.object(Batches, "stream", watched),
     ):
         run.train(run.job("hyfl"))
     return marks[2 : STEPS + 2]  # after the start, and before the workers run out of rows
@@ -100,7 +98,7 @@ if __name__ == "__main__":
         write_rows(folder, 1024 * (STEPS + 4), arguments.root)
         write_backbone(folder)
         marks = measure(folder, arguments.workers)
-        stored = sum(path.stat().st_size for path in folder.glob("*.sqlite"))
+        stored = sum(path.stat().st_size for path in folder.glob("features*.sqlite"))
     clock, main, model, helpers = ((b - a) / (len(marks) - 1) for a, b in zip(marks[0], marks[-1], strict=True))
     print(f"{1024 / clock:.0f} samples a second with {arguments.workers} workers")
     print(f"{1024 / helpers:.0f} samples for each second of a worker's processor time")

@@ -19,11 +19,14 @@ from steps import PAPER, prepared, stock_parts
 
 from hyplib.config import Trainer
 from hyplib.errors import HyplibError
+from hyplib.models.checkpoint import RESUME, read_resume
 from hyplib.models.devices import pick_device, release_memory
 from hyplib.parameters import load_config
 from hyplib.runs.run import Run
 from hyplib.training import loop
+from hyplib.training.batches import Batches
 from hyplib.training.recipes import RECIPES
+from hyplib.training.student import training_mode
 
 AIMS = {"hyfl": 1.5, "hanclip": 3.0}
 # The warm-up must use up what the workers had in stock, or the wait for data would look too short.
@@ -79,20 +82,24 @@ def machine(options):
 def gradient(options, name, micro_batch_size, bf16=False, compiled=False, replay=True):
     """Of 16 rows. Without `replay` every graph is kept, so no dropout mask is drawn twice."""
     run = preset(options, name, "unused", f"{name}.batch_size=16", f"{name}.micro_batch_size={micro_batch_size}")
-    objective, batches = prepared(recipe_of(run, name), arch(options, name), options.device)
-    objective.bf16, torch.backends.cudnn.allow_tf32 = bf16, False
-    for key, parameter in objective.parameters.items():
+    given, batches = prepared(recipe_of(run, name), arch(options, name), options.device)
+    model, recipe = given["model"], given["recipe"]
+    given["bf16"], torch.backends.cudnn.allow_tf32 = bf16, False
+    for key, parameter in model.named_parameters():
         if "lora_B" in key:  # at zero it would hide the other matrix's gradient, and the masks' effect on the loss
             torch.nn.init.normal_(parameter, std=0.05)
-    with loop.training_mode(objective, Trainer(compile=compiled, cache=False)):
-        parts = loop.stream(objective, batches, 0, 0)()
+    with training_mode(model, batches, Trainer(compile=compiled, cache=False), given["accelerator"]):
+        parts = next(batches.stream(model, 0, 0, bf16))
         if replay:
-            objective.backward(parts, step=0, seed=0)
+            loop.backward(parts=parts, seed="0 0", **given)
         else:
-            pieces = [objective._constants(x) | objective._outputs(x, f"0 0 0 {i}") for i, x in enumerate(parts)]
-            terms = objective._terms({key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]})
-            sum(objective.weights[key] * term for key, term in terms.items()).backward()
-    return torch.cat([gradient.flatten() for gradient in objective.gradients]).cpu()
+            pieces = [
+                loop.constants(given["teacher"], recipe, part) | loop.embed(model, recipe, part, f"0 0 0 {i}")
+                for i, part in enumerate(parts)
+            ]
+            terms = recipe.terms({key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}, model.lift)
+            sum(recipe.weights()[key] * term for key, term in terms.items()).backward()
+    return torch.cat([gradient.flatten() for gradient in loop.gradients(model)]).cpu()
 
 
 def gradients(options):
@@ -150,12 +157,15 @@ def start_measuring(options):
 
 
 def our_speed(options, name):
-    run, stream, clocks = preset(options, name, name, f"{name}.steps=1000", "trainer.save_every=1000"), loop.stream, []
+    run = preset(options, name, name, f"{name}.steps=1000", "trainer.save_every=1000")
+    stream, clocks = Batches.stream, []
+
+    def timed(*arguments):
+        clocks.append(Clock(name, stream(*arguments).__next__))
+        return iter(clocks[0], None)
+
     start_measuring(options)
-    with (
-        patch.object(loop, "stream", lambda *x: clocks.append(Clock(name, stream(*x))) or clocks[0]),
-        suppress(EnoughError),
-    ):
+    with patch.object(Batches, "stream", timed), suppress(EnoughError):
         run.train(run.job(name))
     return clocks[0].report(f"{PAPER[name]}, hyplib", run.job(name).settings.batch_size, options)
 
@@ -194,11 +204,11 @@ def noting_waits():
 def device_waits(options, name):
     """Where a step of two micro-batches waits for the GPU. The design is one place: reading the loss."""
     run = preset(options, name, "unused", f"{name}.batch_size=16", f"{name}.micro_batch_size=8", f"{name}.steps=2")
-    objective, batches = prepared(recipe_of(run, name), arch(options, name), options.device)
-    next_step = loop.stream(objective, batches, 0, 0)
-    objective.backward(next_step(), 0, 0)
+    given, batches = prepared(recipe_of(run, name), arch(options, name), options.device)
+    stream = batches.stream(given["model"], 0, 0, given["bf16"])
+    loop.backward(parts=next(stream), seed="0 0", **given)
     with noting_waits() as noted:
-        objective.backward(next_step(), 1, 0)
+        loop.backward(parts=next(stream), seed="0 1", **given)
     places = [
         f"{Path(one.filename).name}:{one.lineno}" for one in noted if "called a synchronizing" in str(one.message)
     ]
@@ -240,7 +250,7 @@ def resume(options):
     (child := multiprocessing.get_context("spawn").Process(target=train_until_killed, args=(options,))).start()
     start, alone = trained(options, "untrained", "hanclip.steps=0"), trained(options, "alone")
     child.join()
-    if loop.read_resume(options.folder / "killed/hanclip" / loop.RESUME)[0].step != 6:
+    if read_resume(options.folder / "killed/hanclip" / RESUME)[0]["step"] != 6:
         raise AssertionError("The run was not killed where it should have been.")
     require("Weights after a kill and a resume", relative(trained(options, "killed"), alone, start), 0.05)
 

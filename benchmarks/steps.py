@@ -1,6 +1,5 @@
 """Training steps of hyplib and of the baseline on the same rows, as functions that can be timed."""
 
-import itertools
 import random
 import statistics
 import time
@@ -13,11 +12,10 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import hyplib
-from hyplib.config import Trainer
+from hyplib.models.devices import uses_bf16
 from hyplib.parameters import load_config
 from hyplib.training import loop
 from hyplib.training.batches import Batches
-from hyplib.training.objective import Objective
 from hyplib.training.processes import make_accelerator
 from hyplib.training.recipes import RECIPES
 from hyplib.training.student import prepare_lift, prepare_towers
@@ -42,35 +40,32 @@ def paper_recipe(name, records, **changes):
 
 
 def prepared(recipe, arch, device, cache=False):
-    model, teacher = (hyplib.load(f"{arch}:random", device) for _ in range(2))
-    for tower in (model.image, model.text, teacher.image, teacher.text):
-        tower.cache.limit *= cache
+    """What `loop.backward` takes beside a step's rows, and the batches."""
+    model = hyplib.load(f"{arch}:random", device)
+    model.cache.limit *= cache
+    teacher = model.frozen_copy()
     prepare_towers(model, recipe.settings, seed=0)
-    batches = Batches(recipe, model, teacher, seed=0, skip_unreadable=False)
     # A control's slope is measured once before training, and is no part of a step.
-    prepare_lift(
-        model, recipe.settings, Batches(type(recipe)(recipe.settings, recipe.records[:2]), model, teacher, 0, False)
-    )
+    prepare_lift(model, Batches(type(recipe)(recipe.settings, recipe.records[:2]), model, teacher, 0))
     for tower in (model.image, model.text):
         tower.train(not tower.frozen)
-    bf16 = loop.uses_bf16(Trainer(), model.device)
-    return Objective(recipe, model, teacher, make_accelerator(model.device), bf16), batches
+    given = {"model": model, "teacher": teacher, "recipe": recipe, "accelerator": make_accelerator(model.device)}
+    return given | {"bf16": uses_bf16("auto", model.device)}, Batches(recipe, model, teacher, seed=0)
 
 
 def our_step(recipe, arch, device, cached_images=False, workers=0):
     """Reading and decoding are part of the step. Without `cached_images` nothing is reused between steps."""
-    objective, batches = prepared(recipe, arch, device, cached_images)
+    given, batches = prepared(recipe, arch, device, cached_images)
+    model = given["model"]
     if cached_images:
-        with objective.autocast():
-            objective.model.encode_image([record.image for record in recipe.records])
-    optimiser, next_step, count = (
-        loop.make_optimiser(objective),
-        loop.stream(objective, batches, 0, workers),
-        itertools.count(),
-    )
+        model.encode_image([record.image for record in recipe.records])
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], recipe.settings.lr, fused=True)
+    stream = enumerate(batches.stream(model, 0, workers, given["bf16"]))
 
     def step():
-        objective.backward(next_step(), next(count), seed=0)
+        number, parts = next(stream)
+        optimiser.zero_grad()
+        loop.backward(parts=parts, seed=f"0 {number}", **given)
         optimiser.step()
 
     return step
@@ -86,8 +81,8 @@ def load_for_stock(recipe, order, preprocess, tokenizer, roles, index):
 def stock_parts(recipe, arch, device, workers=0):
     """The baseline, and a function that gives a step's inputs. Its workers take a batch in the pieces that ours do."""
     stock = (baseline.StockHyFL if recipe.main_role == "long" else baseline.StockHANCLIP)(arch, device)
-    unread = SimpleNamespace(read=None, cache=None)  # only the order of rows is wanted
-    order = Batches(recipe, *[SimpleNamespace(text=unread, image=unread)] * 2, seed=0, skip_unreadable=False)
+    unread = SimpleNamespace(read=None)  # only the order of rows is wanted
+    order = Batches(recipe, *[SimpleNamespace(text=unread, image=unread, cache=None)] * 2, seed=0)
     load = partial(load_for_stock, recipe, order, stock.preprocess, stock.tokenizer, stock.texts)
     pinned = stock.device.type == "cuda"
     items = iter(

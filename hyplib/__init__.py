@@ -4,8 +4,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hyplib import moved
 from hyplib.errors import HyplibError
+from hyplib.source import ImportWatcher
 
 if TYPE_CHECKING:
     from hyplib import geometry
@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from hyplib.models.checkpoint import load
 
 __all__ = ["HyplibError", "compare", "evaluate", "geometry", "load", "train", "traverse"]
-__version__ = "0.1.0"
-sys.meta_path.insert(0, moved.Importer)
+__version__ = "0.2.0"
+sys.meta_path.insert(0, ImportWatcher)
 
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and `hyplib --help` needs none of it.
-    if name == "geometry" or name in moved.MOVED:
-        return import_module(f"hyplib.{name}")
+    if name == "geometry":
+        return import_module("hyplib.geometry")
     if name in __all__:
         return getattr(import_module("hyplib.models.checkpoint" if name == "load" else "hyplib.api"), name)
     raise AttributeError(f"module 'hyplib' has no attribute {name!r}")

@@ -9,7 +9,7 @@ import pandas as pd
 
 from hyplib.config import RECIPE_NAMES, Benchmark
 from hyplib.data.readers import read_texts
-from hyplib.errors import HyplibError, advising, unknown
+from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation import benchmark as scoring
 from hyplib.evaluation.comparison import compared
 from hyplib.evaluation.hierarchy import Landscape
@@ -18,57 +18,50 @@ from hyplib.evaluation.statistics import Result
 from hyplib.models.checkpoint import load
 from hyplib.models.inputs import ImageSource
 from hyplib.models.model import Model
-from hyplib.notebook import is_interactive
-from hyplib.parameters import explained, load_config, validated
-from hyplib.runs.data import default_folder
-from hyplib.runs.record import RECORD
+from hyplib.parameters import explained, validated
 from hyplib.runs.run import Run
 from hyplib.text.captions import PERTURBATIONS
 
 Location = str | Path
-_RUN_OPTIONS = ("backbone", "seed", "device", "force", "trainer")
+_RUN_OPTIONS = ("backbone", "seed", "device", "force", "keep", "trainer")
 _SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit", "also")
-_KEYWORDS = {
-    r"\(--set \S+\.images=FOLDER\)|\(--images\)": "(images=FOLDER)",
-    r"`hyplib train --force`|--force\b": "force=True",
-    r"--out\b": "`out`",
-    r"set data\.skip_unreadable to true": "pass skip_unreadable=True",
-}
 
 
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
     plain = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in options.items()}
-    return plain | ({"also": list(map(os.fspath, also))} if isinstance(also := plain.get("also"), list | tuple) else {})
+    if isinstance(plain.get("also"), list | tuple):
+        plain["also"] = list(map(os.fspath, plain["also"]))
+    return plain
 
 
-@advising(_KEYWORDS)
+def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
 def train(
     recipe: str | type, data: Location, *, out: Location | None = None, share_weights: bool = False, **settings: Any
 ) -> Model:
-    """Train a recipe, named or given as its class, into OUT/RECIPE, and return the model. Finished work is reused.
+    """Train a recipe, named or given as its class, in the run folder `out`. Finished work is reused.
 
     `settings` are the recipe's, such as epochs=2 or losses={"name": function}; the data's, such as images and split;
-    and the run's: backbone, seed, device, force, trainer and skip_unreadable, by default as `out` has recorded them.
+    and the run's: backbone, seed, device, force, keep, trainer and skip_unreadable.
     With `share_weights` the model uses the frozen weights that other models already hold, so it must not be edited.
     """
-    folder, settings = Path(out or default_folder("python")).expanduser(), _plain(settings)
-    source = _plain({"path": data} | {key: settings.pop(key) for key in _SOURCE_OPTIONS if key in settings})
-    source |= {key: str(Path(source[key]).expanduser().absolute()) for key in ("path", "images") if source.get(key)}
-    if isinstance(source.get("also"), list):
-        source["also"] = [str(Path(x).expanduser().absolute()) for x in source["also"]]
-    fresh: dict[str, Any] = {"name": "python", "data": {"root": ".", "train": source}, "benchmarks": {}}
-    values = load_config(folder / RECORD).model_dump() if (folder / RECORD).is_file() else fresh
-    values |= {key: settings.pop(key) for key in _RUN_OPTIONS if key in settings} | {"out": str(folder)}
-    values["data"] |= {key: settings.pop(key) for key in ("skip_unreadable",) if key in settings}
-    section = {"variants": None, **settings, "data": source}
-    if not isinstance(name := recipe, str):
-        name = getattr(recipe, "__name__", "own").lower()
-        values["recipes"] = values.get("recipes", {}) | {name: section | {"definition": recipe}}
+    settings = _plain(settings)
+    source = _plain({"path": data} | _taken(settings, _SOURCE_OPTIONS))
+    values = {"name": "python", "out": out and os.fspath(out), "benchmarks": {}, **_taken(settings, _RUN_OPTIONS)}
+    values["data"] = {"root": ".", "train": source, **_taken(settings, ["skip_unreadable"])}
+    section = {"variants": None, **settings}
+    name = recipe if isinstance(recipe, str) else getattr(recipe, "__name__", "own").lower()
+    if not isinstance(recipe, str):
+        values["recipes"] = {name: section | {"definition": recipe}}
     elif name in RECIPE_NAMES:
         values[name] = section
     else:
         raise unknown("recipe", name, RECIPE_NAMES)
-    return Run(validated(values), out is None or is_interactive()).models.model(name, share_weights=share_weights)
+    run = Run(validated(values))
+    job = run.job(name)
+    return run.load(job, run.train(job), share_weights)
 
 
 def _scored(

@@ -35,7 +35,8 @@ ModelName = Annotated[str, Argument(help="A trained model's folder, a hub id or 
 Data = Annotated[str, Argument(help="A manifest, a benchmark's own file, or a folder.")]
 Set = Annotated[list[str] | None, Option("--set", help="Override a parameter, as in hyfl.lr=1e-4. Repeatable.")]
 Out = Annotated[str | None, Option(help="The run folder. By default runs/NAME.")]
-Force = Annotated[bool, Option("--force", help="Train again, replacing what the folder holds.")]
+Force = Annotated[bool, Option("--force", help="Train again. The models that are replaced move into cells/.")]
+Keep = Annotated[bool, Option("--keep", help="Accept stored work that differs only in its code.")]
 Images = Annotated[str | None, Option(help="The folder under which image paths are found.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
@@ -66,11 +67,11 @@ def _options(overrides: list[str] | None, **given: Any) -> dict[str, Any]:
     return overridden(given, overrides or [])
 
 
-def _config(params: str, overrides: list[str] | None, out: str | None = None, force: bool = False) -> "Config":
+def _config(params: str, overrides: list[str] | None, out: str | None = None, **flags: bool) -> "Config":
     from hyplib.parameters import load_config
 
     config = load_config(params, overrides or [])
-    return config.model_copy(update={"out": out or config.out, "force": force or config.force})
+    return config.model_copy(update={"out": out or config.out, **{name: True for name in flags if flags[name]}})
 
 
 def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> Any:
@@ -87,11 +88,12 @@ def run(
     overrides: Set = None,
     out: Out = None,
     force: Force = False,
+    keep: Keep = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List what is missing, and where to get it.")] = False,
 ) -> None:
     """Execute the notebooks through Papermill, and write the run folder with its report."""
     chosen = [f"notebooks={json.dumps([part.strip().split('_')[0] for part in only.split(',')])}"] if only else []
-    config = _config(params, [*(overrides or []), *chosen], out, force)
+    config = _config(params, [*(overrides or []), *chosen], out, force=force, keep=keep)
     from hyplib.runs import runner
 
     print(runner.describe_needs(config) if dry_run else runner.run_notebooks(config))
@@ -104,17 +106,19 @@ def train(
     overrides: Set = None,
     out: Out = None,
     force: Force = False,
+    keep: Keep = False,
     variation: Annotated[str | None, Option(hidden=True)] = None,  # how a notebook hands a grid's cell to a launcher
 ) -> None:
-    """Train one recipe into OUT/RECIPE, or resume it. Also under `accelerate launch` or `torchrun`."""
-    config = _config(params, overrides, out, force)
-    from hyplib.runs.reuse import one_attempt
+    """Train one recipe into the run folder, or resume it. Also under `accelerate launch` or `torchrun`."""
+    config = _config(params, overrides, out, force=force, keep=keep)
     from hyplib.runs.run import Run
+    from hyplib.runs.store import one_attempt
     from hyplib.training.processes import leave
 
-    job = (current := Run(config)).job(recipe, **json.loads(variation or "{}"))
-    with one_attempt(config, current.folder, recipe):
-        say(f"The model is in {current.train(job)}")
+    with one_attempt(config, recipe):
+        current = Run(config)
+        folder = current.train(current.job(recipe, **json.loads(variation or "{}")))
+    say(f"The model is in {folder}")
     leave()
 
 
@@ -125,11 +129,12 @@ def cell(
     overrides: Set = None,
     out: Out = None,
     force: Force = False,
+    keep: Keep = False,
 ) -> None:
     """Train and score one cell of the ablation grid, as one job of a Slurm array does."""
-    config = _config(params, overrides, out, force)
-    from hyplib.runs.reuse import one_attempt
+    config = _config(params, overrides, out, force=force, keep=keep)
     from hyplib.runs.run import Run
+    from hyplib.runs.store import one_attempt
     from hyplib.runs.studies import grid_cells, run_cell
 
     cells = grid_cells(config)
@@ -139,8 +144,8 @@ def cell(
         raise HyplibError(f"There is no cell {index}. The grid's cells are 0 to {len(cells) - 1}.")
     else:
         study, row, seed = cells[index]
-        with one_attempt(config, (current := Run(config)).folder, index):
-            results = run_cell(current, config.ablations.studies[study], row, seed)
+        with one_attempt(config, index):
+            results = run_cell(Run(config), config.ablations.studies[study], row, seed)
         print(json.dumps({name: result.metrics for name, result in results.items()}, indent=1))
 
 
@@ -252,9 +257,9 @@ def embed(
     device: Device = "auto",
 ) -> None:
     """Write the photos' vectors and ids for any inner-product index. Run it again to resume or update."""
-    from hyplib.data.listing import list_images
+    from hyplib.data.images import check_images
+    from hyplib.data.paths import list_images
     from hyplib.data.readers import read_records, sugarcrepe_files
-    from hyplib.data.sources import check_images
 
     if Path(data).is_dir() and not sugarcrepe_files(Path(data)):  # whatever texts lie there do not matter
         paths = list_images(data)
@@ -350,16 +355,16 @@ def export(
 @app.command()
 def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     """Copy the notebooks and parameter files into a folder of your own. No file is overwritten."""
-    from hyplib.parameters import shipped
+    from hyplib.parameters import NOTEBOOKS, shipped
 
-    for kind, pattern in (("notebooks", "*.ipynb"), ("params", "**/*.yaml")):
-        for source in sorted(shipped(kind).glob(pattern)):
-            target = folder / kind / source.relative_to(shipped(kind))
-            if target.exists():
-                say(f"Kept your {target}")
-            else:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)
+    notebooks = [shipped("notebooks") / name for name in NOTEBOOKS.values()]
+    for source in [*notebooks, *sorted(shipped("params").rglob("*.yaml"))]:
+        target = folder / source.relative_to(shipped("params").parent)
+        if target.exists():
+            say(f"Kept your {target}")
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
     print(f"In {folder}, run `jupyter lab notebooks` or `hyplib run params/quick.yaml`.")
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WrapValidator, field_validator, model_validator
 
@@ -52,6 +53,15 @@ class Source(Section):
     @classmethod
     def _from_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    def paths(self) -> dict[str, str]:
+        return {key: path for key, path in self if key in ("path", "images", "gallery", "calibration") and path}
+
+    def under(self, root: Path) -> Self:
+        """The same source, with its relative paths starting at `root`."""
+        paths = {key: str(root / Path(path).expanduser()) for key, path in self.paths().items()}
+        also = self.also and [str(root / Path(path).expanduser()) for path in self.also]
+        return self.model_copy(update={**paths, "also": also})
 
 
 class Benchmark(Source):
@@ -340,6 +350,7 @@ class Config(Section):
     device: str = "auto"
     out: str | None = None  # None: runs/NAME
     force: bool = False
+    keep: bool = False  # accept stored work that differs only in its code
     notebooks: list[Annotated[int, Field(ge=1, le=8)]] = [1, 2, 3, 4, 5, 6, 7, 8]
     data: Data = Data()
     benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
@@ -359,6 +370,10 @@ class Config(Section):
         """Generated scenes also bring the benchmark `hierarchy`."""
         drawn = {"hierarchy": Benchmark(task="hierarchy", path=DRAWN_CHAINS, split="test")}
         return self.benchmarks | {k: v for k, v in drawn.items() if self.data.root is None and k not in self.benchmarks}
+
+    def plain(self) -> dict[str, Any]:
+        """As a file holds it."""
+        return self.model_dump(mode="json", fallback=lambda _: IN_PYTHON)
 
     def recipe(self, name: str, settings: dict[str, Any] | None = None) -> RecipeSettings:
         """A recipe's section with `settings` laid over it."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from hyplib.errors import HyplibError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def cache_folder() -> Path:
@@ -52,8 +52,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
+def as_json(contents: dict[str, Any], indent: int | None = 1) -> str:
+    return json.dumps(contents | {"format": FORMAT}, indent=indent) + "\n"
+
+
 def write_json(path: Path, contents: dict[str, Any], indent: int | None = 1) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **contents}, indent=indent) + "\n")
+    write_text(path, as_json(contents, indent))
 
 
 def checksum(path: Path) -> str:
@@ -62,7 +66,7 @@ def checksum(path: Path) -> str:
 
 
 def verify(path: Path, description: dict[str, Any], fix: str) -> None:
-    """Refuse a file that is not as `description` recorded it. The first release recorded no checksum."""
+    """Refuse a file that is not as `description` recorded it. Format 1 did not always record a checksum."""
     if "sha256" in description and path.is_file() and checksum(path) != description["sha256"]:
         raise HyplibError(f"{path} is damaged: its checksum has changed. Restore it, or {fix}.")
 
@@ -70,11 +74,11 @@ def verify(path: Path, description: dict[str, Any], fix: str) -> None:
 def versioned(text: str | bytes, path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(text)
-        version = contents.pop("format")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        version = contents["format"]
+    except (ValueError, KeyError, TypeError) as error:
         raise HyplibError(f"{path} is damaged or was not written by hyplib. Restore or delete it.") from error
-    if version != FORMAT:
-        raise HyplibError(f"{path} has format {version}, and this hyplib reads format {FORMAT}. Upgrade hyplib.")
+    if version not in range(1, FORMAT + 1):
+        raise HyplibError(f"{path} has format {version}, and this hyplib reads up to {FORMAT}. Upgrade hyplib.")
     return contents
 
 

@@ -12,6 +12,17 @@ from pydantic import ValidationError
 from hyplib.config import QUICK_BENCHMARKS, RECIPE_NAMES, Config, Section
 from hyplib.errors import HyplibError, unknown
 
+NOTEBOOKS = {
+    1: "01_geometry.ipynb",
+    2: "02_hyfl_distillation.ipynb",
+    3: "03_hanclip_training.ipynb",
+    4: "04_ablations.ipynb",
+    5: "05_visualization.ipynb",
+    6: "06_beyond_the_papers.ipynb",
+    7: "07_your_own_data.ipynb",
+    8: "08_hierarchy.ipynb",
+}
+
 
 def shipped(kind: str) -> Path:
     """The `params` or `notebooks` folder: inside an installed wheel, or beside the package in a checkout."""
@@ -51,7 +62,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _find(name: str, beside: Path) -> Path:
+def find_file(name: str, beside: Path) -> Path:
     for folder in (beside, shipped("params")):
         for path in (folder / name, folder / f"{name}.yaml"):
             if path.is_file():
@@ -80,7 +91,7 @@ def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, .
     parent = values.pop("extends", None)
     # A section whose lines are all commented out reads as null.
     values = {key: {} if value is None and key in _SECTIONS else value for key, value in values.items()}
-    base = {} if parent is None else _read(_find(str(parent), beside), chain)
+    base = {} if parent is None else _read(find_file(str(parent), beside), chain)
     if "benchmarks" not in base and isinstance(given := values.get("benchmarks"), dict):
         # Whole entries replace the default ones, but a partial entry patches its own and keeps the others.
         whole = [name for name, entry in given.items() if not isinstance(entry, dict) or {"task", "path"} <= {*entry}]
@@ -90,7 +101,16 @@ def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, .
 
 
 _SECTIONS = {key for key, field in Config.model_fields.items() if isinstance(field.default, Section)}
-_TAKEN = {*RECIPE_NAMES, "pretrained", "cells", "scenes", "notebooks", "figures", "tables"}  # a run's own folders
+_TAKEN = {
+    *RECIPE_NAMES,
+    "pretrained",
+    "cells",
+    "scenes",
+    "notebooks",
+    "figures",
+    "tables",
+    "own_data",
+}  # a run's own folders
 
 
 def _section_keys(section: type[Section] = Section) -> set[str]:
@@ -183,5 +203,5 @@ def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     """A parameter file, or the name of one that ships, with `--set` overrides."""
-    config = validated(_read(_find(str(name), Path()), ()))
+    config = validated(_read(find_file(str(name), Path()), ()))
     return validated(overridden(config.model_dump(), overrides)) if overrides else config

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.images import image_problem
-from hyplib.data.listing import is_image, is_stray, survey
+from hyplib.data.images import image_problem, is_image, is_stray
+from hyplib.data.paths import survey
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.clause_scores import ClauseRanking
 from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
@@ -57,6 +57,10 @@ def _kind(path: Path) -> str:
     return "links to folders already seen" if path.is_dir() else path.suffix.lower() or "without a suffix"
 
 
+def _embedded_by(model: Model, index: dict[str, Any]) -> bool:
+    return index["model_fingerprint"] == model.fingerprint(format1=index["format"] == 1)
+
+
 def _encode_readable(model: Model, paths: list[str], skipped: dict[str, str]) -> dict[str, Tensor]:
     try:
         return dict(zip(paths, model.index_vectors(paths).cpu().split(1), strict=True))
@@ -78,7 +82,7 @@ class Index:
         model: Model, images: Sequence[str], store: FeatureCache | None = None, skip_unreadable: bool = False
     ) -> "Index":
         """Encode the photos that `store` does not know by their path, size and time of change."""
-        store, prefix = store or model.image.cache, model.fingerprint()
+        store, prefix = store or model.cache, model.fingerprint()
         keys = {path: prefix + digest([path, *_stamp(path)]) for path in images}
         found = {path: x for path, x in zip(keys, store.get(list(keys.values())), strict=True) if x is not None}
         new, skipped = [path for path in keys if path not in found], dict[str, str]()
@@ -104,7 +108,7 @@ class Index:
         if not ((folder / INDEX).is_file() and (folder / "vectors.npy").is_file()):
             return _library(model, folder)
         stored = read_json(folder / INDEX)
-        if stored["model_fingerprint"] != model.fingerprint():
+        if not _embedded_by(model, stored):
             raise HyplibError(
                 f"{folder} was embedded by another model. Search with that one, or embed into a new folder."
             )
@@ -185,7 +189,7 @@ def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bo
     """Write vectors.npy, ids.txt and index.json. After a stop, the same call goes on where it was."""
     progress = folder / ".progress"
     if (folder / INDEX).is_file():
-        if read_json(folder / INDEX)["model_fingerprint"] != model.fingerprint():
+        if not _embedded_by(model, read_json(folder / INDEX)):
             raise HyplibError(f"{folder} holds another model's vectors. Choose another folder.")
     elif not progress.is_dir() and any((folder / name).exists() for name in ("vectors.npy", "ids.txt")):
         raise HyplibError(f"{folder} holds vectors without an index.json. Remove them, or choose another folder.")

@@ -9,8 +9,7 @@ from pathlib import Path
 import kaleido
 import nbformat
 
-from hyplib.parameters import load_config
-from hyplib.runs.kernel import SHIPPED_CODE, code_digest
+from hyplib.parameters import NOTEBOOKS, load_config
 from hyplib.runs.runner import run_notebooks
 
 HERE = Path(__file__).parent
@@ -46,7 +45,6 @@ def adopt(executed: Path) -> None:
         stale.unlink()
     for name, output in zip(names, drawn, strict=True):
         (HERE.parent / "figures" / f"{name}.png").write_bytes(base64.b64decode(output.data["image/png"]))
-    source.metadata[SHIPPED_CODE] = code_digest(source)
     nbformat.write(source, HERE / executed.name)
 
 
@@ -54,4 +52,4 @@ if __name__ == "__main__":
     config = load_config("quick", ["force=true", *sys.argv[1:]])  # arguments are overrides, such as notebooks=[2]
     folder = run_notebooks(config).parent
     for number in config.notebooks:
-        adopt(next((folder / "notebooks").glob(f"{number:02}_*.ipynb")))
+        adopt(folder / "notebooks" / NOTEBOOKS[number])

@@ -55,4 +55,5 @@ def faults(page):
         ).map(title => `the title ${title.textContent} is cut off`)"""
     )
     found += ["a share button"] * page.locator(".modebar-btn[data-title*='Share' i]").count()
+    page.add_style_tag(content="code { display: none }")  # settings are spelt as they are typed
     return found + re.findall(r"\b\w*(?:i2t|t2i|drop\d0)\w*", page.locator("body").inner_text())

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from hyplib.training.objective import Objective
+from hyplib.training import loop
 
 
 class Killed(BaseException):
@@ -14,17 +14,24 @@ class Killed(BaseException):
 
 
 @contextmanager
-def killed_at(stop):
-    """Training dies as it reaches step `stop`, counted from 0."""
-    backward = Objective.backward
+def before_each_step(action):
+    """Calls `action` with the number of each step that trains, counted from 0."""
+    backward = loop.backward
 
-    def doomed(self, parts, step, *rest):
+    def watched(model, teacher, recipe, parts, seed, *rest):
+        action(int(seed.split()[1]))
+        return backward(model, teacher, recipe, parts, seed, *rest)
+
+    with patch.object(loop, "backward", watched):
+        yield
+
+
+def killed_at(stop):
+    def die(step):
         if step == stop:
             raise Killed
-        return backward(self, parts, step, *rest)
 
-    with patch.object(Objective, "backward", doomed):
-        yield
+    return before_each_step(die)
 
 
 def stop_training(train, step):
@@ -35,13 +42,8 @@ def stop_training(train, step):
 @contextmanager
 def steps_taken():
     """Yields a list that gains the number of each step that trains."""
-    backward, steps = Objective.backward, []
-
-    def counted(self, parts, step, seed, only=None):
-        steps.extend([] if only else [step])
-        return backward(self, parts, step, seed, only)
-
-    with patch.object(Objective, "backward", counted):
+    steps = []
+    with before_each_step(steps.append):
         yield steps
 
 

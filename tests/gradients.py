@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
@@ -9,9 +10,9 @@ from safetensors.torch import save_file
 import hyplib
 from hyplib.config import Config
 from hyplib.data.readers import read_records
+from hyplib.training import loop
 from hyplib.training.batches import Batches
-from hyplib.training.loop import make_accelerator
-from hyplib.training.objective import Objective
+from hyplib.training.processes import make_accelerator
 from hyplib.training.recipes import RECIPES
 from hyplib.training.student import prepare_lift, prepare_towers
 
@@ -30,23 +31,28 @@ def prepared(backbone, scenes, name, **changes):
     accelerator = make_accelerator(model.device)
     recipe = RECIPES[name](settings, read_records(Path(scenes) / "train.jsonl"))
     prepare_towers(model, settings, seed=0)
-    batches = Batches(recipe, model, teacher, 0, False, accelerator.process_index, accelerator.num_processes)
-    prepare_lift(model, settings, batches)
+    batches = Batches(recipe, model, teacher, 0, accelerator.process_index, accelerator.num_processes)
+    prepare_lift(model, batches)
     for key, parameter in model.named_parameters():
         if "lora_B" in key:  # at zero it would hide the other matrix's gradient
             torch.nn.init.normal_(parameter, std=0.05)
     model.train()
-    return Objective(recipe, model, teacher, accelerator), [batches[i] for i in range(batches.per_step)]
+    parts = [batches[i] for i in range(batches.per_step)]
+    return SimpleNamespace(model=model, teacher=teacher, recipe=recipe, parts=parts, accelerator=accelerator)
 
 
-def collected(objective):
-    return {name: parameter.grad.clone() for name, parameter in objective.parameters.items()}
+def collected(model):
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def cached_backward(step, bf16=False):
+    step.model.zero_grad()
+    loop.backward(**vars(step), seed="0 0", bf16=bf16)
+    return collected(step.model)
 
 
 def gradients(*arguments, **changes):
-    objective, parts = prepared(*arguments, **changes)
-    objective.backward(parts, step=0, seed=0)
-    return collected(objective)
+    return cached_backward(prepared(*arguments, **changes))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import json
 import runpy
 import sys
-import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ import hyplib
 from hyplib import HyplibError
 from hyplib.parameters import load_config
 from hyplib.runs.check import check
+from hyplib.training.own import code_of
 from hyplib.training.recipes import RECIPES, Contrastive
 
 RECIPE = """
@@ -52,10 +53,8 @@ def from_cell(source, name="loss"):
 
 
 def test_a_cells_code_is_the_users_own_whatever_started_python(monkeypatch):
-    from hyplib.runs.own_code import objects_digest
-
     monkeypatch.setitem(sys.modules, "__main__", pytest)
-    first, same, edited = (objects_digest([from_cell(f"def loss(): return {x}")]) for x in (1, 1, 2))
+    first, same, edited = (code_of(from_cell(f"def loss(): return {x}"), "loss") for x in (1, 1, 2))
     assert first == same != edited
 
 
@@ -103,16 +102,9 @@ def test_an_edited_loss_trains_again(train, source, edited):
     assert trained and second.fingerprint() != first.fingerprint()
 
 
-def test_a_loss_that_teaches_nothing_is_warned_of(train, tmp_path):
-    with pytest.warns(UserWarning, match="Your loss frozen teaches nothing"):
-        train(losses={"frozen": lambda batch, _: torch.nn.functional.normalize(batch["image"]).std()})
+def test_the_documented_loss_teaches(train):
     documented = runpy.run_path(str(Path(__file__).parents[1] / "docs/own_loss.py"))["uniformity"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Your loss")
-        logs = [
-            train(losses={"spread": {"function": documented, "weight": w}}, steps=8, out=tmp_path / str(w))[0].history
-            for w in (0, 100)
-        ]
+    logs = [train(losses={"spread": {"function": documented, "weight": w}}, steps=8)[0].history for w in (0, 100)]
     assert logs[1]["log"][-1]["spread"] < logs[0]["log"][-1]["spread"] - 0.05
 
 
@@ -145,12 +137,24 @@ def test_a_mistake_is_named_and_writes_nothing(train, tmp_path, recipe, settings
     assert not (tmp_path / "run").exists()
 
 
-def test_a_script_does_not_replace_a_model_unasked(train, tmp_path):
-    train()
+def test_changed_settings_train_beside_the_old_model(train, tmp_path, capsys):
+    first = train()[0].fingerprint()
     for change in ({"lr": 0.5}, {"backbone": tiny_clip(tmp_path / "other", embed_dim=16)}):
-        with pytest.raises(HyplibError, match="holds another configuration"):
-            train(**change)
-    assert train(lr=0.5, force=True)[0].history["settings"]["lr"] == 0.5
+        assert train(**change)[1] and not train(**change)[1]
+    assert "contrastive.lr was 0.005 and is now 0.5" in capsys.readouterr().err
+    assert hyplib.load(tmp_path / "run/contrastive").fingerprint() == first and not train()[1]
+    train(lr=0.5, force=True)
+    assert hyplib.load(tmp_path / "run/contrastive").history["settings"]["lr"] == 0.5
+    assert not train()[1]  # the first is still there
+
+
+def test_a_call_inherits_nothing_from_the_one_before(train, backbone, scenes, tmp_path):
+    train(seed=7, trainer={"precision": "bf16"})
+    history = train("hyfl")[0].history
+    assert (history["seed"], history["bf16"]) == (0, False)
+    offline = patch("hyplib.models.backbones._cached_commit", side_effect=OSError)
+    with offline, pytest.raises(HyplibError, match="google/siglip"):  # the default
+        hyplib.train("hanclip", scenes / "train.jsonl", out=tmp_path / "run", steps=1)
 
 
 def test_check_and_the_help_ask_the_recipe(command, scenes, monkeypatch):

@@ -36,7 +36,6 @@ def test_train_eval_search_embed_export(command, scenes, tmp_path):
     )
     assert live["results"] == stored["results"] and len(live["results"]) == 3 and (tmp_path / "page.html").is_file()
     assert command("export", "mine/hyfl", "exported", "--format", "open_clip")[0] == 0
-    assert "lr was 0.0001" in command("train", "tiny.yaml", "hyfl", "--out", "mine")[0]
 
 
 def test_one_cell_runs_alone(command, tmp_path):

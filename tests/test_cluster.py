@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 import hyplib
 from hyplib import HyplibError
 from hyplib.files import read_json
+from hyplib.models.checkpoint import RESUME, read_resume
 from hyplib.parameters import validated
 from hyplib.runs.run import Run
 from hyplib.training import loop
@@ -60,7 +61,7 @@ def test_two_nodes_are_killed_resume_and_reach_the_weights_of_one_process(two_ho
     parameters["hyfl"] |= {"steps": 24, "micro_batch_size": 3, "towers": "both", "lr": 1e-3, "variants": None}
     parameters["trainer"] = {"save_every": 3, "cache": False}
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(parameters))
-    resume = tmp_path / "run/hyfl" / loop.RESUME
+    resume = tmp_path / "run/hyfl" / RESUME
 
     def start(rank):
         place = f"--nnodes=2 --node-rank={rank} --master-addr={ADDRESSES[0]} --local-addr={ADDRESSES[rank]}".split()
@@ -74,7 +75,7 @@ def test_two_nodes_are_killed_resume_and_reach_the_weights_of_one_process(two_ho
             time.sleep(0.01)
         kill(nodes)
         assert [node.wait() for node in nodes] == [-9, -9]
-        before = loop.read_resume(resume)[0].log
+        before = read_resume(resume)[0]["log"]
         nodes = [start(0), start(1)]
         assert [node.wait(600) for node in nodes] == [0, 0]
     finally:
@@ -95,14 +96,15 @@ SLOW_MAIN = """
 import datetime, sys, time
 import torch
 from hyplib import cli
-from hyplib.runs import reuse
-from hyplib.training import job, loop
+from hyplib.evaluation import benchmark
+from hyplib.models import checkpoint
+from hyplib.runs.store import Store
 
 torch.distributed.init_process_group("gloo")
 torch.distributed.barrier()
 torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=PATIENCE))
 # Only the main process calls these: with the lock, to validate, to save its state, and to save the model.
-for module, name in ((reuse, "claim"), (job, "evaluate"), (loop, "_save"), (job, "save")):
+for module, name in ((Store, "claim"), (benchmark, "evaluate"), (checkpoint, "save_resume"), (checkpoint, "save")):
     pauses = iter([PATIENCE + 1])
     setattr(module, name, lambda *x, f=getattr(module, name), p=pauses: time.sleep(next(p, 0)) or f(*x))
 sys.argv = ["hyplib", "train", sys.argv[1], "hanclip"]
@@ -125,31 +127,17 @@ def program(folder, name, body):
     (folder / name).chmod(0o755)
 
 
-@pytest.mark.skipif(os.name != "posix" or torch.cuda.is_available(), reason="pretends to be nvidia-smi")
-@pytest.mark.parametrize(
-    ("listing", "built_for", "visible", "cause"),
-    [
-        ("GPU 0: NVIDIA A100 (UUID: GPU-1)", None, "0", "a build without CUDA"),
-        ("GPU 0: NVIDIA A100 (UUID: GPU-1)", "13.0", "0", "needs a driver for CUDA 13.0"),
-        ("GPU 0: NVIDIA A100 (UUID: GPU-1)", "13.0", "", "CUDA_VISIBLE_DEVICES hides it"),
-        ("Failed to initialize NVML: Driver/library version mismatch", "13.0", "0", "Restart the machine"),
-        ("No devices were found", "13.0", "0", None),
-    ],
-)
-def test_an_unused_card_is_named_at_the_start(
-    make_run, monkeypatch, capsys, tmp_path, listing, built_for, visible, cause
-):
-    program(tmp_path, "nvidia-smi", f"echo '{listing}'")
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setattr(torch.version, "cuda", built_for)
+@pytest.mark.skipif(os.name != "posix" or torch.cuda.is_available(), reason="pretends to have an NVIDIA driver")
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_an_unused_card_is_named_at_the_start(make_run, monkeypatch, capsys, tmp_path, has_driver):
+    program(tmp_path, "nvidia-smi" if has_driver else "other", "")
+    monkeypatch.setenv("PATH", str(tmp_path))
     hyplib.models.devices._say_unused_card.cache_clear()
     make_run(device="cpu")
     assert not capsys.readouterr().err
     assert make_run(device="auto").device == make_run(device="auto").device == torch.device("cpu")
-    said = capsys.readouterr().err
-    assert said.count(cause) == 1 if cause else not said
-    with pytest.raises(HyplibError, match=cause or "Use auto or cpu"):
+    assert capsys.readouterr().err.count("can use no GPU") == has_driver
+    with pytest.raises(HyplibError, match="Use auto or cpu"):
         make_run(device="cuda")
 
 
@@ -266,6 +254,6 @@ def test_the_gpu_benchmarks_checks_run_on_a_pretend_gpu(backbone, monkeypatch, t
         for check in ("gradients", "hyfl", "hanclip"):
             getattr(gpu_checks, check)(options)
         assert capsys.readouterr().out.count("peak 2.0 GB") == 4
-        monkeypatch.setattr("hyplib.training.objective.seed_random", lambda *_: None)
+        monkeypatch.setattr("hyplib.training.loop.seed_random", lambda *_: None)
         with pytest.raises(AssertionError, match="with dropout"):
             gpu_checks.gradients(options)

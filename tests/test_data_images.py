@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from hyplib.data import images
 from hyplib.data.images import image_digest, image_problem, open_image
-from hyplib.data.listing import list_images
+from hyplib.data.paths import list_images
 from hyplib.errors import HyplibError
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from photos import mix_in_oddities, tiff_of_12_bits
+from photos import mix_in_oddities
 from PIL import Image
 from test_data_manifests import touch
 from tiny import tiny_siglip
@@ -16,7 +16,6 @@ from tiny import tiny_siglip
 import hyplib
 from hyplib.data.readers import read_records
 from hyplib.data.records import Record
-from hyplib.data.sources import data_digest
 from hyplib.data.splits import common_captions, split_records
 from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Products, first_hit_ranks
@@ -148,16 +147,6 @@ def test_search_accounts_for_every_file(command, backbone, tmp_path):
     assert command("embed", backbone, library, "vectors", "--skip-unreadable")[1].startswith(f"{len(good)} vectors")
     (library / "2023/a.txt").unlink()
     assert {one["file"] for one in check(library)["unreadable"]} == bad - {str(library / "2019")}
-
-
-def test_what_was_learned_from_a_deep_tiff_is_not_reused(tmp_path):
-    """The same bytes under another suffix have the digest of format 1."""
-    for name in ("deep.tif", "deep.img"):
-        (tmp_path / name).write_bytes(tiff_of_12_bits(np.full((8, 8), 803)))
-    for name in ("plain.tif", "plain.img"):
-        Image.new("L", (8, 8)).save(tmp_path / name, "TIFF")
-    digests = {file.name: data_digest([Record(str(file))]) for file in tmp_path.iterdir()}
-    assert digests["deep.tif"] != digests["deep.img"] and digests["plain.tif"] == digests["plain.img"]
 
 
 def test_a_placeholder_caption_is_named_everywhere(backbone, tmp_path, capsys):

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import read_records
-from hyplib.data.rows import MAX_CAPTION_CHARACTERS, names, texts, write_csv
+from hyplib.data.rows import MAX_CAPTION_CHARACTERS, names, texts
 from hyplib.errors import HyplibError
+from hyplib.runs.tables import to_csv
 
 CSV = 'image,caption\na.jpg,"A dog, running"\nb.jpg,NA\nc.jpg,007\n'
 ROWS = [{"image": f"{name}.jpg", "caption": c} for name, c in zip("abc", ["A dog, running", "NA", "007"], strict=True)]
@@ -205,10 +206,9 @@ def test_questions_put_the_true_option_first(write):
         read_questions(write(CSV))
 
 
-def test_written_text_is_never_a_formula(tmp_path):
+def test_written_text_is_never_a_formula():
     frame = pd.DataFrame({"=name": ["=1+1", "@me", "café"], "score": [-0.5, 1.0, 2.0], "mixed": ["-x", -3, "+y"]})
-    write_csv(frame.set_index("=name"), tmp_path / "out.csv")
-    rows = list(csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
+    rows = list(csv.reader(to_csv(frame).encode().decode("utf-8-sig").splitlines()))
     assert rows == [
         ["'=name", "score", "mixed"],
         ["'=1+1", "-0.5", "'-x"],

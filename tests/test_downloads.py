@@ -9,10 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from safetensors import torch as safetensors
 from tiny import tiny_siglip
 
 from hyplib import load
 from hyplib.errors import HyplibError
+from hyplib.files import read_json
+from hyplib.models.checkpoint import save
 
 COMMIT = "0" * 40
 
@@ -25,9 +28,13 @@ def hub(tmp_path, monkeypatch):
     cached = tmp_path / "cache" / "models--someone--siglip"
     state = SimpleNamespace(refused={}, asked=[], newest=COMMIT, cached=cached, snapshot=cached / "snapshots" / COMMIT)
 
+    state.main, state.files = COMMIT, {COMMIT: files}
+
     class Hub(BaseHTTPRequestHandler):
         def answer(self):
             state.asked.append(self.path)
+            commit = next((part for part in self.path.split("/") if len(part) == 40), state.main)
+            files = state.files.get(commit, {})
             listing = [
                 {"type": "file", "path": k, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
                 for k, x in files.items()
@@ -37,7 +44,7 @@ def hub(tmp_path, monkeypatch):
             status = next((status for part, status in state.refused.items() if part in self.path), 200 if body else 404)
             body = body if status == 200 else b""
             self.send_response(status)
-            for header in {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}.items():
+            for header in {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit}.items():
                 self.send_header(*header)
             self.send_header("Content-Length", len(body))
             self.end_headers()
@@ -67,7 +74,7 @@ def test_an_unfinished_download_resumes(hub, lost):
     shutil.rmtree(hub.cached / "trees", ignore_errors=True)  # older clients keep no list of what is due
     hub.asked.clear()
     assert load("someone/siglip").fingerprint() == fingerprint
-    assert {path.split("/")[-1] for path in hub.asked if "/resolve/" in path} == {"config.json", lost}
+    assert {path.split("/")[-1] for path in hub.asked if "/resolve/" in path} == {lost}
     hub.asked.clear()
     assert load("someone/siglip").backbone.downloadable and not hub.asked
 
@@ -94,3 +101,13 @@ def test_a_refusal_is_named_for_open_clip_too(hub):
     with pytest.raises(HyplibError, match=r"ViT-B-32:laion2b_s34b_b79k .*403"):
         load("ViT-B-32:laion2b_s34b_b79k")
     assert hub.asked
+
+
+def test_a_checkpoint_loads_by_its_backbones_commit(hub, tmp_path):
+    save(model := load("someone/siglip"), tmp_path / "saved")
+    assert read_json(tmp_path / "saved/hyplib.json")["backbone"]["commit"] == COMMIT
+    newer = {key: value + 1 for key, value in safetensors.load(hub.files[COMMIT]["model.safetensors"]).items()}
+    hub.main = hub.newest = "2" * 40
+    hub.files[hub.main] = hub.files[COMMIT] | {"model.safetensors": safetensors.save(newer)}
+    shutil.rmtree(hub.cached)  # as on another machine, after the hub's model has changed
+    assert load("someone/siglip").fingerprint() != model.fingerprint() == load(tmp_path / "saved").fingerprint()

@@ -19,7 +19,6 @@ from tiny import (
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.models.adapters import adapt
 from hyplib.models.checkpoint import save
 from hyplib.models.export import export
 from hyplib.models.lift import Lift
@@ -52,8 +51,8 @@ def close(actual, expected):
 def test_the_card_reproduces_the_model(tmp_path, make, kind, format):
     model = hyplib.load(make(tmp_path / "backbone"), "cpu")
     model.text.stretch(4)
-    adapt(model.text, None, rank=2)
-    adapt(model.image, 2, rank=2)
+    model.text.adapt(None, rank=2)
+    model.image.adapt(2, rank=2)
     model.lift = Lift(kind, model.width, curvature=0.5)
     model.lift.typical_norm += torch.tensor([0.3, 0.7])
     model.lift.unfreeze()
@@ -68,7 +67,7 @@ def test_the_card_reproduces_the_model(tmp_path, make, kind, format):
     close(result["text_features"], texts)
     close(result["image_features"], images)
     close(result["scores"], scores)
-    assert (result["lift"]["format"], result["lift"]["kind"]) == (1, kind)
+    assert (result["lift"]["format"], result["lift"]["kind"]) == (2, kind)
     if format == "transformers" and make in (tiny_siglip, tiny_open_clip_siglip):
         assert list(result["processor"](text="a dog")) == ["input_ids"]  # a mask would change SigLIP's features
     if format == "transformers" and kind != "fixed":  # the library's own preprocessing, where no rounding differs
@@ -92,8 +91,8 @@ def test_sdxl_takes_a_clip_export(tmp_path):
     with torch.no_grad():
         states, _, pooled, _ = pipe.encode_prompt(TEXTS[2], do_classifier_free_guidance=False)
     assert states.shape == (1, 248, 64) and pooled.shape == (1, 16)
-    model.text.kept_depth = 2  # SDXL reads the states below the last block
-    expected = model.text._at_depth(model.text.read(TEXTS[2:3]), model.text.kept_depth)[0]
+    # SDXL reads the states below the last block.
+    expected = model.text.run_blocks(model.text.stem(model.text.read(TEXTS[2:3])), stop=2).x
     close(states[0, : len(expected), :32], expected)
 
 

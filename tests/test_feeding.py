@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -11,15 +13,24 @@ from gradients import prepared
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from open_clip.tokenizer import SimpleTokenizer
-from safetensors.torch import load_file
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.files import read_json, write_json
 from hyplib.models import inputs
 from hyplib.parameters import load_config
-from hyplib.training import loop
-from hyplib.training.batches import Batches
+
+SPAWNED_RECIPE = """
+from words import PREFIX
+from hyplib.config import RecipeSettings
+from hyplib.training.recipes import Contrastive
+
+class Mine(Contrastive):
+    class Settings(RecipeSettings):
+        ending: str = "!"
+
+    def texts(self, record, variant, rng):
+        return {"caption": PREFIX + record.captions[0] + self.settings.ending}
+"""
 
 
 def many_rows(scenes, count, missing=()):
@@ -46,7 +57,7 @@ def train_with_the_usual_limit(run):
 @pytest.mark.parametrize("micro_batch_size", [128, 1])
 def test_batch_1024_needs_few_file_descriptors(make_run, own_scenes, monkeypatch, micro_batch_size):
     monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
-    monkeypatch.setattr("hyplib.training.objective.Objective.backward", lambda *_: {"loss": 0, "gradient_norm": 0})
+    monkeypatch.setattr("hyplib.training.loop.backward", lambda *_: {"loss": 0, "gradient_norm": 0})
     big = {"batch_size": 1024, "micro_batch_size": micro_batch_size, "steps": 1, "lift": "paper"}
     run = make_run(data=many_rows(own_scenes, 1024), contrastive=big, trainer={"workers": 1})
     (child := multiprocessing.get_context("fork").Process(target=train_with_the_usual_limit, args=(run,))).start()
@@ -60,7 +71,7 @@ def test_a_micro_batch_travels_as_one_tensor_which_the_loader_pins(backbone, sce
 
     from hyplib.training.batches import Parcel
 
-    (part,) = prepared(backbone, scenes, "hanclip")[1]
+    (part,) = prepared(backbone, scenes, "hanclip").parts
     part.images[2].pixels = None  # as if its features were cached
     with pretend_gpu() as gpu:
         parcel = pin_memory(Parcel.of(part))
@@ -68,7 +79,7 @@ def test_a_micro_batch_travels_as_one_tensor_which_the_loader_pins(backbone, sce
         found = parcel.unpack(torch.device("cuda"))
         assert not gpu.waits and found.images[0].pixels.is_cuda and found.images[2].pixels is None
         assert all(torch.equal(found.images[i].pixels.cpu(), part.images[i].pixels) for i in (0, 3, 7))
-    torch.testing.assert_close(found.constants, part.constants)
+    torch.testing.assert_close(found.ids, part.ids)
 
 
 def test_a_full_shared_memory_is_named(make_run, monkeypatch):
@@ -86,9 +97,9 @@ def test_a_papers_preset_trains_without_the_cache(make_run, monkeypatch, tmp_pat
     paper = load_config(f"paper/{preset}").model_dump()
     run = make_run(trainer=paper["trainer"] | {"workers": 0}, **{recipe: paper[recipe] | {"batch_size": 8, "steps": 2}})
     run.model(recipe)
-    assert not (tmp_path / "cache").exists()
+    assert not (tmp_path / "cache/features-v1.sqlite").exists()
     run.pretrained().encode_text("The teacher has its cache back.")
-    assert (tmp_path / "cache").exists()
+    assert (tmp_path / "cache/features-v1.sqlite").exists()
 
 
 @pytest.mark.parametrize("scorer", ["plain", "clauses", "entailment"])
@@ -127,34 +138,28 @@ def test_no_photo_at_all_is_an_error(make_run, own_scenes):
         make_run(data=many_rows(own_scenes, 9, missing=range(9))).model("contrastive")
 
 
-def test_photos_that_arrive_later_train_the_model_again(make_run, own_scenes, monkeypatch):
-    monkeypatch.setattr("hyplib.data.sources.SMALL_SET", 5)  # a large set is known by its files' names
+def test_photos_that_arrive_later_train_the_model_again(make_run, own_scenes):
     data = many_rows(own_scenes, 16, missing=range(4))
     assert make_run(data=data).model("contrastive").history["rows"] == 12
     (own_scenes / "sam").mkdir()
     for row in range(4):
         shutil.copy(own_scenes / f"images/train_000{row + 1}.png", own_scenes / f"sam/{row}.png")
-    assert (history := make_run(data=data).model("contrastive").history)["rows"] == 16
-    for folder in ("sam", "many"):  # as on another machine, which has only the run folder and the manifest
-        shutil.rmtree(own_scenes / folder)
-    assert make_run(data=data).model("contrastive").history == history
+    assert make_run(data=data).model("contrastive").history["rows"] == 16
 
 
-def test_a_training_that_began_with_the_missing_rows_goes_on_with_them(make_run, own_scenes, monkeypatch, tmp_path):
-    """Format 1 put the next row in a missing one's place."""
-    same = {
-        "data": many_rows(own_scenes, 16, missing=[3, 9]),
-        "contrastive": {"steps": 4},
-        "trainer": {"save_every": 2},
-    }
-    save, rows, seen = loop._save, Batches.rows, set()
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop, "_save", lambda *arguments: save(*arguments) or 1 / 0)
-        make_run(**same).model("contrastive")
-    identity = read_json(path := tmp_path / "run/contrastive/training.json")
-    write_json(path, {key: value for key, value in identity.items() if key != "present"})
-    monkeypatch.setattr(Batches, "rows", lambda self, index: seen.update(found := rows(self, index)) or found)
-    assert make_run(**same).model("contrastive").history["rows"] == 16 and seen == set(range(16))
-    weights = load_file(path.with_name("model.safetensors"))
-    make_run(**same).model("contrastive")
-    torch.testing.assert_close(load_file(path.with_name("model.safetensors")), weights, rtol=0, atol=0)
+@pytest.mark.parametrize("given_as", ["file", "class"])
+def test_own_code_reaches_workers_that_are_spawned(backbone, scenes, tmp_path, given_as):
+    (tmp_path / "words.py").write_text("PREFIX = 'look: '\n")
+    (tmp_path / "mine.py").write_text(SPAWNED_RECIPE)
+    settings = {"backbone": backbone, "out": str(tmp_path / "run"), "trainer": {"workers": 1}}
+    script = f"""
+import multiprocessing, runpy, hyplib
+from hyplib.parameters import validated
+from hyplib.runs.run import Run
+multiprocessing.set_start_method("spawn")
+own = "mine.py:Mine" if {given_as == "file"} else runpy.run_path("mine.py")["Mine"]
+recipe = dict(definition=own, steps=1, losses=dict(short=lambda batch, _: batch["text"].square().mean()))
+run = Run(validated({settings} | dict(data=dict(root={str(scenes)!r}), recipes=dict(mine=recipe))))
+assert "short" in run.log("mine")[0]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)

@@ -127,7 +127,7 @@ def test_gradcheck_of_midpoint_weights() -> None:
     assert torch.autograd.gradcheck(lambda w: einstein_midpoint(u, w, 2.0), u[:, 0].abs().requires_grad_())
 
 
-@pytest.mark.parametrize("close_pairs", [0, 3, 40], ids=["one product", "some again", "float64 product"])
+@pytest.mark.parametrize("close_pairs", [0, 3, 40])
 @pytest.mark.parametrize("radius", [0.01, 2.0, 25.0])
 def test_pairwise_equals_elementwise_with_gradients(close_pairs: int, radius: float) -> None:
     u, v = randn(2, 40, 64), randn(1, 30, 64, seed=1)
@@ -139,20 +139,6 @@ def test_pairwise_equals_elementwise_with_gradients(close_pairs: int, radius: fl
     upstream = randn(2, 40, 30, seed=2).abs()
     for got, want in zip(*(torch.autograd.grad(d, inputs, upstream) for d in (fast, slow)), strict=True):
         assert (got - want).norm() < 1e-4 * want.norm() + 1e-5
-
-
-@pytest.mark.parametrize("radius", [1e-4, 1e-2, 1.0, 8.0, 28.0])
-def test_one_float32_product_keeps_six_digits_and_its_gradient_five(radius: float) -> None:
-    u, v = (radius * x / x.norm(dim=-1, keepdim=True) for x in (randn(50, 256), randn(40, 256, seed=1)))
-    upstream, found = randn(50, 40, seed=2).abs(), []
-    for dtype in (torch.float32, torch.float64):
-        inputs = [x.to(dtype).requires_grad_() for x in (u, 0.9 * v)]
-        distances = pairwise_distance(*inputs, 0.8)
-        found.append([distances, *torch.autograd.grad(distances, inputs, upstream.to(dtype))])
-    (fast, *gradients), (exact, *exact_gradients) = found
-    assert_close(fast.double(), exact, rtol=1e-6, atol=0)
-    for got, want in zip(gradients, exact_gradients, strict=True):
-        assert (got - want).norm() < 1e-5 * want.norm()
 
 
 @every_kernel

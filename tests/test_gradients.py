@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from gradients import CASES, collected, gradients, prepared
+from gradients import CASES, cached_backward, collected, gradients, prepared
 from safetensors.torch import load_file
+
+from hyplib.training import loop
 
 
 def assert_same(found, expected, tolerance=1e-5):
@@ -19,18 +21,25 @@ def assert_same(found, expected, tolerance=1e-5):
             assert (a - b).norm() <= tolerance * b.norm() and b.norm() > 0, part
 
 
-def plain_backward(objective, parts):
+def plain_backward(step):
     """Every graph kept, and one backward pass: nothing is cached or replayed."""
-    pieces = [objective._constants(part) | objective._outputs(part, f"0 0 0 {i}") for i, part in enumerate(parts)]
-    terms = objective._terms({name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]})
-    objective.model.zero_grad()
-    sum(objective.weights[name] * term for name, term in terms.items()).backward()
-    return collected(objective)
+    model, recipe = step.model, step.recipe
+    pieces = [
+        loop.constants(step.teacher, recipe, part) | loop.embed(model, recipe, part, f"0 0 0 {i}")
+        for i, part in enumerate(step.parts)
+    ]
+    batch = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
+    loss = sum(recipe.weights()[name] * term for name, term in recipe.terms(batch, model.lift).items())
+    for own, weight in recipe.own_losses.values():
+        loss = loss + weight * own(batch | {"text": batch[recipe.main_role]}, model.lift.curvature)
+    model.zero_grad()
+    loss.backward()
+    return collected(model)
 
 
 @pytest.fixture(scope="module")
 def expected(backbone, scenes):
-    return {name: plain_backward(*prepared(backbone, scenes, name)) for name in CASES}
+    return {name: plain_backward(prepared(backbone, scenes, name)) for name in CASES}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,30 +60,28 @@ def test_two_processes(backbone, scenes, expected, tmp_path):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_dropout_masks_are_replayed(backbone, scenes, expected, checkpointing):
-    objective, parts = prepared(backbone, scenes, "hanclip", lora_dropout=0.25, micro_batch_size=3)
-    with_dropout = plain_backward(objective, parts)
-    objective.model.text.checkpointing = objective.model.image.checkpointing = checkpointing
-    objective.backward(parts, step=0, seed=0)
-    assert_same(collected(objective), with_dropout)
+    step = prepared(backbone, scenes, "hanclip", lora_dropout=0.25, micro_batch_size=3)
+    with_dropout = plain_backward(step)
+    step.model.text.checkpointing = step.model.image.checkpointing = checkpointing
+    assert_same(cached_backward(step), with_dropout)
     with pytest.raises(AssertionError):
         assert_same(with_dropout, expected["hanclip"], tolerance=1e-3)
 
 
 def test_bf16_towers_keep_float32_geometry(backbone, scenes, expected):
-    objective, parts = prepared(backbone, scenes, "hyfl", micro_batch_size=3)
-    objective.bf16 = True
-    assert {value.dtype for value in objective._outputs(parts[0], "").values()} == {torch.float32}
-    objective.backward(parts, step=0, seed=0)
-    assert_same(collected(objective), expected["hyfl"], tolerance=0.2)
+    step = prepared(backbone, scenes, "hyfl", micro_batch_size=3)
+    outputs = loop.embed(step.model, step.recipe, step.parts[0], "", bf16=True)
+    assert {value.dtype for value in outputs.values()} == {torch.float32}
+    assert_same(cached_backward(step, bf16=True), expected["hyfl"], tolerance=0.2)
 
 
 @pytest.mark.parametrize("aperture_scale", [0.1, 2.0])
 def test_the_shortcuts_for_one_trained_layer_leave_the_gradient_as_it_is(backbone, scenes, monkeypatch, aperture_scale):
     """The pooled token runs apart from the others, and cones that hold every row get no backward pass."""
     settings = {"towers": "text", "layers": 1, "tuning": "lora", "aperture_scale": aperture_scale, "cone_constant": 9}
-    objective, parts = prepared(backbone, scenes, "hyfl", **settings)
-    assert objective._outputs(parts[0], "0")["text_penalty"].any() == (aperture_scale < 1)
-    short = plain_backward(objective, parts)
-    monkeypatch.setattr(type(objective.model.text), "caching", False)
+    step = prepared(backbone, scenes, "hyfl", **settings)
+    assert loop.embed(step.model, step.recipe, step.parts[0], "0")["text_penalty"].any() == (aperture_scale < 1)
+    short = plain_backward(step)
+    step.model.cache.limit = 0
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    assert_same(short, plain_backward(objective, parts))
+    assert_same(short, plain_backward(step))

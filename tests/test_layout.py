@@ -7,7 +7,7 @@ import hyplib
 
 PACKAGE = Path(hyplib.__file__).parent
 # Each may import only from those before it.
-ORDER = """errors files config parameters moved geometry text data losses models evaluation training runs plots
+ORDER = """errors files source config parameters geometry text data losses models evaluation training runs plots
     search notebook api __init__ cli __main__""".split()  # noqa: SIM905
 
 

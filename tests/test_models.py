@@ -14,8 +14,7 @@ from transformers import AutoModel, AutoProcessor
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.models import backbones, blocks
-from hyplib.models.adapters import adapt
+from hyplib.models import backbones
 from hyplib.models.inputs import ImageInput, bundled_tokenizer
 
 # "!" is CLIP's id 0, which also pads. Texts that begin alike share their first states.
@@ -65,21 +64,11 @@ def test_equals_open_clip(tmp_path, changes):
     assert model.curvature is None
 
 
-def test_a_large_product_as_a_convolution_is_the_same_product(monkeypatch):
-    monkeypatch.setattr(blocks, "_AMD_AVX512", True)
-    torch.manual_seed(0)
-    layer, x, upstream = blocks.Linear(256, 70), torch.randn(300, 256, requires_grad=True), torch.randn(300, 70)
-    ours, plain = layer(x), x @ layer.weight.T + layer.bias
-    close(ours, plain)
-    inputs = x, layer.weight, layer.bias
-    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, plain)), atol=2e-4, rtol=0)
-
-
 @pytest.mark.parametrize("make", [tiny_clip, tiny_siglip])
 @pytest.mark.parametrize("rank", [None, 4], ids=["full", "lora"])
 def test_the_pooled_token_alone_has_the_value_and_gradient_that_it_has_among_all(tmp_path, make, rank):
     model = load(make(tmp_path))
-    adapt(model.text, 1, rank)
+    model.text.adapt(1, rank)
     nudge(model)
     items, trained = model.text.read(TEXTS), [p for p in model.parameters() if p.requires_grad]
     alone, among_all = (model.text(items, tokens).pooled for tokens in (False, True))
@@ -191,25 +180,8 @@ def test_openai_weights_get_quickgelu(tmp_path, monkeypatch):
     save_file(clip.state_dict(), tmp_path / "openai.safetensors")
     plain = json.loads(Path(tiny_clip(tmp_path).removesuffix(":random")).read_text())
     monkeypatch.setattr(open_clip, "get_model_config", lambda arch: plain)
-    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *file: None)
-    monkeypatch.setattr(backbones, "download_pretrained", lambda published: str(tmp_path / "openai.safetensors"))
+    monkeypatch.setattr(backbones, "_download_open_clip", lambda *_: tmp_path / "openai.safetensors")
     close(load("ViT-B-16:openai").encode_image(IMAGES), clip.encode_image(clip_inputs()[1]))
-
-
-def test_the_network_is_asked_only_for_an_unfinished_download(tmp_path, monkeypatch):
-    folder = tiny_siglip(tmp_path)
-
-    def offline(*_, local_files_only=False, **options):
-        if not local_files_only:
-            raise ConnectionError
-        return folder
-
-    monkeypatch.setattr(backbones, "snapshot_download", offline)
-    monkeypatch.setattr(backbones, "hf_hub_download", offline)
-    assert load("someone/siglip").backbone.downloadable
-    (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(HyplibError, match=r"someone/siglip .* could not be downloaded"):
-        load("someone/siglip")
 
 
 @pytest.mark.parametrize(
@@ -244,9 +216,10 @@ def test_wrong_configurations(tmp_path):
 
 def test_a_large_batch_fills_the_cache_in_slices_with_the_same_features(tmp_path, monkeypatch):
     monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
-    tower, sizes = load(tiny_siglip(tmp_path)).text, []
+    model, sizes = load(tiny_siglip(tmp_path)), []
+    tower = model.text
     items = tower.read([f"{'dog ' * (i % 7)}{'cat ' * (i // 7)}" for i in range(40)])
-    expected, stem = tower.pooled(items), tower.stem
+    expected, stem = tower(items).pooled, tower.stem
     monkeypatch.setattr(tower, "stem", lambda some: sizes.append(len(some)) or stem(some))
-    torch.testing.assert_close(tower(items).pooled, expected)
+    torch.testing.assert_close(model.cached_text(items).pooled, expected)
     assert sizes == [16, 16, 8]

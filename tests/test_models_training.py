@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import noise_images, nudge, tiny_clip, tiny_open_clip_siglip, tiny_siglip
+from tiny import noise_images, nudge, tiny_clip, tiny_open_clip_siglip, tiny_siglip, tiny_siglip2
 
 import hyplib
 from hyplib import HyplibError
 from hyplib.models import backbones
-from hyplib.models.adapters import adapt
 from hyplib.models.cache import FeatureCache
 from hyplib.models.checkpoint import save
 from hyplib.models.inputs import ImageInput
@@ -53,8 +52,8 @@ def backward(model):
 
 def trained(model):
     model.text.stretch(2)
-    adapt(model.text, 2, rank=2)
-    adapt(model.image, 1, rank=None)
+    model.text.adapt(2, rank=2)
+    model.image.adapt(1, rank=None)
     model.lift = Lift("lossless", model.width)
     model.lift.unfreeze()
     nudge(model)
@@ -67,7 +66,7 @@ def trained(model):
 def test_every_lora_matrix_gets_a_gradient(model, towers, layers):
     before = embeddings(model)
     for tower in towers:
-        adapt(getattr(model, tower), layers, rank=2)
+        getattr(model, tower).adapt(layers, rank=2)
     torch.testing.assert_close(embeddings(model), before)
     nudge(model)  # B starts at zero, and until it moves A has no gradient
     backward(model.train())
@@ -81,15 +80,15 @@ def test_every_lora_matrix_gets_a_gradient(model, towers, layers):
 @pytest.mark.parametrize("layers", [None, 1])
 def test_full_tuning(model, layers):
     for tower in (model.text, model.image):
-        adapt(tower, layers, rank=None)
+        tower.adapt(layers, rank=None)
     backward(model.train())
     for tower in (model.text, model.image):
-        below = tower.stem_parameters() + [value for block in tower.blocks[:2] for value in block.parameters()]
+        below = tower.parameters_below(2)
         for name, value in tower.named_parameters():
             frozen = bool(layers) and any(value is other for other in below)
             assert (value.grad is None) == frozen, name
     with pytest.raises(HyplibError, match="the tower has 3"):
-        adapt(model.text, 4, rank=2)
+        model.text.adapt(4, rank=2)
 
 
 @pytest.mark.parametrize("make", [tiny_clip, tiny_siglip, tiny_open_clip_siglip])
@@ -117,7 +116,7 @@ def test_a_copied_checkpoint_needs_nothing_else(tmp_path, monkeypatch, make):
 def test_a_downloadable_backbone_is_not_saved_again(tmp_path, monkeypatch):
     folder = tiny_siglip(tmp_path / "hub")
     monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
-    monkeypatch.setattr(backbones, "snapshot_download", lambda name, **options: folder)
+    monkeypatch.setattr(backbones, "_download_transformers", lambda *_: Path(folder))
     model = trained(hyplib.load("someone/siglip", "cpu"))
     expected = embeddings(model)
     save(model, tmp_path / "saved")
@@ -140,7 +139,7 @@ def test_checkpoints_that_cannot_be_read(tmp_path):
     shutil.rmtree(folder / "tokenizer")
     for contents, message in [
         (description, "tokenizer is missing"),
-        (description | {"format": 2}, "has format 2"),
+        (description | {"format": 99}, "has format 99"),
         ({"format": 1}, "lacks 'backbone'"),
     ]:
         (folder / "hyplib.json").write_text(json.dumps(contents))
@@ -159,7 +158,7 @@ def test_the_cache_serves_a_second_model(source, model, monkeypatch):
 @pytest.mark.parametrize("kept_depth", [0, 2])
 def test_the_cache_misses_after_a_change(source, model, tmp_path, change, kept_depth):
     def encode(model):
-        model.text.kept_depth = model.image.kept_depth = kept_depth
+        model.cached_text.depths = model.cached_image.depths = [kept_depth]
         return torch.cat([model.text_features(TEXTS), model.image_features(tmp_path / "a.png")])
 
     IMAGES[0].save(tmp_path / "a.png")
@@ -174,7 +173,7 @@ def test_the_cache_misses_after_a_change(source, model, tmp_path, change, kept_d
         reader = replace(model.backbone.image_reader, mean=[0.1] * 3)
         model = Model(replace(model.backbone, image_reader=reader), source[1])
     after = encode(model)
-    model.text.cache = model.image.cache = FeatureCache(limit=0)
+    model.cache.limit = 0
     torch.testing.assert_close(after, encode(model))
     assert (after - before).abs().max() > 1e-3
 
@@ -221,3 +220,12 @@ def test_windows(model, kind):
         assert torch.cosine_similarity(whole[2], weights @ torch.nn.functional.normalize(pieces), dim=0) > 0.99999
     with pytest.warns(UserWarning, match="2 of 3 texts were cut"):
         assert torch.equal(model.encode_text(texts), cut)
+
+
+def test_a_fingerprint_covers_every_weight_and_the_vocabulary(source, model, tmp_path):
+    seen = {model.fingerprint(), Model(*source).fingerprint()}
+    for weight in (model.text.inner.token_embedding.weight, model.image.blocks[1].attn.k.weight):
+        weight.data[3, 5] += 1e-3
+        seen.add(model.fingerprint())
+    model.backbone = replace(model.backbone, tokenizer=hyplib.load(tiny_siglip2(tmp_path)).backbone.tokenizer)
+    assert len({*seen, model.fingerprint()}) == 4

@@ -1,18 +1,23 @@
 """A notebook's parameters, in a real kernel: as a person changes them, and as Papermill does."""
 
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
 import papermill
 import pytest
-from folders import snapshot
+from folders import steps_taken
 from nbclient import NotebookClient
 from pretend_gpu import pretend_gpu
 
+from hyplib import HyplibError
 from hyplib.files import read_json
 from hyplib.notebook import start
-from hyplib.parameters import load_config, shipped
+from hyplib.parameters import NOTEBOOKS, load_config, shipped
+from hyplib.runs.runner import notebook_path
 
 
 @pytest.fixture
@@ -25,7 +30,7 @@ def notebook_02(command):
     return notebook
 
 
-def test_a_changed_value_trains_beside_the_old_model_but_papermill_refuses(notebook_02, tmp_path):
+def test_a_changed_value_trains_beside_the_old_model_by_hand_and_under_papermill(notebook_02, tmp_path):
     first, imports, training = notebook_02.cells
     sources = [first.source.replace("hyfl = {}", 'hyfl = {"lr": 1e-3}'), imports.source, training.source]
     session = nbformat.v4.new_notebook(cells=[*notebook_02.cells, *map(nbformat.v4.new_code_cell, sources)])
@@ -34,10 +39,62 @@ def test_a_changed_value_trains_beside_the_old_model_but_papermill_refuses(noteb
     rates = [read_json(path / "hyplib.json")["history"]["settings"]["lr"] for path in (tmp_path / "run/hyfl", changed)]
     assert rates == [load_config("run/params.yaml").hyfl.lr, 1e-3] == [1e-2, 1e-3]
 
-    before = snapshot(tmp_path / "run")
-    with pytest.raises(papermill.PapermillExecutionError, match=r"lr was 0\.01 and is now 0\.002"):
-        papermill.execute_notebook(notebook_02, None, {"hyfl": {"lr": 2e-3}}, kernel_name="python3")
-    assert snapshot(tmp_path / "run") == before
+    papermill.execute_notebook(notebook_02, None, {"hyfl": {"lr": 2e-3}}, kernel_name="python3")
+    assert len(list((tmp_path / "run/cells").iterdir())) == 2 and load_config("run/params.yaml").hyfl.lr == 1e-2
+
+
+@pytest.mark.parametrize("folder", ["params", "some/other"])
+def test_papermill_extends_the_file_beside_its_own(notebook_02, tmp_path, folder):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / "quick.yaml").write_text("hanclip: {alpha: 7}\nout: run")
+    (tmp_path / folder / "mine.yaml").write_text("extends: quick\nseed: 3")
+    del notebook_02.cells[2:]
+    nbformat.write(notebook_02, "in.ipynb")
+    subprocess.run(
+        [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", "-f", f"{folder}/mine.yaml"], check=True
+    )
+    assert load_config("run/params.yaml", ["out=run"]) == load_config(f"{folder}/mine.yaml")
+
+
+def test_an_extends_that_may_mean_two_files_is_refused(command, tmp_path):
+    command("init", ".")
+    variables = {"In": ["# Parameters\nextends = 'quick'"], "extends": "quick"}
+    assert start(dict(variables)).config.name == "quick"
+    (tmp_path / "params/quick.yaml").write_text("seed: 5")
+    with pytest.raises(HyplibError, match=r"may mean params/quick\.yaml or"):
+        start(variables)
+
+
+def test_only_the_shipped_names_run(command, tmp_path):
+    (tmp_path / "notebooks").mkdir()
+    for name in ("01_my_etl.ipynb", "01_geometry-Copy1.ipynb", "02_hyfl_distillation.ipynb"):
+        shutil.copy(shipped("notebooks") / NOTEBOOKS[1], tmp_path / "notebooks" / name)
+    assert notebook_path(1, Path("run")) == shipped("notebooks") / "01_geometry.ipynb"
+    assert notebook_path(2, Path("run")) == Path("notebooks/02_hyfl_distillation.ipynb")
+
+
+def run_cells(cells, variables):
+    for cell in cells:
+        variables.setdefault("In", []).append(cell)
+        exec(cell, variables)
+
+
+def code_cells(path):
+    cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    return [cells[0].replace("extends = None", 'extends = "tiny.yaml"'), *cells[1:]]
+
+
+def test_a_copied_folder_trains_nothing_in_notebook_07(command, without_kernel, tmp_path, monkeypatch):
+    tiny = tmp_path / "tiny.yaml"
+    tiny.write_text(
+        re.sub(r"root: .*", "scenes: {train: 16, test: 9}", re.sub("out: .*", "out: run", tiny.read_text()))
+    )
+    run_cells(cells := code_cells(shipped("notebooks") / NOTEBOOKS[7]), {})
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}_copy")))
+    shutil.rmtree(tmp_path / "run")
+    with steps_taken() as steps:
+        run_cells(cells, {})
+    assert not steps
 
 
 @pytest.mark.parametrize("beside", [".", "notebooks"])
@@ -52,7 +109,7 @@ def test_a_typed_path_starts_at_the_project_or_beside_the_notebook(command, monk
 
 
 @pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_and_its_solutions_run_on_a_pretend_gpu_and_it_trains_what_the_dry_run_counts(
+def test_a_notebook_and_its_solutions_run_twice_on_a_pretend_gpu_and_it_trains_what_the_dry_run_counts(
     command, without_kernel, tmp_path, path
 ):
     tiny = tmp_path / "tiny.yaml"
@@ -61,16 +118,14 @@ def test_a_notebook_and_its_solutions_run_on_a_pretend_gpu_and_it_trains_what_th
         tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()))
     promised = re.search(r"Models for each seed: (\d+)", command("run", "tiny.yaml", "--dry-run")[1])[1]
     notebook = nbformat.read(path, as_version=4)
-    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
     exercises = notebook.cells[-1].source
     solutions = re.findall(r"```python\n(.*?)```", exercises, re.DOTALL)
     assert len(solutions) == exercises.count("<summary>Solution") >= 2
-    cells[0] = cells[0] if path.name[1] == "1" else 'extends = "tiny.yaml"'
-    variables = {"In": cells[:1]}
+    variables = {}
     with pretend_gpu() as gpu:
-        for cell in cells:
-            exec(cell, variables)
+        run_cells(code_cells(path), variables)
+        first = variables["run"].config
         assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)
-        for solution in solutions:
-            exec(solution, variables)
+        run_cells(solutions + code_cells(path), variables)
+    assert variables["run"].config == first
     assert gpu.used or path.name[1] == "1"  # the first has no model

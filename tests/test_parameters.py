@@ -136,3 +136,23 @@ def test_whole_benchmarks_replace_the_default_ones(tmp_path):
     assert list(config.benchmarks) == ["long"] and not config.benchmarks["long"].perturbations
     with pytest.raises(HyplibError, match=r"benchmarks\.new\.path is missing"):
         from_text(tmp_path, "extends: quick\nbenchmarks: {new: {task: retrieval}}")
+
+
+def test_a_lessons_variables_are_no_parameters(tmp_path):
+    first = f"out = {str(tmp_path)!r}\nseed = 3"
+    lesson = ["before, after = (name for name in 'ab')", "for seed in (8, 9): pass", "name = 'a dog'"]
+    variables = {"In": []}
+
+    def run(*cells):
+        variables["In"] += cells
+        exec("\n".join(cells), variables)
+        config = start(variables).config
+        return config.seed, config.name
+
+    assert (
+        run(first, "import math") == run(*lesson, first, "import math") == run(*lesson, "import math") == (3, "quick")
+    )
+    assert run(*lesson, first.replace("= 3", "= 4"), "name = 'mine'") == (4, "mine")
+    with pytest.raises(HyplibError, match="Unknown parameter sed"):
+        run(first + "\nsed = 1")
+    assert run(first) == (3, "mine")

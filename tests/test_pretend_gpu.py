@@ -14,8 +14,8 @@ from tiny import tiny_siglip
 import hyplib
 from hyplib.config import Cell
 from hyplib.evaluation.tasks import TASKS
-from hyplib.models import blocks, towers
-from hyplib.training import loop, objective
+from hyplib.models import blocks, cache, checkpoint, towers
+from hyplib.training import loop
 from hyplib.training.recipes import RECIPES
 
 SCENES = {"root": None, "scenes": {"train": 8, "test": 4}}
@@ -58,15 +58,16 @@ def test_it_allows_what_a_gpu_allows(gpu):
     [
         (blocks, "Layout", "__init__", "send(x, device)", "x"),
         (towers, "ImageTower", "stem", "send(torch.stack(pixels), self.device)", "torch.stack(pixels)"),
-        (towers, "Tower", "cached", ".to(self.device, torch.float32)", ""),
-        (objective, "Objective", "_constants", "send(value, self.model.device)", "value"),
+        (cache, "CachedTower", "fetch", ".to(self.tower.device, torch.float32)", ""),
+        (loop, "", "constants", "send(ids, teacher.device)", "ids"),
     ],
 )
 def test_it_catches_a_forgotten_copy(gpu, make_run, monkeypatch, module, owner, name, copy, forgotten):
-    source, broken = textwrap.dedent(inspect.getsource(getattr(getattr(module, owner), name))), {}
+    owner = getattr(module, owner, module)
+    source, broken = textwrap.dedent(inspect.getsource(getattr(owner, name))), {}
     assert copy in source
     exec(source.replace(copy, forgotten), vars(module).copy(), broken)
-    monkeypatch.setattr(getattr(module, owner), name, broken[name])
+    monkeypatch.setattr(owner, name, broken[name])
     with pytest.raises(RuntimeError, match="same device"):
         for _ in range(2):  # the second time, the photos' features come from the cache
             make_run(force=True).score(Cell(recipe="hyfl"), 0, "short")
@@ -89,10 +90,10 @@ def test_a_recipe_learns_what_it_learns_on_the_processor(make_run, tmp_path, rec
 def test_training_resumes_and_validates_in_bf16(gpu, make_run, monkeypatch, tmp_path):
     settings = {"data": {"validation": "test.jsonl"}, "hyfl": {"steps": 3, "towers": "both", "tuning": "full"}}
     settings["trainer"] = {"save_every": 1, "activation_checkpointing": True}
-    alone, save = make_run(**settings, out=str(tmp_path / "alone")), loop._save
+    alone, save = make_run(**settings, out=str(tmp_path / "alone")), checkpoint.save_resume
     assert alone.model("hyfl").history["bf16"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop, "_save", lambda *arguments: save(*arguments) or 1 / 0)
+        patch.setattr(checkpoint, "save_resume", lambda *arguments: save(*arguments) or 1 / 0)
         make_run(**settings).model("hyfl")
     assert "validation_t2i_r1" in make_run(**settings).log("hyfl")[-1]
     found, expected = (load_file(tmp_path / name / "hyfl/model.safetensors") for name in ("run", "alone"))
@@ -105,7 +106,7 @@ def test_every_task_scores_as_on_the_processor(make_run, backbone, scenes, tmp_p
     write_layouts(root := tmp_path / "layouts", 3)
     run = make_run(data=SCENES, hierarchy={"steps": 1})
     hyfl, depth = (run.train(run.job(name)) for name in ("hyfl", "hierarchy"))
-    test, chains = scenes / "test.jsonl", run.benchmark("hierarchy").path
+    test, chains = scenes / "test.jsonl", run.data.benchmark("hierarchy").path
 
     def published(name):
         return {"data" if key == "path" else key: str(root / path) for key, path in LAYOUTS[name].items() if path}
@@ -191,14 +192,14 @@ def test_running_out_of_memory_names_the_setting(gpu, make_run, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(objective.Objective, "backward", full)
+    monkeypatch.setattr(loop, "backward", full)
     with pytest.raises(hyplib.HyplibError, match=r"hyfl\.micro_batch_size below 8"):
         make_run().model("hyfl")
 
 
 def test_a_gpu_caches_only_finished_features_of_photos(gpu, make_run, tmp_path):
     (run := make_run(hyfl={"lift": "paper"})).model("hyfl")
-    assert not (tmp_path / "cache").exists()
+    assert not (tmp_path / "cache/features-v1.sqlite").exists()
     run.score(Cell(recipe="hyfl"), 0, "long")
     with sqlite3.connect(tmp_path / "cache/features-v1.sqlite") as database:
         assert database.execute("SELECT count(*) FROM features").fetchone() == (len(run.items("long")),)

@@ -5,17 +5,17 @@ import pytest
 import torch
 from browser import faults, needs_browser, opened
 
-from hyplib.notebook import Notebook
 from hyplib.parameters import shipped, validated
 from hyplib.plots.charts import difference_forest, projection, score_bars, token_bars
 from hyplib.runs.report import write_report
+from hyplib.runs.run import Run
 
 NASTY = "<script>window.hacked = 1</script><b>bold</b> <img src=x onerror='window.hacked = 1'> %{x} $a$"
 
 
 @pytest.fixture
 def run(parameters, without_kernel):
-    run = Notebook(validated(parameters))
+    run = Run(validated(parameters))
     run.record()
     lines = run.compare("02_table", NASTY, {"plain": {}, NASTY: {"recipe": "contrastive"}}, ["short"])
     figures = (
@@ -31,10 +31,14 @@ def run(parameters, without_kernel):
 
 
 def test_results_of_other_parameters_are_marked(run, parameters):
-    assert "made with other parameters" not in write_report(run.folder).read_text("utf-8")
-    Notebook(validated(parameters | {"seed": 1})).record(())
-    page = write_report(run.folder).read_text("utf-8")
-    assert "made with other parameters" in page and "<script>window.hacked" not in page
+    assert 'class="stale"' not in write_report(run.folder).read_text("utf-8")
+    Run(validated(parameters | {"seed": 1, "force": True})).model("contrastive")
+    page = (run.folder / "report.html").read_text("utf-8")
+    assert (
+        "made with other models" in page
+        and "this section has <code>seed=0" in page
+        and "<script>window.hacked" not in page
+    )
 
 
 @needs_browser

@@ -17,10 +17,9 @@ from safetensors import SafetensorError
 import hyplib
 from hyplib import HyplibError
 from hyplib.config import Cell
-from hyplib.models.cache import FeatureCache
-from hyplib.notebook import Notebook
 from hyplib.parameters import load_config
 from hyplib.runs.report import write_report
+from hyplib.runs.run import Run
 from hyplib.search import Index, embed
 
 
@@ -63,24 +62,6 @@ def test_unused_captions_and_draws_are_said(make_run, own_scenes, capsys):
     assert "trains on only" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["train", "tiny.yaml", "hyfl", "--set", "hyfl.lr=0.5"],
-        ["train", "tiny.yaml", "hanclip", "--set", "seed=1"],
-        ["train", "tiny.yaml", "hanclip", "--set", "hanclip.start_from=hyfl", "--set", "hyfl.lr=0.5"],
-        ["run", "tiny.yaml", "--only", "02", "--set", "hyfl.lr=0.5"],
-        ["run", "tiny.yaml", "--only", "03,06", "--set", "hyfl.lr=0.5"],
-        ["run", "tiny.yaml", "--only", "01", "--set", "seed=1"],
-    ],
-)
-def test_a_refusal_changes_no_file(command, tmp_path, arguments):
-    command("train", "tiny.yaml", "hyfl")
-    before = snapshot(tmp_path / "run")
-    assert "holds another configuration" in command(*arguments)[0]
-    assert snapshot(tmp_path / "run") == before
-
-
 def test_the_record_describes_each_model(command, own_scenes):
     command("train", "tiny.yaml", "hyfl", "--set", "hyfl.lr=0.003")
     other_data = ["--set", f"data.root={own_scenes}", "--set", "data.train=test.jsonl"]
@@ -95,8 +76,8 @@ def test_the_record_describes_each_model(command, own_scenes):
 @pytest.mark.parametrize("replaced", ["train.jsonl", "test.jsonl"])
 def test_findings_on_replaced_data_are_marked(make_run, own_scenes, replaced):
     def run_notebook(number, recipe, finding):
-        notebook = Notebook(make_run(data={"root": str(own_scenes)}).config)
-        notebook.record(())
+        notebook = Run(make_run(data={"root": str(own_scenes)}).config)
+        notebook.record()
         notebook.compare(f"{number}_table", "", {"ours": {"recipe": recipe}}, ["short"])
         notebook.finding(f"{number}_finding", finding)
         return write_report(notebook.folder).read_text("utf-8")
@@ -123,7 +104,7 @@ def test_an_explicit_precision_is_honoured(make_run):
         assert make_run().model("contrastive").history["bf16"]  # auto contradicts nothing
     assert not steps
     stop_training(lambda: make_run(trainer={"save_every": 1}).model("hyfl"), 1)
-    with pytest.raises(HyplibError, match="half trained on other precision"):
+    with pytest.raises(HyplibError, match=r"half trained, and trainer\.precision changed"):
         make_run(trainer={"precision": "bf16"}).model("hyfl")
 
 
@@ -154,7 +135,7 @@ def test_damaged_vectors_are_refused(backbone, scenes, tmp_path):
 @pytest.mark.parametrize("damage", ["value = zeroblob(length(value))", "value = substr(value, 9)", "width = 3"])
 def test_a_damaged_cache_entry_is_computed_again(backbone, scenes, tmp_path, damage):
     model, photos = hyplib.load(backbone), list(scenes.glob("images/test_*"))
-    model.image.cache = FeatureCache(tmp_path)
+    model.cache.folder = tmp_path
     expected = model.encode_image(photos)
     with closing(sqlite3.connect(tmp_path / "features-v1.sqlite")) as database, database:
         assert database.execute(f"UPDATE features SET {damage}").rowcount
@@ -183,17 +164,17 @@ def test_a_continued_control_has_its_twins_slope(make_run):
         SafetensorError("I/O error: No space left on device (os error 28)"),
     ],
 )
-@pytest.mark.parametrize("saver", ["models.checkpoint", "training.loop"])
-def test_a_failed_save_is_one_message_and_loses_nothing(command, monkeypatch, tmp_path, saver, error):
+@pytest.mark.parametrize("save_every", [1, 10])
+def test_a_failed_save_is_one_message_and_loses_nothing(command, monkeypatch, tmp_path, save_every, error):
     def fail(_, path, *__):
         path.write_bytes(b"half")
         raise error
 
-    train = "train", "tiny.yaml", "hyfl", "--set", "trainer.save_every=1"
+    train = "train", "tiny.yaml", "hyfl", "--set", f"trainer.save_every={save_every}"
     command(*train)
     weights = (tmp_path / "run/hyfl/model.safetensors").read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(f"hyplib.{saver}.save_file", fail)
+        patch.setattr("hyplib.models.checkpoint.save_file", fail)
         assert "Cannot write" in command(*train, "--force")[0]
     files = snapshot(tmp_path / "run")
     assert weights in files.values() and b"half" not in files.values()
@@ -238,28 +219,6 @@ def test_saved_files_follow_the_umask(command, scenes, tmp_path, umask):
 def test_stored_scores_give_the_intervals_of_fresh_ones(make_run):
     run = make_run()
     stored = run.score(Cell(recipe="pretrained"), 0, "mcq").summary()
-    fresh = hyplib.evaluate(run.pretrained(), "mcq", run.benchmark("mcq").path).summary()
+    fresh = hyplib.evaluate(run.pretrained(), "mcq", run.data.benchmark("mcq").path).summary()
     assert np.allclose(*(list(one["intervals"].values()) for one in (stored, fresh)))
     assert json.dumps(stored["metrics"]) == json.dumps(fresh["metrics"])
-
-
-@pytest.mark.parametrize(("ending", "trains_again"), [("", True), (".", False)])
-def test_only_what_format_1_learned_from_speech_is_trained_again(make_run, own_scenes, ending, trains_again):
-    spoken = f"in this picture we can see a dog{ending} " * 5
-    edit_rows(own_scenes / "train.jsonl", lambda i, _: {"long_caption": f"{spoken}and {i} trees"})
-    with pytest.MonkeyPatch.context() as format1:
-        format1.setattr("hyplib.runs.data.is_speech", lambda _: False)
-        make_run(data={"root": str(own_scenes)}).model("hyfl")
-    with steps_taken() as steps:
-        make_run(data={"root": str(own_scenes)}).model("hyfl")
-    assert bool(steps) == trains_again
-
-
-def test_what_format_1_scored_on_perturbed_speech_is_measured_again(make_run, own_scenes):
-    edit_rows(own_scenes / "test.jsonl", lambda i, _: {"long_caption": "here we can see a dog " * 6 + f"and {i} trees"})
-    run = make_run(data={"root": str(own_scenes)})
-    with pytest.MonkeyPatch.context() as format1:
-        format1.setattr("hyplib.evaluation.benchmark.is_speech", lambda _: False)
-        run.score(Cell(recipe="pretrained"), 0, "long")
-    run.score(Cell(recipe="pretrained"), 0, "long")
-    assert len(list(run.folder.glob("cells/*/scores/long-*"))) == 2

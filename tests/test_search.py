@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hyplib import HyplibError, search
-from hyplib.data.listing import list_images
+from hyplib.data.paths import list_images
 from hyplib.search import Index, embed, query_box, results_page
 
 

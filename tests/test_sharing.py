@@ -1,6 +1,7 @@
 """A run's models share one copy of a downloaded backbone's weights, and must still not change each other."""
 
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +9,8 @@ from safetensors.torch import load_file
 from tiny import tiny_siglip
 
 import hyplib
-from hyplib.models import backbones, sharing
-from hyplib.notebook import Notebook
-from hyplib.runs import models
+from hyplib.models import backbones, checkpoint
+from hyplib.runs.run import Run
 
 NAME, TEXTS = "someone/siglip", ["a dog", "no cat"]
 
@@ -18,9 +18,8 @@ NAME, TEXTS = "someone/siglip", ["a dog", "no cat"]
 @pytest.fixture
 def make_shared_run(make_run, monkeypatch, tmp_path):
     folder = tiny_siglip(tmp_path / "hub")
-    monkeypatch.setattr(backbones, "snapshot_download", lambda name, **options: folder)
-    monkeypatch.setattr(sharing, "_HELD", {})
-    monkeypatch.setattr(sharing, "_KEPT", [])
+    monkeypatch.setattr(backbones, "_download_transformers", lambda *_: Path(folder))
+    monkeypatch.setattr(backbones, "_SHARED", type(backbones._SHARED)())
     return lambda **changes: make_run(backbone=NAME, **changes)
 
 
@@ -37,13 +36,13 @@ def test_training_changes_no_other_model_and_learns_what_it_would_alone(make_sha
     run.model("hyfl")
     torch.testing.assert_close(teacher.state_dict(), before, atol=0, rtol=0)
 
-    monkeypatch.setattr(models, "read_shared", backbones.read_backbone)
+    monkeypatch.setattr(checkpoint, "read_backbone", lambda name, *_, **__: backbones.read_backbone(name))
     (alone := make_shared_run(hyfl=settings, out=f"{run.folder}_alone")).model("hyfl")
     torch.testing.assert_close(*(load_file(one.folder / "hyfl/model.safetensors") for one in (run, alone)))
 
 
 def test_a_view_shares_the_weights_and_a_model_has_its_own(make_shared_run):
-    run = Notebook(make_shared_run().config)
+    run = Run(make_shared_run().config)
     teacher, view, model = run.pretrained(), run.view("hanclip"), run.model("hanclip")
     assert words_of(teacher).data_ptr() == words_of(view).data_ptr() != words_of(model).data_ptr()
     assert torch.equal(view.encode_text(TEXTS), model.encode_text(TEXTS))
@@ -54,24 +53,16 @@ def test_an_edit_in_place_misses_the_cache_and_reaches_no_later_model(make_share
     expected = (edited := run.pretrained()).encode_text(TEXTS)
     words_of(edited).mul_(-1)
     assert not torch.allclose(edited.encode_text(TEXTS), expected)
-    assert torch.equal(words_of(later := run.models.load(NAME)), -words_of(edited))
+    assert torch.equal(words_of(later := hyplib.load(NAME, share_weights=True)), -words_of(edited))
     assert torch.equal(later.encode_text(TEXTS), expected)
 
 
 def test_the_weights_go_with_their_last_model(make_shared_run):
-    model = make_shared_run().models.load(NAME)
-    assert NAME in sharing._HELD
+    model = make_shared_run().pretrained()
+    assert NAME in backbones._SHARED
     del model
     gc.collect()
-    assert not sharing._HELD
-
-
-def test_kept_weights_outlive_their_models(make_shared_run):
-    words = words_of(model := make_shared_run().models.load(NAME))
-    sharing.keep()
-    del model
-    gc.collect()
-    assert words_of(make_shared_run().models.load(NAME)).data_ptr() == words.data_ptr()
+    assert not backbones._SHARED
 
 
 @pytest.mark.parametrize("share", [False, True])

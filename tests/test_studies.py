@@ -8,9 +8,9 @@ from layouts import write_layouts
 
 from hyplib.config import Study
 from hyplib.data.protocols import PROTOCOLS, Protocol
-from hyplib.notebook import Notebook
 from hyplib.parameters import load_config, shipped, validated
 from hyplib.runs import tables
+from hyplib.runs.run import Run
 from hyplib.runs.runner import missing_inputs, preflight
 from hyplib.runs.studies import run_study
 
@@ -53,11 +53,11 @@ def shrunk(name, backbone, layouts):
 @pytest.mark.parametrize("name", PAPER)
 def test_a_paper_file_runs(name, backbone, layouts, monkeypatch):
     monkeypatch.setattr("hyplib.evaluation.statistics.RESAMPLES", 50)
-    run = Notebook(shrunk(name, backbone, layouts))
+    run = Run(shrunk(name, backbone, layouts))
     preflight(run)
     for key, study in run.config.ablations.studies.items():
         lines = run_study(run, study, [0])
-        tables.export(lines, run.folder / "tables", key)
+        assert tables.exported(lines)["tex"], key
         shown = lines[lines.shown]
         assert set(zip(shown.model, shown.benchmark, strict=True)) == {
             (row, b) for row in study.rows() for b in study.benchmarks
@@ -68,7 +68,7 @@ def test_a_paper_file_runs(name, backbone, layouts, monkeypatch):
 
 def test_a_dry_run_says_where_to_get_what_is_missing(tmp_path):
     config = load_config("paper/hyfl_b16", [f"data.root={tmp_path}", f"out={tmp_path / 'run'}"])
-    lacking = "\n".join(missing_inputs(Notebook(config)))
+    lacking = "\n".join(missing_inputs(Run(config)))
     assert "docci_descriptions.jsonlines is missing: get it from https://google.github.io/docci" in lacking
     assert "BeichenZhang/LongCLIP-B" in lacking and not (tmp_path / "run").exists()
 
@@ -95,17 +95,15 @@ def test_a_grid_gives_seed_spreads_and_resumes(make_run, monkeypatch):
     assert accuracy.seeds.to_dict() == {"base": 1, "alpha=0, lr=0.1": 2, "alpha=1, lr=0.1": 2}
     assert accuracy.difference.iloc[1] == pytest.approx(accuracy.value.iloc[1] - accuracy.value.iloc[0])
     assert accuracy.seed_sd.notna().tolist() == [False, True, True]
-    for work in ("runs.models.train", "evaluation.benchmark.evaluate"):
+    for work in ("training.loop.train", "evaluation.benchmark.evaluate"):
         monkeypatch.setattr(f"hyplib.{work}", lambda *_: pytest.fail("finished work was repeated"))
     pd.testing.assert_frame_equal(run_study(make_run(), study, [0, 1]), lines)
 
 
-def test_exported_tables_keep_text_as_text(make_run, tmp_path):
+def test_exported_tables_keep_text_as_text(make_run):
     label = r"=1+1 <script> a|b 50% \input{x}"
     lines = run_study(make_run(), Study(benchmarks=["short"], cells={label: {}, "same": {}}), [0])
-    tables.export(lines, tmp_path, "t")
-    with (tmp_path / "t.csv").open(encoding="utf-8-sig") as file:
-        assert next(csv.DictReader(file))["model"] == f"'{label}"
-    markdown, latex = ((tmp_path / f"t.{suffix}").read_text("utf-8") for suffix in ("md", "tex"))
+    text, markdown, latex = tables.exported(lines).values()
+    assert next(csv.DictReader(text.removeprefix("\ufeff").splitlines()))["model"] == f"'{label}"
     assert r"&lt;script&gt; a\|b" in markdown and "no clear difference" in markdown
-    assert r"50\% \textbackslash{}input\{x\}" in latex
+    assert r"50\% \textbackslash input\{x\}" in latex

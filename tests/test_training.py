@@ -4,6 +4,10 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +16,9 @@ from safetensors.torch import load_file
 import hyplib
 from hyplib import HyplibError
 from hyplib.config import Cell
+from hyplib.models import checkpoint
+from hyplib.models.checkpoint import RESUME
 from hyplib.training import loop
-from hyplib.training.objective import Objective
 
 
 def weights(run, recipe, **settings):
@@ -80,7 +85,7 @@ def test_the_schedule():
 
 def train_until_killed(run, moment, count):
     """Dies without any clean-up: within a step, or with a checkpoint half written."""
-    owner, name = (Objective, "_sum_gradients") if moment == "step" else (loop, "save_file")
+    owner, name = (loop, "sum_gradients") if moment == "step" else (checkpoint, "save_file")
     original, calls = getattr(owner, name), iter(range(count, -1, -1))
 
     def doomed(*arguments):
@@ -110,9 +115,7 @@ def test_a_killed_run_resumes_to_the_same_weights(make_run, tmp_path):
         child.join(120)
         assert child.exitcode == -signal.SIGKILL
     run = make_run(**settings)
-    assert (run.folder / "hanclip" / loop.RESUME).is_file()
-    with pytest.raises(HyplibError, match=r"lr was 0\.\d+ and is now 0\.5"):
-        make_run(hanclip=settings["hanclip"] | {"lr": 0.5}).model("hanclip")
+    assert (run.folder / "hanclip" / RESUME).is_file()
     assert_equal(weights(run, "hanclip"), expected)
     assert [row["step"] for row in run.log("hanclip")] == list(range(1, 13))
 
@@ -147,7 +150,7 @@ def test_changed_data_trains_again_and_keeps_the_old_model(make_run, own_scenes,
     shutil.copy(own_scenes / "images/test_0000.png", own_scenes / "images/train_0001.png")
     run = make_run(data={"root": str(own_scenes)})
     assert run.score(Cell(recipe="contrastive"), 0, "short").protocol["shared_with_training"] == 1
-    (earlier,) = (tmp_path / "run").glob("contrastive.earlier-*")
+    (earlier,) = (tmp_path / "run").glob("cells/contrastive-*")
     assert_equal(load_file(earlier / "model.safetensors"), first)
 
 
@@ -174,8 +177,8 @@ def test_unreadable_images_are_skipped_only_on_request_and_never_in_a_test_set(m
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("return batch['image'].sum() / 0", "At step 1 the loss term mine is"),
-        ("return (batch['caption'] * 0).sum().sqrt()", "At step 1 the gradient is not finite"),
+        ("return batch['image'].sum() / 0", "At step 1, mine is"),
+        ("return (batch['caption'] * 0).sum().sqrt()", "At step 1, gradient_norm is nan"),
         ("return batch['typo']", "KeyError.*batch holds: image, caption"),
         ("return batch['image']", "one number"),
     ],
@@ -201,6 +204,52 @@ def test_validation_and_tensorboard(make_run):
 
 def test_a_newer_format_is_refused(make_run):
     folder = make_run().train(make_run().job("contrastive", steps=0))
-    (folder / "training.json").write_text(json.dumps({"format": 2}))
+    (folder / "training.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(HyplibError, match="Upgrade hyplib"):
         make_run().model("contrastive", steps=0)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"lr": 1e30}, {"lr": 1e38, "tuning": "full"}, {"lr": 1e25, "geometry": "euclidean"}]
+)
+def test_a_last_step_that_overflows_is_refused(make_run, settings):
+    with pytest.raises(HyplibError, match="After the last step"):
+        make_run().model("contrastive", steps=1, **settings)
+    assert not list(make_run().folder.rglob("hyplib.json"))
+
+
+def test_the_loop_needs_only_a_model_a_recipe_and_a_folder(backbone, scenes, tmp_path):
+    script = f"""
+import sys
+from pathlib import Path
+import hyplib
+from hyplib.config import HANCLIPSettings
+from hyplib.data.readers import read_records
+from hyplib.training.loop import train
+from hyplib.training.recipes import HANCLIP
+
+recipe = HANCLIP(HANCLIPSettings(steps=2, batch_size=8), read_records({str(scenes / "train.jsonl")!r}))
+train(hyplib.load({backbone!r}), recipe, Path({str(tmp_path)!r}))
+assert "hyplib.runs" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert hyplib.load(tmp_path).history["step"] == 2
+
+
+@pytest.mark.parametrize("recipe", ["contrastive", "hyfl", "hanclip"])
+def test_the_way_to_the_loss_is_short(backbone, scenes, tmp_path, recipe):
+    package, files, depths, train = Path(hyplib.__file__).parent, set(), set(), hyplib.train
+
+    def note(frame, event, _):
+        file = Path(frame.f_code.co_filename)
+        if event == "call" and file.is_relative_to(package) and frame.f_code.co_name != "<module>":
+            files.add(file)
+            if frame.f_code.co_name in ("info_nce", "contrastive_terms"):
+                depths.add([caller.f_code for caller, _ in traceback.walk_stack(frame)].index(train.__code__))
+
+    sys.setprofile(note)
+    try:
+        train(recipe, scenes / "train.jsonl", backbone=backbone, out=tmp_path, steps=1)
+    finally:
+        sys.setprofile(None)
+    assert max(depths) <= 7 and len(files) <= 35 + (recipe == "hanclip") * 2  # it also writes negations

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from hyplib.data.listing import absolute, is_stray, list_images
+from hyplib.data.images import is_stray
+from hyplib.data.paths import absolute, list_images
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake, open_text, texts
 from hyplib.data.splits import SIDES, side_of

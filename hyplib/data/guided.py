@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.listing import absolute
-from hyplib.data.paths import ImageFinder
+from hyplib.data.paths import ImageFinder, absolute
 from hyplib.data.records import GuidedQuery, GuidedSet, Record
 from hyplib.data.rows import expecting, load_json, mistake, open_text, text, texts
 

@@ -1,32 +1,60 @@
-"""Photos as people have them, turned into upright 8-bit RGB."""
+"""Which files are photos, what identifies one, and decoding it to upright 8-bit RGB."""
 
 import hashlib
 import io
+import os
+import sqlite3
 import threading
+import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from tqdm import trange
 
 from hyplib.data.jpeg import decode_unended
-from hyplib.data.listing import HEIF_SUFFIXES
+from hyplib.data.records import GuidedSet
 from hyplib.errors import HyplibError
+from hyplib.files import cache_folder
 
 with suppress(ImportError):  # an extra, because its wheels are under the GPL
     import pillow_heif
 
     pillow_heif.register_heif_opener()
 
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+# Formats that Pillow cannot read are listed too, so that such a photo gets a message and is not passed over.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jp2", ".ppm"),
+    *(".pgm", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", *HEIF_SUFFIXES),
+)
+_SYSTEM_FOLDERS = {
+    *("__macosx", "network trash folder", "temporary items", "$recycle.bin", "recycler", "system volume information"),
+    *("lost+found", "~snapshot", "@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot"),
+    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
+}
 MAX_PIXELS = 210_000_000  # Pillow holds four bytes for each, so this stays within 1 GB
 FULL_SIZE = 64_000_000  # a photo of more pixels is read at a quarter of its width and height
+MOST_CHECKED = 20_000  # up to so many photos are opened ahead of the work; more would delay its start
 _TURN = Image.Transpose
 _UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM, 5: _TURN.TRANSPOSE}
 _UPRIGHT |= {6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90}
 _ALONE = threading.RLock()
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file or folder is a system's own: hidden, or the thumbnails, bin or snapshots of a NAS or a desktop."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not is_stray(name)
 
 
 def open_image(source: str | Path | Image.Image) -> Image.Image:
@@ -71,12 +99,61 @@ def image_digest(source: str | Path | Image.Image) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def is_deep_tiff(path: str) -> bool:
-    """Whether this is a TIFF of more than 8 bits of grey, whose white `_grey` has to work out."""
-    if path.lower().endswith((".tif", ".tiff")):
-        with suppress(HyplibError), _file(path) as file:
-            return _header(file).mode.startswith("I")
-    return False
+def image_digests(paths: Iterable[str]) -> dict[str, str]:
+    """`image_digest` of each file. The cache remembers it for as long as the file's size and times stay the same."""
+    found, stamps = {}, {}
+    with closing(_remembered_digests()) as memory, ThreadPoolExecutor() as pool:
+        for path in dict.fromkeys(paths):
+            with _explained(path):
+                stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million photos is slow)
+            stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {path!a}"
+            if known := memory.execute("SELECT digest FROM photos WHERE stamp = ?", [stamp]).fetchone():
+                found[path] = known[0]
+            else:  # a file that has just been written could change again within one tick of its clock
+                stamps[path] = stamp if time.time() - stat.st_ctime > 2 else None
+        new = list(stamps)
+        for start in trange(0, len(new), 1000, desc="reading photos", unit_scale=1000, delay=5, disable=None):
+            chunk = new[start : start + 1000]
+            found |= zip(chunk, pool.map(image_digest, chunk), strict=True)
+            with suppress(sqlite3.Error), memory:
+                rows = [(stamps[path], found[path]) for path in chunk if stamps[path]]
+                memory.executemany("REPLACE INTO photos VALUES (?, ?)", rows)
+    return found
+
+
+def _remembered_digests() -> sqlite3.Connection:
+    """Where the cache cannot be used, nothing is remembered, which costs only time."""
+    schema = "CREATE TABLE IF NOT EXISTS photos (stamp TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID"
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return sqlite3.connect(cache_folder() / "photos.sqlite", timeout=600).execute(schema).connection
+    except (OSError, sqlite3.Error):
+        return sqlite3.connect(":memory:").execute(schema).connection
+
+
+def image_paths(items: Sequence[Any]) -> list[str]:
+    if items and isinstance(items[0], GuidedSet):
+        return list(dict.fromkeys(p for one in items for p in [*one.gallery, *(query.image for query in one.queries)]))
+    return list(dict.fromkeys(item.image for item in items if item.image))
+
+
+def file_sizes(paths: Iterable[str]) -> dict[str, int]:
+    sizes = {}
+    for path in paths:
+        with suppress(OSError, ValueError):  # a missing photo is equal to no other
+            sizes[path] = os.stat(path).st_size  # noqa: PTH116 (a Path for each of a million rows is slow)
+    return sizes
+
+
+def check_images(paths: Sequence[str], advice: str) -> None:
+    """Refuse unreadable images before long work: by decoding them if that is quick, or else by their headers."""
+    if len(paths) > MOST_CHECKED:
+        return
+    quick = sum(file_sizes(paths).values()) < 200e6
+    with ThreadPoolExecutor() as pool:
+        problems = list(pool.map(partial(image_problem, decode=quick), paths))
+    if broken := list(filter(None, problems)):
+        raise HyplibError(f"{len(broken)} of {len(paths)} images cannot be read. {broken[0]} {advice}")
 
 
 def _shown(stored: Image.Image, draft: bool = False) -> Image.Image:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.listing import is_image, is_stray
+from hyplib.data.images import is_image, is_stray
 from hyplib.data.rows import Rows, column_key, expecting, mistake
 from hyplib.files import cache_folder, say, writing
 

@@ -1,4 +1,4 @@
-"""Finds the photos that a file names, although its paths were written on another machine."""
+"""Finds photos: those in a folder, and those that a file names, although it was written on another machine."""
 
 import os
 import posixpath
@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.listing import absolute, is_image, is_stray
+from hyplib.data.images import is_image, is_stray
 from hyplib.errors import HyplibError
 
 _SEARCH_DEPTH = 3
@@ -21,6 +21,37 @@ _COCO_2014 = re.compile(r"\bCOCO_(?:train|val)2014_")  # COCO 2017 has the same 
 class Located(Protocol):
     image: str
     row: int
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
+    """All that is in a folder and below it: the photos, what is no photo, and what cannot be opened, with the cause."""
+    photos, others, closed, visited = list[str](), list[str](), dict[str, str](), set[Path]()
+
+    def note(error: OSError) -> None:
+        closed[error.filename] = f"Cannot list the folder {error.filename}: {error.strerror}. Check the path."
+
+    for parent, folders, names in os.walk(absolute(folder), onerror=note, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:  # a link back up would never end
+            others.append(parent)
+            folders.clear()
+            continue
+        visited.add(real)
+        for name in [*names, *filter(is_stray, folders)]:
+            (photos if is_image(name) else others).append(f"{parent}{os.sep}{name}")
+        folders[:] = sorted(name for name in folders if not is_stray(name))
+    return sorted(photos), sorted(others), closed
+
+
+def list_images(folder: str | Path) -> list[str]:
+    """The sorted absolute paths of the photos in a folder and below it."""
+    photos, _, closed = survey(folder)
+    if closed:
+        raise HyplibError(next(iter(closed.values())))
+    return photos
 
 
 def _fold(name: str) -> str:
@@ -110,7 +141,8 @@ class ImageFinder:
             count, total = len({item.image for item in lost}), len({item.image for item in items})
             raise HyplibError(
                 f"{self.file}, row {lost[0].row}: {self.missing[lost[0].image]}. Missing: {count:,} of {total:,} "
-                "images. Give the folder that holds them (--images), or correct the paths."
+                "images. Correct the paths, or name their folder as the data's `images`, with --images or beside "
+                "its `path` in the parameters."
             )
 
     def _find_places(self, folder: str) -> list[dict[str, str]]:

@@ -11,7 +11,6 @@ from hyplib.data.scenes import BACKGROUNDS, SIZE, emoji_font
 from hyplib.data.splits import write_manifest
 from hyplib.text.captions import with_article
 
-REVISION = 1  # raised by hand when a change alters the pictures or their chains
 TAXONOMY = {
     ("animal", "mammal"): {"dog": "🐕", "cat": "🐈", "horse": "🐎"},
     ("animal", "bird"): {"penguin": "🐧", "owl": "🦉", "duck": "🦆"},

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from hyplib.config import Source
 from hyplib.data.chains import HIERARCAPS, split_paths
 from hyplib.data.folders import files_in, read_folder
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
 from hyplib.data.parquet import shards_in
 from hyplib.data.paths import ImageFinder
+from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake, open_text, texts
 from hyplib.data.splits import SIDES, side_of, training_side
@@ -56,6 +59,49 @@ def read_records(
     return records
 
 
+def read_source(source: Source, **options: Any) -> list[Record]:
+    """The records of a source in the parameters. `options` are `read_records`'."""
+    require(source)
+    options |= {"split": source.split or protocol_of(source).split, "held_back": source.held_back}
+    records = read_records(source.path, source.images, **options)
+    if source.also:
+        for path in source.also:
+            records += read_records(path, source.images, **options)
+        records = merge_rows(Path(source.path), records)
+    require_count(source, len(records))
+    return records[: source.limit]
+
+
+def protocol_of(source: Source) -> Protocol:
+    if source.protocol is not None and source.protocol not in PROTOCOLS:
+        raise unknown("protocol", source.protocol, PROTOCOLS)
+    return PROTOCOLS.get(source.protocol or "", Protocol(None, None, None, ""))
+
+
+def missing(source: Source) -> list[str]:
+    """A line for each file or folder that is not there, with where to get it."""
+    origin = protocol_of(source).source
+    paths = [*source.paths().values(), *(source.also or ())]
+    return [
+        f"{path} is missing" + (f": get it from {origin}" if origin else "")
+        for path in paths
+        if not Path(path).exists()
+    ]
+
+
+def require(source: Source) -> None:
+    if absent := missing(source):
+        raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")
+
+
+def require_count(source: Source, found: int) -> None:
+    if (expected := source.count or protocol_of(source).count) not in (None, found):
+        raise HyplibError(
+            f"{source.path} gives {found:,} rows, but {source.protocol or 'its count'} expects {expected:,}. "
+            f"Complete the data, or set count to {found} to use it as it is."
+        )
+
+
 def lacks_its_photos(name: str, rows: list[Record], images: str | Path | None, finder: ImageFinder) -> bool:
     """Whether this is a HierarCaps file as it is published, without photos. Its chains then train alone."""
     return name == HIERARCAPS and not images and all(row.image in finder.missing for row in rows)
@@ -95,7 +141,8 @@ def read_rows(
         raise mistake(path, 0, "the file has no rows.")
     for record, image in zip(rows, finder.find_all([record.image for record in rows]), strict=True):
         record.image = image
-    split_paths(rows)
+    if any(row.chains for row in rows):
+        split_paths(rows)
     return name, rows, finder
 
 

@@ -1,4 +1,4 @@
-"""Rows and cells from CSV, JSON and Parquet files, and CSV that is safe to open in a spreadsheet."""
+"""Rows and cells from CSV and JSON files."""
 
 import ast
 import csv
@@ -10,16 +10,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
-from hyplib.data.delimited import Delimited
+from hyplib.data.images import is_image
 from hyplib.errors import HyplibError
-from hyplib.files import atomic
+from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-MAX_CAPTION_CHARACTERS = 100_000
 Rows = Iterator[tuple[int, Any]]  # each row with its number: a line of a text file, or a position in a list
 
 _HEADER_LINES = 30
@@ -69,11 +65,6 @@ def text(cell: Any) -> str:
     return well_formed(file_name(cell))
 
 
-def well_formed(value: str) -> str:
-    """Half a character, as of an emoji that an export cut in two, becomes U+FFFD."""
-    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
 def file_name(cell: Any) -> str:
     """Like `text`, but a name that is not UTF-8 stays as Python spells it."""
     if not isinstance(cell, str):
@@ -108,6 +99,54 @@ def names(cell: Any) -> tuple[str, ...]:
     if isinstance(cell, str) and not _LIST.fullmatch(cell.strip()):
         cell = re.split("[,;|]", cell.strip("[] "))
     return texts(cell)
+
+
+class Delimited:
+    """Reads as `csv` does. But people write tabs and bars without quoting, and there a stray quote is just text."""
+
+    def __init__(self, lines: Iterator[str], delimiter: str) -> None:
+        self.delimiter = delimiter
+        self.columns = self.image_column = 0  # set once the header is read
+        self.taken: list[str] = []  # the lines of the latest row
+        self._lines, self._put_back = lines, list[str]()
+        self._restart()
+
+    def _restart(self) -> None:
+        self._reader = csv.reader(self._feed(), delimiter=self.delimiter, skipinitialspace=True, strict=True)
+
+    def _feed(self) -> Iterator[str]:
+        while line := (self._put_back.pop() if self._put_back else next(self._lines, "")):
+            self.taken.append(line)
+            yield line
+
+    def cells(self) -> list[str] | None:
+        """The next row, or None at the end. A quote that cannot be made sense of raises `csv.Error`."""
+        self.taken = []
+        try:
+            cells = next(self._reader, None)
+            if cells and len(self.taken) > 1 and self._holds_rows(cells):
+                raise csv.Error("a quoted cell runs over other rows")
+            return cells
+        except csv.Error:
+            cells = self.taken[0].rstrip("\n").split(self.delimiter)
+            if self.delimiter in ",;" or not 0 < self.columns <= len(cells):
+                raise
+        self._put_back += reversed(self.taken[1:])
+        del self.taken[1:]
+        self._restart()
+        return cells
+
+    def _holds_rows(self, cells: list[str]) -> bool:
+        """Whether the lines of one row are rows themselves: each with all cells and, if rows name them, a photo."""
+        lines = [line.split(self.delimiter) for line in self.taken]
+        rows = [line for line in lines if len(line) >= max(2, self.columns)]
+        if any(map(_is_photo, cells[self.image_column :][:1])):
+            return sum(_is_photo(row[self.image_column]) for row in rows) > 1
+        return self.delimiter not in ",;" and len(rows) > 1
+
+
+def _is_photo(cell: str) -> bool:
+    return is_image(cell.strip().lstrip("./\\"))
 
 
 def csv_rows(path: Path, image_columns: Collection[str]) -> Rows | None:
@@ -213,16 +252,3 @@ def streamed_list(path: Path) -> Rows:
                 yield row, item
         except (ijson.JSONError, UnicodeDecodeError):
             raise mistake(path, row + 1, "not valid JSON. If a download was cut short, fetch it again.") from None
-
-
-def write_csv(frame: "pd.DataFrame", path: str | Path) -> None:
-    """Write a table for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-    if any(frame.index.names) or frame.index.dtype.kind not in "iu":  # row labels are data; row numbers are not
-        frame = frame.reset_index()
-    frame = frame.apply(lambda column: column if column.dtype.kind in "biuf" else column.astype(object).map(inert))
-    with atomic(Path(path)) as partial:  # without the byte-order mark, Excel garbles accents
-        frame.rename(columns=inert).to_csv(partial, index=False, encoding="utf-8-sig")

@@ -11,7 +11,6 @@ from PIL import Image, ImageDraw, ImageFont
 
 from hyplib.text.captions import listed, with_article
 
-REVISION = 1  # raised by hand when a change alters the scenes, so that stored ones are drawn again
 GROUPS = {
     "animal": {
         "dog": "🐕", "cat": "🐈", "horse": "🐎", "pig": "🐖", "elephant": "🐘", "rabbit": "🐇",

@@ -13,8 +13,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
-from hyplib.data.images import image_digest
-from hyplib.data.listing import absolute
+from hyplib.config import RecipeSettings
+from hyplib.data.images import file_sizes, image_digest
+from hyplib.data.paths import absolute
 from hyplib.data.records import Record
 from hyplib.data.rows import mistake
 from hyplib.errors import HyplibError
@@ -69,14 +70,6 @@ def say_common_captions(records: Sequence[Record], where: object) -> None:
             + (f" and {len(common) - 3:,} more" if len(common) > 3 else "")
             + ". They match each other, and stay on one side of a split. If it is a placeholder, remove those rows."
         )
-
-
-def file_sizes(paths: Iterable[str]) -> dict[str, int]:
-    sizes = {}
-    for path in paths:
-        with suppress(OSError, ValueError):  # a missing photo is equal to no other
-            sizes[path] = os.stat(path).st_size  # noqa: PTH116 (a Path for each of a million rows is slow)
-    return sizes
 
 
 def first_copies(paths: Iterable[str]) -> dict[str, str]:
@@ -160,6 +153,12 @@ def training_side(path: Path, records: list[Record]) -> list[Record]:
     if others:
         say(f"{path}: {len(records) - len(kept):,} of {len(records):,} images are left out of training, as {others}.")
     return kept
+
+
+def chosen_rows(rows: list[Record], settings: RecipeSettings) -> list[Record]:
+    if settings.sample_rows and settings.rows and settings.rows < len(rows):
+        return random.Random(0).sample(rows, settings.rows)
+    return rows[: settings.rows]
 
 
 def _given_split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:

@@ -3,26 +3,35 @@
 from typing import Any
 
 from hyplib.config import Benchmark
-from hyplib.data.readers import read_records
-from hyplib.data.sources import check_images, image_paths, protocol_of, read_source
+from hyplib.data.guided import read_guided
+from hyplib.data.images import check_images, image_paths
+from hyplib.data.questions import read_questions
+from hyplib.data.readers import protocol_of, read_records, read_source, require, require_count
+from hyplib.data.records import GuidedSet
 from hyplib.data.splits import say_common_captions
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
-from hyplib.evaluation.tasks import TASKS, check_records, owned_captions, task_named
+from hyplib.evaluation.tasks import TASKS, check_records, task_named
 from hyplib.models.model import Model
-from hyplib.text.captions import is_speech
-
-REVISION = 1  # raised by hand when a change alters any score, so that stored ones are measured again
-PART_REVISIONS = {"clauses": 2, "windows": 2}  # raised in its place when only the scores that use this part change
 
 
-def revised_parts(benchmark: Benchmark, items: list[Any]) -> str:
-    """The parts that this score rests on and that have changed since format 1."""
-    parts = [f" {part} {n}" for part, n in PART_REVISIONS.items() if part in (benchmark.scorer, benchmark.overflow)]
-    # Format 1 took a transcript for one sentence, and so perturbed it in another way.
-    spoken = bool(benchmark.perturbations) and any(map(is_speech, owned_captions(items, benchmark)[0]))
-    return "".join(parts) + " spoken" * spoken
+def read_items(benchmark: Benchmark) -> list[Any]:
+    """Records, questions or guided sets, as many as the benchmark's protocol demands."""
+    kind = task_named(benchmark.task).reads
+    if kind == "records":
+        return read_source(benchmark, need_images=benchmark.task != "text-retrieval")
+    require(benchmark)
+    if benchmark.also:
+        raise HyplibError(f"{benchmark.path}: `also` joins manifests, not questions or queries. Leave it out.")
+    if kind == "guided":
+        sets = read_guided(benchmark.path, benchmark.images, gallery=benchmark.gallery)
+        require_count(benchmark, sum(len(one.queries) for one in sets))
+        return [GuidedSet(one.name, one.queries[: benchmark.limit], one.gallery) for one in sets]
+    split = benchmark.split or protocol_of(benchmark).split
+    questions = read_questions(benchmark.path, benchmark.images, split=split, held_back=benchmark.held_back)
+    require_count(benchmark, len(questions))
+    return questions[: benchmark.limit]
 
 
 def read_benchmark(benchmark: Benchmark) -> list[Any]:
@@ -33,13 +42,12 @@ def read_benchmark(benchmark: Benchmark) -> list[Any]:
         raise HyplibError(f"The task {benchmark.task} has only the {offered} scorer. Leave the scorer out.")
     if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
-    needs_images = benchmark.task != "text-retrieval"
-    items = read_source(benchmark, task.reads, needs_images)
+    items = read_items(benchmark)
     if task.reads == "records":
         check_records(items, benchmark)
         if benchmark.task not in ("classification", "hierarchy"):
             say_common_captions(items, benchmark.path)
-    if needs_images:
+    if benchmark.task != "text-retrieval":
         check_images(image_paths(items), "A test set is never made smaller silently.")
     return items
 

@@ -7,19 +7,14 @@ sqrt(curvature) * radius is below 300.
 """
 
 import math
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Curvature = float | Tensor
 
 TINY = 1e-30
-# One float32 product serves pairs with 1 - cos above CLOSE_PAIR, at radii whose gradients do not underflow.
-CLOSE_PAIR = 1e-2
-FLOAT32_RADIUS = 30.0
-# Looking for close pairs makes the processor wait for a GPU. Up to so many pairs, float64 for all is used there.
-GPU_FLOAT64_PAIRS = 2**24
 
 
 def _double(x: Tensor) -> Tensor:
@@ -51,55 +46,11 @@ def _polar(u: Tensor, root: Curvature) -> tuple[Tensor, Tensor]:
     return norm * root, u / norm[..., None]
 
 
-class _Acosh1p(torch.autograd.Function):
-    """acosh(1 + z), accurate near 0, where the gradient is taken as 0 and not as infinite."""
-
-    @staticmethod
-    def forward(ctx: Any, z: Tensor) -> Tensor:
-        sinh = (z + 2).sqrt_().mul_(z.sqrt())
-        result = (z + sinh).log1p_()
-        ctx.save_for_backward(sinh.reciprocal_().nan_to_num_(nan=math.nan, posinf=0.0))
-        return result
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad * ctx.saved_tensors[0]
-
-
 def _law_of_cosines(r1: Tensor, r2: Tensor, one_minus_cos: Tensor) -> Tensor:
-    """cosh(d) - 1 at curvature 1."""
-    return 2 * ((r1 - r2) / 2).sinh().square() + r1.sinh() * r2.sinh() * one_minus_cos
-
-
-class _Triangle(torch.autograd.Function):
-    """Two points' norms, and 1 - cos of their angle. By hand, the backward pass makes few copies of the points."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (n1, a1), (n2, a2) = _polar(u, 1.0), _polar(v, 1.0)
-        chord = a1 - a2
-        one_minus_cos = _norm(chord).square() / 2
-        ctx.save_for_backward(n1, a1, n2, a2, chord, one_minus_cos)
-        return n1, n2, one_minus_cos
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, to_n1: Tensor, to_n2: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        n1, a1, n2, a2, chord, one_minus_cos = ctx.saved_tensors
-
-        def to_point(norm: Tensor, direction: Tensor, to_norm: Tensor, sign: int) -> Tensor:
-            outward = to_norm - (grad * one_minus_cos).sum_to_size(norm.shape) / norm
-            across = (chord * (sign * grad / norm)[..., None]).sum_to_size(direction.shape)
-            return across.addcmul_(direction, outward[..., None])
-
-        return to_point(n1, a1, to_n1, 1), to_point(n2, a2, to_n2, -1)
-
-
-def _paired(u: Tensor, v: Tensor, root: Curvature) -> Tensor:
-    """cosh(d) - 1 from the chord, which keeps the digits that a product loses on close pairs."""
-    n1, n2, one_minus_cos = _Triangle.apply(_double(u), _double(v))
-    return _law_of_cosines(n1 * root, n2 * root, one_minus_cos)
+    """The distance at curvature 1. Where it is 0, its gradient is taken as 0 and not as infinite."""
+    sinh_half_squared = ((r1 - r2) / 2).sinh().square() + r1.sinh() * r2.sinh() * one_minus_cos / 2
+    apart = sinh_half_squared != 0
+    return 2 * sinh_half_squared.where(apart, 1.0).sqrt().asinh() * apart
 
 
 def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
@@ -108,103 +59,28 @@ def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
     sinh^2(d / 2) = sinh^2((r1 - r2) / 2) + sinh(r1) sinh(r2) c^2 / 4
     """
     root = _root(curvature)
-    return _like(_Acosh1p.apply(_paired(u, v, root)) / root, u, v)
-
-
-def _reduced_precision(u: Tensor) -> bool:
-    """Whether PyTorch has been allowed to round float32 products to TF32 or bfloat16."""
-    backend: Any = torch.backends.cuda if u.is_cuda else torch.backends.mkldnn
-    try:
-        return backend.matmul.fp32_precision in ("tf32", "bf16")
-    except AttributeError:  # before PyTorch 2.9
-        return torch.get_float32_matmul_precision() != "highest"
-
-
-class _DistanceOfProduct(torch.autograd.Function):
-    """acosh(1 + z) / root, for z = left @ right.mT > 0. By hand, the backward pass is little more than two products."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, v: Tensor, root: Tensor, z: Tensor, *sides: Tensor) -> Tensor:
-        spare = z.sqrt()
-        sinh = (z + 2).sqrt_().mul_(spare)  # z (z + 2) would overflow
-        # log1p(y) is the log of the rounded 1 + y, plus what rounding lost over 1 + y. That takes a third of the time.
-        rounded = z.add_(sinh) + 1
-        z.sub_(torch.sub(rounded, 1, out=spare)).div_(rounded).add_(rounded.log_())
-        ctx.save_for_backward(u, v, root, sinh, z, *sides)
-        return torch.div(z, root, out=spare)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        u, v, root, sinh, unscaled, left, right, n1, n2 = ctx.saved_tensors
-
-        def to_points(x: Tensor, norm: Tensor, to_side: Tensor, sign: int, to_height: Tensor) -> tuple[Tensor, Tensor]:
-            """The gradient of x and x's share of root's, from those of sinh(r) a and of cosh(r) - 1."""
-            r, to_space = norm * root, to_side[..., :-2]
-            stretch, outward = r.sinh() / norm, sign * torch.linalg.vecdot(to_space, x)[..., None] / norm
-            to_radius = outward * r.cosh() + to_height * r.sinh()
-            to_x = (to_space * (sign * stretch / root)).addcmul_(x, (to_radius - outward * stretch / root) / norm)
-            return to_x.sum_to_size(x.shape), (to_radius * norm).sum() / root
-
-        with torch.autocast(grad.device.type, enabled=False):
-            to_z = grad / sinh
-            to_left, to_right = to_z @ right, to_z.mT @ left
-            to_u, from_u = to_points(u, n1, to_left, -1, to_left[..., -2:-1])
-            to_v, from_v = to_points(v, n2, to_right, 1, to_right[..., -2:].sum(-1, keepdim=True))
-            to_root = from_u + from_v - torch.mul(grad, unscaled, out=to_z).sum() / root.square()
-        return to_u, to_v, to_root, *[None] * 5
-
-
-def _pairwise_float32(u: Tensor, v: Tensor, root: Curvature) -> Tensor | None:
-    """The distances from one float32 product, or None where a float64 one is needed."""
-    if torch.float64 in (u.dtype, v.dtype) or _reduced_precision(u) or not (u.numel() and v.numel()):
-        return None
-    if u.is_cuda and u.shape[:-1].numel() * v.shape[-2] <= GPU_FLOAT64_PAIRS:
-        return None
-    u, v = u.float(), v.float()
-    scale = _like(root, u) if isinstance(root, Tensor) else u.new_full((), root)
-    with torch.no_grad():
-        n1, n2 = _norm(u)[..., None].clamp_min(1e-15), _norm(v)[..., None].clamp_min(1e-15)
-        r1, r2 = n1 * scale, n2 * scale
-        if not torch.maximum(r1.max(), r2.max()) < FLOAT32_RADIUS:
-            return None
-        # cosh(r1) cosh(r2) - 1 = h1 (1 + h2) + h2 for h = cosh(r) - 1, which keeps its digits near the origin.
-        sinh1, sinh2 = r1.sinh(), r2.sinh()
-        h1, h2 = 2 * (r1 / 2).sinh().square(), 2 * (r2 / 2).sinh().square()
-        left, right = torch.cat([u, h1, torch.ones_like(h1)], dim=-1), torch.cat([v, 1 + h2, h2], dim=-1)
-        left[..., :-2].mul_(-sinh1 / n1)
-        right[..., :-2].mul_(sinh2 / n2)
-        z = left @ right.mT
-    limit = (CLOSE_PAIR * sinh1).clamp_min(1e-12)  # the floor makes two origins a close pair
-    if (z.amin(-1, keepdim=True) > limit * sinh2.max()).all():
-        return _DistanceOfProduct.apply(u, v, scale, z, left, right, n1, n2)
-    close = z <= limit * sinh2.mT
-    if close.count_nonzero() * u.shape[-1] > z.numel():
-        return None
-    # A few close pairs, such as a diagonal or a repeated caption, cost less one by one than a second product.
-    *batch, rows, columns = index = close.nonzero(as_tuple=True)
-    first, second = (x.expand(*z.shape[:-2], -1, -1)[*batch, i] for x, i in ((u, rows), (v, columns)))
-    exact = _like(_Acosh1p.apply(_paired(first, second, root)) / root, z)
-    z = z.index_put_(index, torch.ones_like(exact))
-    return _DistanceOfProduct.apply(u, v, scale, z, left, right, n1, n2).index_put_(index, exact)
+    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
+    one_minus_cos = _norm(a1 - a2).square() / 2  # the chord keeps the digits that a product loses on close pairs
+    return _like(_law_of_cosines(r1, r2, one_minus_cos) / root, u, v)
 
 
 def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
-    """All distances from one matrix product: (..., n, d), (..., m, d) -> (..., n, m).
-
-    Pairs closer than about 0.14 radians are computed again in float64; all are if a radius passes 30, or on CUDA
-    if there are few.
-    """
+    """All distances, from one float64 matrix product: (..., n, d), (..., m, d) -> (..., n, m)."""
     root = _root(curvature)
-    with torch.autocast(u.device.type, enabled=False):
-        if (found := _pairwise_float32(u, v, root)) is not None:
-            return found
     (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
     half1, half2 = _norm(a1).square() / 2, _norm(a2).square() / 2  # 1 / 2, but 0 at the origin
     one_minus_cos = half1[..., :, None] + half2[..., None, :] - a1 @ a2.mT
     one_minus_cos = one_minus_cos * (one_minus_cos > 1e-14)  # rounding, which sinh^2(r) would magnify
-    z = _law_of_cosines(r1[..., :, None], r2[..., None, :], one_minus_cos)
-    return _like(_Acosh1p.apply(z) / root, u, v)
+    return _like(_law_of_cosines(r1[..., :, None], r2[..., None, :], one_minus_cos) / root, u, v)
+
+
+def similarity(u: Tensor, v: Tensor, curvature: Curvature | None) -> Tensor:
+    """(..., n, d), (..., m, d) -> (..., n, m): minus the geodesic distance, or the cosine if `curvature` is None."""
+    if curvature is not None:
+        return -pairwise_distance(u, v, curvature)
+    dtype = torch.promote_types(u.dtype, torch.float32)
+    with torch.autocast(u.device.type, enabled=False):
+        return F.normalize(u.to(dtype), dim=-1) @ F.normalize(v.to(dtype), dim=-1).mT
 
 
 def einstein_midpoint(u: Tensor, weights: Tensor | None = None, curvature: Curvature = 1.0) -> Tensor:

@@ -1,7 +1,5 @@
-"""The scores that losses and rankings share, in every geometry."""
+"""The scores of a hierarchy: how deep two paths from the root run together, and how far outside a cone one lies."""
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hyplib.geometry.kernels import Curvature, exterior_angle, half_aperture, pairwise_distance
@@ -9,17 +7,8 @@ from hyplib.geometry.kernels import Curvature, exterior_angle, half_aperture, pa
 FLAT = 1e-10  # stands for curvature 0, which the kernels divide by: here they give flat space's values, to rounding
 
 
-def similarity(u: Tensor, v: Tensor, curvature: Curvature | None) -> Tensor:
-    """(..., n, d), (..., m, d) -> (..., n, m): minus the geodesic distance, or the cosine if `curvature` is None."""
-    if curvature is not None:
-        return -pairwise_distance(u, v, curvature)
-    dtype = torch.promote_types(u.dtype, torch.float32)
-    with torch.autocast(u.device.type, enabled=False):
-        return F.normalize(u.to(dtype), dim=-1) @ F.normalize(v.to(dtype), dim=-1).mT
-
-
 def gromov_product(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
-    """(r_u + r_v - distance) / 2, the depth at which two paths from the root part. Shapes are `similarity`'s."""
+    """(r_u + r_v - distance) / 2, the depth at which two paths from the root part. (n, d), (m, d) -> (n, m)."""
     return (u.norm(dim=-1)[..., :, None] + v.norm(dim=-1)[..., None, :] - pairwise_distance(u, v, curvature)) / 2
 
 

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib.geometry.kernels import Curvature
-from hyplib.geometry.scores import similarity
+from hyplib.geometry.kernels import Curvature, similarity
 
 # A denial added to a whole caption should move it far less than it moves a statement about one thing.
 DENIAL_SHARE = 0.2

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib.geometry.kernels import Curvature
-from hyplib.geometry.scores import similarity
+from hyplib.geometry.kernels import Curvature, similarity
 from hyplib.losses.contrastive import cross_entropy
 
 

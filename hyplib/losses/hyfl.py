@@ -7,9 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib import geometry
-from hyplib.geometry.kernels import Curvature
-from hyplib.geometry.scores import similarity
+from hyplib.geometry.kernels import Curvature, einstein_midpoint, exterior_angle, half_aperture, similarity
 
 
 def distillation(
@@ -50,9 +48,9 @@ def entailment(
     aperture_scale: float = 1.2,
 ) -> Entailment:
     """How far each global embedding `own` lies outside the cone at the weighted midpoint of its tokens."""
-    parent = geometry.einstein_midpoint(tokens, token_weights(tokens, mask, other, curvature, temperature), curvature)
-    aperture = geometry.half_aperture(parent, cone_constant, curvature)
-    penalty = (geometry.exterior_angle(parent, own, curvature) - aperture_scale * aperture).relu()
+    parent = einstein_midpoint(tokens, token_weights(tokens, mask, other, curvature, temperature), curvature)
+    aperture = half_aperture(parent, cone_constant, curvature)
+    penalty = (exterior_angle(parent, own, curvature) - aperture_scale * aperture).relu()
     return Entailment(penalty, aperture >= math.pi / 2 - 1e-6, parent)
 
 

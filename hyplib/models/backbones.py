@@ -4,27 +4,36 @@ import copy
 import hashlib
 import json
 import logging
-import re
-import zlib
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import open_clip
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from open_clip.pretrained import download_pretrained, get_pretrained_cfg, list_pretrained_tags_by_model
+from open_clip import pretrained
+from torch import Tensor
 
 from hyplib.errors import HyplibError, unknown
-from hyplib.models.conversion import State, config_from_transformers, from_clip_file, from_transformers, misfits
+from hyplib.models.conversion import (
+    State,
+    config_from_transformers,
+    from_clip_file,
+    from_transformers,
+    misfits,
+    read_weights,
+)
 from hyplib.models.inputs import ImageReader, Tokenizer
-from hyplib.models.weights import read_weights
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
-_CHECKSUMS: dict[tuple[str, str], dict[str, int]] = {}  # a grid loads one backbone many times
+_DIGESTS: WeakKeyDictionary[torch.UntypedStorage, dict[Any, tuple[int, str]]] = WeakKeyDictionary()
+_SHARED: WeakValueDictionary[str, "Backbone"] = WeakValueDictionary()  # for as long as one of its models lives
 
 
 @dataclass
@@ -34,8 +43,9 @@ class Backbone:
     tokenizer: Tokenizer
     image_reader: ImageReader
     downloadable: bool  # if so, a checkpoint need hold only the weights that training changed
-    digest: str
-    checksums: dict[str, int] = field(default_factory=dict)  # of a downloadable one's tensors
+    commit: str | None = None  # of its repository on the hub
+    digests: dict[str, str] = field(default_factory=dict)  # of a downloadable one's tensors
+    shared: State = field(default_factory=dict)  # those tensors, if several models use them
 
     def build(self, state: State) -> Any:
         config = copy.deepcopy(self.config)
@@ -76,83 +86,83 @@ def _supported(config: dict[str, Any]) -> bool:
     )
 
 
-def weights_digest(state: State) -> str:
-    """Tells models apart at a glance, from an even sample of each tensor."""
+def tensor_digests(tensors: Iterable[Tensor], remembered: bool = False) -> list[str]:
+    """A digest of all the bytes of each tensor. A `remembered` one stands until PyTorch sees a write to the tensor."""
+
+    def hashed(values: Tensor) -> str:
+        return hashlib.sha256(values.numpy().data).hexdigest()[:32]
+
+    found: list[Any] = []
+    fresh = []
+    for tensor in tensors:
+        memory, place = _DIGESTS.setdefault(tensor.untyped_storage(), {}), (tensor.data_ptr(), tensor.shape)
+        version, known = memory.get(place, (None, None))
+        if not remembered or tensor.requires_grad or version != tensor._version:
+            fresh.append((len(found), tensor, memory, place))
+        found.append(known)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        hashes = pool.map(hashed, (tensor.detach().float().cpu().contiguous() for _, tensor, _, _ in fresh))
+        for (position, tensor, memory, place), new in zip(fresh, hashes, strict=True):
+            found[position] = new
+            memory[place] = -1 if tensor.requires_grad else tensor._version, new
+    return found
+
+
+def state_digests(state: State, remembered: bool = False) -> dict[str, str]:
+    return dict(zip(state, tensor_digests(state.values(), remembered), strict=True))
+
+
+def format1_digest(state: State) -> str:
+    """What files of format 1 know weights by: an even sample of each tensor."""
     digest = hashlib.sha256()
     for key in sorted(state):
-        values = torch.as_tensor(state[key]).flatten()
+        values = state[key].flatten().cpu()
         digest.update(key.encode() + values[:: max(1, len(values) // 64)].float().numpy().tobytes())
     return digest.hexdigest()[:32]
 
 
-def tensor_checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.float().contiguous().numpy().data)
-
-
-def _download_failed(name: str, error: BaseException) -> HyplibError:
-    causes = [error]
-    # The hub's client wraps a refusal in an error that speaks of the connection.
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    status = next(filter(None, (getattr(getattr(x, "response", None), "status_code", None) for x in causes)), None)
-    log_in = "If it is private or gated, get access on its page and run `hf auth login`."
-    advice = {
-        401: f"the hub answered 401, as it does for a mistyped name too. {log_in}",
-        403: f"the hub refuses it (403). {log_in}",
-        404: "the hub does not have it (404). Check the name.",
-        None: f"{type(causes[-1]).__name__}: {str(causes[-1]).partition('. ')[0].rstrip('.')}. Run the command again "
-        "to go on. Without a network, run `hyplib fetch quick --set backbone=NAME` on a machine that shares HF_HOME.",
-    }.get(status, f"the hub answered {status}. Try again later.")
-    return HyplibError(f"{name} is not on this machine and could not be downloaded: {advice}")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors")) or [folder / "pytorch_model.bin"]
-
-
-def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
-
-
-def _is_whole(folder: Path) -> bool:
-    weights = _weight_files(folder)
-    shards = re.search(r"-of-(\d+)", weights[0].name)
-    settings = ("config.json", "tokenizer_config.json", "*processor_config.json")
-    has_settings = all(any(map(Path.is_file, folder.glob(pattern))) for pattern in settings) and _has_vocabulary(folder)
-    return has_settings and sum(map(Path.is_file, weights)) >= (int(shards[1]) if shards else 1)
-
-
-def _download_transformers(name: str) -> Path:
-    """The model's folder in the hub's cache. The network is asked only if that is missing or unfinished."""
-    small = ["*.json", "*.txt", "*.model"]
-    patterns = [*small, "model*.safetensors"]
-    with suppress(OSError, ValueError):
-        if _is_whole(folder := Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))):
-            return folder
+@contextmanager
+def _downloading(name: str) -> Iterator[None]:
     try:
-        folder = Path(hf_hub_download(name, "config.json")).parent
-        for wanted in (small, patterns):  # the weights come last, so that they vouch for the rest
-            snapshot_download(name, revision=folder.name, allow_patterns=wanted)  # all from one commit
-        # Without a network those calls may return what there is. This one raises, unless the file is there.
-        if not (weights := _weight_files(folder)[0]).is_file():
-            hf_hub_download(name, weights.name, revision=folder.name)
+        yield
     except Exception as error:  # the hub's client raises a dozen kinds
-        raise _download_failed(name, error) from error
+        first: BaseException = error
+        while earlier := first.__cause__ or first.__context__:  # a refusal is wrapped in an error about the connection
+            first = earlier
+        cause = str(first).partition("\n")[0]
+        raise HyplibError(
+            f"{name} is not on this machine and could not be downloaded ({cause}). Check "
+            "the name. A gated model needs `hf auth login`, and a machine without a network needs `hyplib fetch`."
+        ) from error
+
+
+def _cached_commit(repository: str, file: str) -> str | None:
+    """The commit that this machine has. The files of a named commit load without the network."""
+    cached = try_to_load_from_cache(repository, file)
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+def _download_transformers(name: str, commit: str | None) -> Path:
+    with _downloading(name):
+        # A mirror may name a newer commit than it holds, so all files come from the one that gave the configuration.
+        commit = commit or _cached_commit(name, "config.json") or Path(hf_hub_download(name, "config.json")).parent.name
+        wanted = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=wanted))
+        if not any(folder.glob("model*.safetensors")):
+            hf_hub_download(name, "pytorch_model.bin", revision=commit)
     return folder
 
 
-def _download_open_clip(name: str, published: dict[str, Any]) -> str:
+def _download_open_clip(name: str, published: dict[str, Any], commit: str | None) -> Path:
     repository, _, file = published.get("hf_hub", "").rpartition("/")
-    for candidate in [file] if file else ["open_clip_model.safetensors", "open_clip_pytorch_model.bin"]:
-        if repository and isinstance(path := try_to_load_from_cache(repository, candidate), str):
-            return path
-    try:
-        return download_pretrained(published)
-    except Exception as error:
-        raise _download_failed(name, error) from error
+    with _downloading(name):
+        if not repository:
+            return Path(pretrained.download_pretrained(published))
+        commit = commit or _cached_commit(repository, "open_clip_model.safetensors")
+        return Path(pretrained.download_pretrained_from_hf(repository, file, commit))
 
 
-def _from_transformers(name: str) -> tuple[Backbone, State]:
+def _from_transformers(name: str, commit: str | None) -> tuple[Backbone, State]:
     from transformers import AutoConfig
 
     # transformers warns of the default token ids in every SigLIP configuration, which SigLIP does not use.
@@ -160,19 +170,20 @@ def _from_transformers(name: str) -> tuple[Backbone, State]:
     local = Path(name).is_dir()
     if not local and (name.count("/") != 1 or name.startswith(("/", ".", "runs/")) or name.endswith(WEIGHT_SUFFIXES)):
         raise HyplibError(f"There is no model {name}. Give a folder, a hub id (OWNER/NAME), ARCH:TAG or ARCH:FILE.")
-    folder = Path(name) if local else _download_transformers(name)
+    folder = Path(name) if local else _download_transformers(name, commit)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.model_type not in ("clip", "siglip"):
             raise ValueError(f"it is a {config.model_type}")
-        if not _has_vocabulary(folder):  # transformers would make an empty tokenizer, without a word
+        if not any((folder / file).is_file() for file in VOCABULARY_FILES):  # or the tokenizer would be empty
             raise ValueError(f"it has none of {', '.join(VOCABULARY_FILES)}")
         tokenizer, reader = Tokenizer.load("transformers", str(folder)), _transformers_reader(folder, config)
     except (OSError, ValueError) as error:
         raise HyplibError(f"{name} is not a transformers CLIP or SigLIP with its tokenizer: {error}") from error
-    files = _weight_files(folder)
+    files = sorted(folder.glob("model*.safetensors")) or [folder / "pytorch_model.bin"]
     state = from_transformers({k: v for file in files for k, v in read_weights(file).items()}, config.model_type)
-    return Backbone(name, config_from_transformers(config), tokenizer, reader, not local, weights_digest(state)), state
+    commit = None if local else folder.name
+    return Backbone(name, config_from_transformers(config), tokenizer, reader, not local, commit), state
 
 
 def _transformers_reader(folder: Path, config: Any) -> ImageReader:
@@ -212,17 +223,14 @@ def _architecture(arch: str) -> dict[str, Any]:
     return config
 
 
-def _open_clip_weights(name: str, arch: str, tag: str, config: dict[str, Any]) -> State:
-    """The weights that `tag` names. Where they are known to need QuickGELU, `config` is corrected."""
+def _open_clip_weights(arch: str, tag: str, config: dict[str, Any]) -> State:
+    """`tag` is random, or a file."""
     if tag == "random":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return dict(_construct(config).state_dict())
-    if published := get_pretrained_cfg(arch, tag):
-        config["quick_gelu"] = config.get("quick_gelu") or published.get("quick_gelu", False)
-        tag = _download_open_clip(name, published)
-    elif not Path(tag).suffix and not Path(tag).exists():
-        raise unknown(f"tag of {arch}", tag, ["random", *list_pretrained_tags_by_model(arch)])
+    if not Path(tag).suffix and not Path(tag).exists():
+        raise unknown(f"tag of {arch}", tag, ["random", *pretrained.list_pretrained_tags_by_model(arch)])
     contents = read_weights(Path(tag).expanduser())
     state = from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
     if len(state.get("text.positional_embedding", ())) == 248 and arch in ("ViT-B-16", "ViT-B-32", "ViT-L-14"):
@@ -231,15 +239,17 @@ def _open_clip_weights(name: str, arch: str, tag: str, config: dict[str, Any]) -
     return state
 
 
-def _from_open_clip(name: str, arch: str, tag: str) -> tuple[Backbone, State]:
+def _from_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple[Backbone, State]:
     config = _architecture(arch)
-    state = _open_clip_weights(name, arch, tag, config)
-    text, published = config["text_cfg"], get_pretrained_cfg(arch, tag)
+    if published := pretrained.get_pretrained_cfg(arch, tag):
+        config["quick_gelu"] = config.get("quick_gelu") or published.get("quick_gelu", False)
+        file = _download_open_clip(name, published, commit)
+        tag, commit = str(file), file.parent.name if published.get("hf_hub") else None
+    state = _open_clip_weights(arch, tag, config)
+    text = config["text_cfg"]
     source = text.get("hf_tokenizer_name")
-    try:
+    with _downloading(f"The tokenizer {source}"):
         tokenizer = Tokenizer.load("open_clip" if source else "clip", source, **text.get("tokenizer_kwargs") or {})
-    except (OSError, ValueError) as error:
-        raise _download_failed(f"The tokenizer {source}", error) from error
     siglip = "timm_model_name" in config["vision_cfg"]
     reader = ImageReader(
         config["vision_cfg"].get("image_size", 224),
@@ -248,7 +258,7 @@ def _from_open_clip(name: str, arch: str, tag: str) -> tuple[Backbone, State]:
         published.get("resize_mode", "squash" if siglip else "shortest"),
         published.get("interpolation", "bicubic"),
     )
-    return Backbone(name, config, tokenizer, reader, bool(published), weights_digest(state)), state
+    return Backbone(name, config, tokenizer, reader, bool(published), commit), state
 
 
 def split_name(name: str) -> tuple[str, str] | None:
@@ -257,11 +267,18 @@ def split_name(name: str) -> tuple[str, str] | None:
     return None if colon < 0 or Path(name).is_dir() else (name[:colon], name[colon + 1 :])
 
 
-def read_backbone(name: str) -> tuple[Backbone, State]:
-    """A transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random."""
+def read_backbone(name: str, commit: str | None = None, shared: bool = False) -> tuple[Backbone, State]:
+    """A transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
+
+    A `shared` download gives the same tensors as last time, unless someone has written to them.
+    """
+    held = _SHARED.get(name) if shared else None
+    if held and commit in (None, held.commit) and state_digests(held.shared, remembered=True) == held.digests:
+        return held, held.shared
     parts = split_name(name)
-    backbone, state = _from_transformers(name) if parts is None else _from_open_clip(name, *parts)
+    backbone, state = _from_transformers(name, commit) if parts is None else _from_open_clip(name, *parts, commit)
     if backbone.downloadable:
-        known = _CHECKSUMS.get((name, backbone.digest)) or {key: tensor_checksum(x) for key, x in state.items()}
-        backbone.checksums = _CHECKSUMS[name, backbone.digest] = known
+        backbone.digests = state_digests(state)
+        if shared:
+            backbone.shared, _SHARED[name] = state, backbone
     return backbone, state

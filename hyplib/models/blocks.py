@@ -1,9 +1,7 @@
-"""Runs open_clip's and timm's transformer blocks on packed tokens, so that no work is spent on padding."""
+"""One transformer block of open_clip's or timm's: its LoRA adapters, and its run on tokens without padding."""
 
 from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +9,6 @@ from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
 from hyplib.models.devices import send
-
-_CPU = Path("/proc/cpuinfo")
-_AMD_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and _CPU.exists() and b"AMD" in _CPU.read_bytes()
 
 
 class Layout:
@@ -27,9 +22,8 @@ class Layout:
         index = torch.tensor([0, *accumulate(lengths)][:-1])[:, None] + steps.minimum(sizes - 1)
         index = index if rows is None else torch.tensor(rows)[index]  # (n, longest)
         spots = torch.arange(index.numel())
-        first = spots.new_zeros(int(index.max()) + 1).scatter_reduce(
-            0, index.flatten(), spots, "amin", include_self=False
-        )
+        first = spots.new_zeros(int(index.max()) + 1)  # where each packed row first stands in the padded ones
+        first.scatter_reduce_(0, index.flatten(), spots, "amin", include_self=False)
         self.index, self.first, self.valid = (send(x, device) for x in (index, first, steps < sizes))
 
     def pad(self, x: Tensor) -> Tensor:
@@ -38,20 +32,6 @@ class Layout:
 
     def pack(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self.dense else x.flatten(0, 1).index_select(0, self.first)
-
-
-class Linear(nn.Linear):
-    """A large product as a 1 x 1 convolution. That goes to oneDNN, which unlike MKL uses AVX-512 on AMD too."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not (_AMD_AVX512 and input.is_cpu and input.ndim == 2 and min(input.shape) >= 256):
-            return super().forward(input)
-        column = input[None, :, None].movedim(3, 1)  # (1, width, tokens, 1), with nothing copied
-        return F.conv2d(column, self.weight[..., None, None], self.bias).movedim(1, 3).flatten(0, 2)
-
-
-def _weight(layer: Any) -> Tensor:
-    return layer.weight + layer.get_delta_weight("default") if hasattr(layer, "lora_A") else layer.weight
 
 
 class SplitAttention(nn.Module):
@@ -68,7 +48,6 @@ class SplitAttention(nn.Module):
         self.out: nn.Linear = getattr(fused, self.out_name)
         weights, biases = (state[self.fused_prefix + part].chunk(3) for part in ("weight", "bias"))
         self.q, self.k, self.v = map(self._linear, weights, biases)
-        self.drops = False  # whether its adapters have dropout
 
     @staticmethod
     def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -84,24 +63,10 @@ class SplitAttention(nn.Module):
             state[f"{self.out_name}.{part}"] = getattr(self.out, part)
         return state
 
-    def _for_one_query(self, x: Tensor, query: Tensor, layout: Layout) -> Tensor:
-        """No keys or values are made: q . (K x) is (q K) . x, and a mean of the V x is V times the mean of the x."""
-        query = query.unflatten(-1, (self.heads, -1))  # (n, heads, e), and x is (n, length, width)
-        keys, values = (_weight(layer).unflatten(0, (self.heads, -1)) for layer in (self.k, self.v))
-        offset = (query * self.k.bias.view_as(query[0])).sum(-1, keepdim=True)
-        scores = (torch.einsum("nhe,hew->nhw", query, keys) @ x.mT + offset) * query.shape[-1] ** -0.5
-        mean = scores.masked_fill(~layout.valid[:, None], -torch.inf).softmax(-1) @ x
-        return torch.einsum("nhw,hew->nhe", mean, values).flatten(1) + self.v.bias
-
     def forward(self, x: Tensor, layout: Layout, causal: bool, only: Tensor | None) -> Tensor:
         def by_head(t: Tensor) -> Tensor:
             return t.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
-        if only is not None and not (self.training and self.drops):
-            query = self.q(x[only])
-            with torch.autocast(x.device.type, enabled=False):  # bf16 would round a small adapter out of its weight
-                mixed = self._for_one_query(layout.pad(x).float(), query.float(), layout)
-            return self.out(mixed)
         k, v = by_head(layout.pad(self.k(x))), by_head(layout.pad(self.v(x)))
         if only is None:
             # Padding follows every real token, so the causal mask hides it. Other towers have none.
@@ -117,3 +82,24 @@ def run_block(block: nn.Module, x: Tensor, layout: Layout, causal: bool, only: T
     norm1, scale1, norm2, scale2, attention, mlp = (getattr(block, name) for name in (*names, "attn", "mlp"))
     x = (x if only is None else x[only]) + scale1(attention(norm1(x), layout, causal, only))
     return x + scale2(mlp(norm2(x)))
+
+
+def add_adapters(block: nn.Module, rank: int, scale: float | None, dropout: float) -> None:
+    """LoRA on q, k and v. `scale` defaults to 1 / sqrt(rank)."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    alpha = rank * (rank**-0.5 if scale is None else scale)
+    settings = LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=["q", "k", "v"])
+    inject_adapter_in_model(settings, block.attn)
+
+
+def merge_adapters(model: nn.Module) -> None:
+    """Fold every adapter into its layer and freeze the model."""
+    for module in list(model.modules()):
+        for name, layer in list(module.named_children()):
+            if hasattr(layer, "base_layer"):
+                base = layer.get_base_layer()  # type: ignore[operator]
+                base.weight = nn.Parameter(base.weight + layer.get_delta_weight("default"))  # type: ignore[operator]
+                setattr(module, name, base)
+                vars(module).pop("peft_config", None)
+    model.requires_grad_(False).eval()

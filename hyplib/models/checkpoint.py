@@ -1,43 +1,52 @@
-"""Saving and loading. A checkpoint is a folder: `hyplib.json` describes the model, `model.safetensors` holds it."""
+"""A checkpoint is a folder: `hyplib.json` describes the model and `model.safetensors` holds it.
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+Until its training has ended, the folder holds `resume.safetensors` in their place.
+"""
+
+import shutil
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from hyplib import __version__
 from hyplib.errors import HyplibError
-from hyplib.files import atomic, checksum, read_json, verify, write_json
-from hyplib.models.adapters import merge_adapters
-from hyplib.models.backbones import Backbone, read_backbone, tensor_checksum
+from hyplib.files import as_json, atomic, checksum, digest, read_json, verify, versioned, write_json
+from hyplib.models.backbones import Backbone, format1_digest, read_backbone, state_digests
+from hyplib.models.blocks import merge_adapters
+from hyplib.models.conversion import State, read_weights
 from hyplib.models.devices import pick_device
 from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.models.weights import read_weights
 
-DESCRIPTION, WEIGHTS = "hyplib.json", "model.safetensors"
+DESCRIPTION, WEIGHTS, RESUME = "hyplib.json", "model.safetensors", "resume.safetensors"
+TRAIN_AGAIN = "train it again with `hyplib train --force` (in Python, force=True)"
 
 
-def save(model: Model, folder: Path) -> None:
+def save(model: Model, folder: str | Path) -> None:
     """Merge the model's adapters, in place, and write it.
 
     Of a backbone that can be downloaded only the changed tensors are written. Any other is written whole, with
     its tokenizer, so that the folder works on another machine.
     """
     merge_adapters(model)
-    backbone, state = model.backbone, model.open_clip_state()
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        checksums = dict(zip(state, pool.map(tensor_checksum, state.values()), strict=True))
-    state = {key: value for key, value in state.items() if checksums[key] != backbone.checksums.get(key)}
+    backbone, state, folder = model.backbone, model.open_clip_state(), Path(folder)
+    if backbone.downloadable:
+        state = {key: state[key] for key, now in state_digests(state).items() if now != backbone.digests.get(key)}
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
     description = {
         "hyplib": __version__,
-        "backbone": {"name": backbone.name, "digest": backbone.digest, "downloadable": backbone.downloadable},
+        "backbone": {
+            "name": backbone.name,
+            "downloadable": backbone.downloadable,
+            "commit": backbone.commit,
+            "digest": digest(backbone.digests) if backbone.downloadable else None,
+        },
         "open_clip_config": backbone.config,
         "tokenizer": backbone.tokenizer.kind,
         "image_reader": asdict(backbone.image_reader),
@@ -55,6 +64,9 @@ def save(model: Model, folder: Path) -> None:
         if not backbone.downloadable and backbone.tokenizer.kind != "clip":
             backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
         (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
+    (folder / RESUME).unlink(missing_ok=True)
+    for killed in folder.glob(".*.safetensors.*.partial"):
+        shutil.rmtree(killed)
 
 
 def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: dict[str, Any], own: Any) -> Lift:
@@ -68,14 +80,15 @@ def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: d
     return lift
 
 
-def _load_checkpoint(folder: Path, own: Any, read: Callable[[str], Any]) -> Model:
-    verify(folder / WEIGHTS, description := read_json(folder / DESCRIPTION), "train it again (`hyplib train --force`)")
+def _load_checkpoint(folder: Path, own: Any, shared: bool) -> Model:
+    description = read_json(folder / DESCRIPTION)
+    verify(folder / WEIGHTS, description, TRAIN_AGAIN)
     state = read_weights(folder / WEIGHTS)
     lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
     origin, config = description["backbone"], description["open_clip_config"]
     if origin["downloadable"]:
-        backbone, original = read(origin["name"])
-        if backbone.digest != origin["digest"]:
+        backbone, original = read_backbone(origin["name"], origin.get("commit"), shared)
+        if origin["digest"] != (format1_digest(original) if description["format"] == 1 else digest(backbone.digests)):
             raise HyplibError(f"{origin['name']} now has other weights than {folder} was trained on. Restore them.")
         state = original | state
     else:
@@ -84,29 +97,25 @@ def _load_checkpoint(folder: Path, own: Any, read: Callable[[str], Any]) -> Mode
         options = config["text_cfg"].get("tokenizer_kwargs") or {}
         tokenizer = Tokenizer.load(description["tokenizer"], str(folder / "tokenizer"), **options)
         reader = ImageReader(**description["image_reader"])
-        backbone = Backbone(origin["name"], config, tokenizer, reader, False, origin["digest"])
+        backbone = Backbone(origin["name"], config, tokenizer, reader, downloadable=False)
     model = Model(backbone, state)
     model.lift = _stored_lift(folder, description, model.width, lift, own)
     model.history = description["history"]
     return model
 
 
-def load(name: str | Path, device: str = "auto", lift: type[torch.nn.Module] | None = None) -> Model:
+@torch.inference_mode(False)
+def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weights: bool = False) -> Model:
     """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
 
     A backbone that was not trained here loads as what it is: Euclidean, at its own context length. A model with a
-    `lift` of the user's needs that class, since a checkpoint holds only its name and weights.
+    `lift` of the user's needs that class, since a checkpoint holds only its name and weights. With
+    `share_weights` it uses the frozen weights that other such models hold, so it must not be edited.
     """
-    return load_with(read_backbone, name, device, lift)
-
-
-@torch.inference_mode(False)
-def load_with(read: Callable[[str], Any], name: str | Path, device: str, lift: Any) -> Model:
-    """`load`, with `read` in the place of `read_backbone`."""
     target, folder = pick_device(device), Path(name)
     if (folder / DESCRIPTION).is_file():
         try:
-            return _load_checkpoint(folder, lift, read).to(target)
+            return _load_checkpoint(folder, lift, share_weights).to(target)
         except KeyError as error:
             raise HyplibError(f"{folder / DESCRIPTION} is damaged: it lacks {error}. Restore it.") from error
     if folder.is_dir() and not (folder / "config.json").is_file():
@@ -115,4 +124,46 @@ def load_with(read: Callable[[str], Any], name: str | Path, device: str, lift: A
             f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
         )
         raise HyplibError(f"{folder} holds no finished model. {fix}")
-    return Model(*read(str(name))).to(target)
+    return Model(*read_backbone(str(name), shared=share_weights)).to(target)
+
+
+def _crc(tensor: torch.Tensor) -> str:
+    return str(zlib.crc32(tensor.float().numpy().data))
+
+
+def save_resume(path: Path, model: Model, optimiser: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
+    """What trains, the optimiser's state and the `progress`, in one file."""
+    tensors: State = {f"weight/{name}": value for name, value in model.named_parameters() if value.requires_grad}
+    tensors |= {f"weight/{name}": value for name, value in model.lift.named_buffers("lift")}  # an own lift's may change
+    for index, state in optimiser.state_dict()["state"].items():
+        tensors |= {f"{kind}/{index}": value for kind, value in state.items()}
+    tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    checksums = {name: _crc(value) for name, value in tensors.items()}
+    with atomic(path) as partial:
+        save_file(tensors, partial, checksums | {"progress": as_json(progress, indent=None)})
+
+
+def read_resume(path: Path) -> tuple[dict[str, Any], State]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in list(file.keys())}
+        if any(metadata.get(key) not in (None, _crc(value)) for key, value in tensors.items()):
+            raise SafetensorError("a checksum has changed")
+    except SafetensorError as error:
+        raise HyplibError(f"{path} is damaged. Restore it, or {TRAIN_AGAIN}.") from error
+    return {key: value for key, value in versioned(metadata["progress"], path).items() if key != "format"}, tensors
+
+
+@torch.no_grad()
+def resume(path: Path, model: Model, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
+    """Put back what `save_resume` wrote, and return the progress."""
+    progress, tensors = read_resume(path)
+    weights, stored = model.state_dict(), optimiser.state_dict()
+    for key, value in tensors.items():
+        kind, name = key.split("/")
+        if kind == "weight":
+            weights[name].copy_(value)
+        else:
+            stored["state"].setdefault(int(name), {})[kind] = value.clone()
+    optimiser.load_state_dict(stored)
+    return progress

@@ -2,8 +2,7 @@
 
 import gc
 import os
-import subprocess
-from contextlib import suppress
+import shutil
 from functools import cache
 
 import torch
@@ -13,29 +12,13 @@ from hyplib.errors import HyplibError
 from hyplib.files import say
 
 
-def _unused_card() -> str:
-    """Why PyTorch cannot use this machine's NVIDIA card. Empty if there is none."""
-    listing = ""
-    with suppress(OSError, subprocess.SubprocessError):
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30).stdout
-    if not listing.startswith("GPU") and "mismatch" not in listing:
-        return ""
-    fix = "Install a build that suits the driver (docs/training.md shows how)"
-    if "mismatch" in listing:
-        cause = "its driver was updated while it was loaded. Restart the machine"
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        cause = "CUDA_VISIBLE_DEVICES hides it. Unset that"
-    elif torch.version.cuda is None:
-        cause = f"torch {torch.__version__} is a build without CUDA. {fix}"
-    else:
-        cause = f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}; see `nvidia-smi`. {fix}"
-    return f"This machine has an NVIDIA card that PyTorch cannot use: {cause}"
-
-
 @cache
 def _say_unused_card() -> None:
-    if cause := _unused_card():
-        say(f"{cause}, or set the device to cpu. This runs on the processor, which is far slower.")
+    if shutil.which("nvidia-smi"):
+        say(
+            f"This machine has an NVIDIA driver, but torch {torch.__version__} can use no GPU, so this runs on the "
+            "processor. docs/training.md shows which build suits a driver."
+        )
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -50,8 +33,17 @@ def pick_device(name: str = "auto") -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        cause = name.startswith("cuda") and not torch.cuda.is_available() and _unused_card()
-        raise HyplibError(f"The device {name!r} cannot be used here. {cause or 'Use auto or cpu'}.") from error
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise HyplibError(f"The device {name!r} cannot be used here: {cause}. Use auto or cpu.") from error
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    capable = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "bf16" or (precision == "auto" and capable)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from hyplib import __version__
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import atomic, write_json, writing
-from hyplib.models.adapters import merge_adapters
+from hyplib.models.blocks import merge_adapters
 from hyplib.models.conversion import State, config_to_transformers, misfits, to_transformers
 from hyplib.models.lift import DEPTH_LEAK, SIDE
 from hyplib.models.model import Model

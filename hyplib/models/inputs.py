@@ -17,9 +17,10 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from hyplib.data.images import image_digest, open_image
-from hyplib.data.rows import MAX_CAPTION_CHARACTERS, well_formed
 from hyplib.errors import HyplibError
+from hyplib.files import digest
 from hyplib.models.devices import send
+from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
 ImageSource = str | Path | Image.Image
 _PLAIN = re.compile(r"[\t\n -%'-~]*")  # printable ASCII, but for the & that starts an HTML entity
@@ -101,6 +102,13 @@ class Tokenizer:
     def lowers(self) -> bool:
         """SigLIP 2 learned from lower-case text. Its tokenizer's settings say so, but that class ignores them."""
         return self.kind == "transformers" and bool(self.inner.init_kwargs.get("do_lower_case"))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        vocabulary = (
+            self.inner.encoder if self.kind == "clip" else getattr(self.inner, "tokenizer", self.inner).get_vocab()
+        )
+        return digest([self.kind, self.lowers, vocabulary])
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """Token ids, with the special ones, neither cut nor padded."""

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
-from hyplib.geometry.scores import FLAT, gromov_product, similarity
+from hyplib.geometry.kernels import similarity
+from hyplib.geometry.scores import FLAT, gromov_product
 
 Modality = Literal["image", "text"]
 SIDE = {"image": 0, "text": 1}

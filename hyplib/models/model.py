@@ -1,8 +1,9 @@
 """The model that `hyplib.load` returns: two towers and a lift."""
 
+import copy
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,15 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from hyplib import geometry
 from hyplib.errors import unknown
 from hyplib.files import digest
+from hyplib.geometry.kernels import einstein_midpoint
 from hyplib.geometry.scores import FLAT
-from hyplib.models.backbones import Backbone, weights_digest
+from hyplib.models.backbones import Backbone, format1_digest, state_digests
 from hyplib.models.blocks import SplitAttention
+from hyplib.models.cache import CachedTower, FeatureCache
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
-from hyplib.models.towers import ImageTower, TextTower, TimmImageTower, Tower
+from hyplib.models.towers import ImageTower, TextTower, TimmImageTower
 from hyplib.text.captions import later_windows, window_weights
 
 
@@ -33,13 +35,13 @@ class Model(nn.Module):
         self.width: int = config["embed_dim"]
         # Context length is left out: the position table's digest covers it, and a stretch changes it.
         text_config = {key: value for key, value in config["text_cfg"].items() if key != "context_length"}
-        text, vision = (
-            json.dumps([part, config.get("quick_gelu")], sort_keys=True) for part in (text_config, config["vision_cfg"])
-        )
-        self.text = TextTower(clip.text, backbone.tokenizer, text)
-        self.image = (TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower)(
-            clip.visual, backbone.image_reader, vision
-        )
+        quick_gelu = config.get("quick_gelu")
+        self.text = TextTower(clip.text, backbone.tokenizer, json.dumps([text_config, quick_gelu], sort_keys=True))
+        kind = TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower
+        described = json.dumps([config["vision_cfg"], quick_gelu], sort_keys=True)
+        self.image = kind(clip.visual, backbone.image_reader, described)
+        self.cache = FeatureCache()
+        self.cached_text, self.cached_image = CachedTower(self.text, self.cache), CachedTower(self.image, self.cache)
         self.lift = Lift("euclidean", self.width)
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
@@ -64,7 +66,8 @@ class Model(nn.Module):
         return self.backbone.tokenizer.lengths(texts)
 
     @contextmanager
-    def _inference(self) -> Iterator[None]:
+    def inference(self) -> Iterator[None]:
+        """No dropout and no graph, until the block ends."""
         modes = {module: module.training for module in self.modules()}
         try:
             self.eval()
@@ -74,40 +77,37 @@ class Model(nn.Module):
             for module, training in modes.items():
                 module.training = training
 
-    def encode_batches(
-        self, tower: Tower, items: Sequence[Any], stage: str = "pooled", compute: Callable[..., Tensor] | None = None
-    ) -> Tensor:
-        """`compute` (pooled features by default) over any number of items, through the cache: (n, rows, d)."""
-        size = tower.batch_size
+    def encode_batches(self, cached: CachedTower, items: Sequence[Any], regions: bool = False) -> Tensor:
+        """The features of any number of items, through the cache: (n, d), or with `regions` (n, views, d)."""
+        tower = cached.tower
+        compute = (lambda photos: self.image.regions(cached.states(photos))) if regions else cached.pooled
         # Sorted texts share their beginnings within a batch, and equal ones meet.
         order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
         result = torch.empty(0, 1, self.width, device=self.device)
-        with self._inference(), tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None) as progress:
-            # A GPU computes features faster than it can fetch them, but a photo would also have to be decoded.
-            pays = tower.frozen and (tower.caching or (tower is self.image and tower.cache.limit))
-            prefix = tower.output_prefix(stage) if pays else ""
-            for start in range(0, len(items), size):
-                rows = order[start : start + size]
-                batch = torch.stack(tower.cached(prefix, [items[i] for i in rows], compute or tower.pooled_rows))
+        with self.inference(), tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None) as progress:
+            # Even on a GPU a photo's features are worth fetching, for that spares decoding it.
+            pays = tower.frozen and (cached.pays or (tower is self.image and self.cache.limit))
+            key = cached.output_key("regions" if regions else "pooled") if pays else ""
+            for start in range(0, len(items), tower.batch_size):
+                rows = order[start : start + tower.batch_size]
+                batch = torch.stack(cached.fetch(key, [items[i] for i in rows], compute))
                 result = result if start else batch.new_empty(len(items), *batch.shape[1:])
                 result[rows] = batch
                 progress.update(len(rows))
-        return result
+        return result if regions else result[:, 0]
 
     def image_features(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
         """The backbone's features before the lift: (n, d)."""
         sources = [images] if isinstance(images, ImageSource) else images
-        return self.encode_batches(self.image, [ImageInput.of(source) for source in sources])[:, 0]
+        return self.encode_batches(self.cached_image, [ImageInput.of(source) for source in sources])
 
     def region_features(self, images: Iterable[ImageSource]) -> Tensor:
         """(n, views, d) before the lift: the whole image and, where the tower pools by attention, parts of it."""
-        return self.encode_batches(
-            self.image, [ImageInput.of(source) for source in images], "regions", self.image.regions
-        )
+        return self.encode_batches(self.cached_image, [ImageInput.of(source) for source in images], regions=True)
 
     def text_features(self, texts: Iterable[str] | str) -> Tensor:
         """The backbone's features before the lift, of texts cut at the context length: (m, d)."""
-        return self.encode_batches(self.text, self.text.read([texts] if isinstance(texts, str) else list(texts)))[:, 0]
+        return self.encode_batches(self.cached_text, self.text.read([texts] if isinstance(texts, str) else list(texts)))
 
     @torch.no_grad()
     def encode_image(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
@@ -129,7 +129,7 @@ class Model(nn.Module):
                 stacklevel=3,
             )
         if overflow != "windows" or not too_long:
-            return self.lift(self.encode_batches(self.text, items)[:, 0], "text")
+            return self.lift(self.encode_batches(self.cached_text, items), "text")
         pieces = [[text] for text in texts]
         for i in too_long:
             pieces[i] += later_windows(texts[i], lambda piece: self.token_lengths([piece])[0] <= self.context_length)
@@ -146,7 +146,7 @@ class Model(nn.Module):
         if self.curvature is None:
             midpoint = (weights[..., None] * F.normalize(embeddings, dim=-1)).sum(-2)
         else:
-            midpoint = geometry.einstein_midpoint(embeddings, weights, self.curvature or FLAT)
+            midpoint = einstein_midpoint(embeddings, weights, self.curvature or FLAT)
         radius = (weights * embeddings.norm(dim=-1)).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
         return F.normalize(midpoint, dim=-1) * radius
 
@@ -161,23 +161,26 @@ class Model(nn.Module):
     def query_vectors(self, texts: Iterable[str] | str, overflow: str = "windows") -> Tensor:
         return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
 
-    def fingerprint(self) -> str:
-        """Equal for two models that give the same embeddings, wherever they were loaded from."""
-        return digest(
-            [
-                weights_digest({k: v.cpu() for k, v in self.state_dict().items()}),
-                self.lift.kind,
-                self.text.description,
-                self.image.description,
-            ]
-        )
+    def fingerprint(self, format1: bool = False) -> str:
+        """Equal for two models of the same weights, towers and tokenizer, wherever they were loaded from."""
+        described = [self.lift.kind, self.text.description, self.image.description]
+        if format1:
+            return digest([format1_digest(self.state_dict()), *described])
+        return digest([state_digests(self.state_dict()), *described, self.backbone.tokenizer.fingerprint])
 
     def share_states(self, layers: int) -> None:
         """Cache hidden states, so that models which differ only in the text tower's top `layers` share the rest."""
-        self.image.kept_depth = len(self.image.blocks)
-        self.text.shared_depth = max(0, len(self.text.blocks) - layers)
-        tuned = self.history.get("settings", {}).get("layers") or layers
-        self.text.kept_depth = max(self.text.shared_depth, len(self.text.blocks) - tuned)
+        tuned, depth = self.history.get("settings", {}).get("layers") or layers, len(self.text.blocks)
+        self.cached_text.depths = [depth - layers, depth - min(tuned, layers)]
+        self.cached_image.depths = [len(self.image.blocks)]
+
+    def frozen_copy(self) -> "Model":
+        """The model as it is now, whatever then trains. It takes no memory for weights that are frozen already."""
+        copies: dict[int, Any] = {id(part): part for part in (self.backbone, self.backbone.tokenizer, self.cache)}
+        for parameter in self.parameters():
+            values = parameter.detach().clone() if parameter.requires_grad else parameter.detach()
+            copies[id(parameter)] = nn.Parameter(values, requires_grad=False)
+        return copy.deepcopy(self, copies).eval()
 
     def open_clip_state(self) -> dict[str, Tensor]:
         """All weights under open_clip's names, with q, k and v fused again. Adapters must have been merged."""

@@ -1,13 +1,11 @@
-"""One adapter for each kind of tower. Each reads as stem, blocks, head; what is frozen is encoded once."""
+"""One class for each kind of tower. Each reads as stem, blocks, head."""
 
-import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,13 +13,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hyplib.errors import HyplibError
-from hyplib.models.blocks import Layout, Linear, SplitAttention, run_block
-from hyplib.models.cache import FeatureCache
+from hyplib.models.blocks import Layout, SplitAttention, add_adapters, run_block
 from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
 
 KEPT_POSITIONS = 20
-SHARED_DIGESTS: WeakKeyDictionary[torch.UntypedStorage, dict[Any, Any]] = WeakKeyDictionary()  # see sharing.py
+
+
+class States(NamedTuple):
+    """A batch on its way through a tower."""
+
+    x: Tensor  # (tokens, width), packed
+    layout: Layout
+    depth: int = 0  # how many blocks it has passed
 
 
 class Features(NamedTuple):
@@ -55,19 +59,22 @@ class Tower(nn.Module):
             if {"ln_attn", "ln_1_kv"} & dict(block.named_children()).keys():
                 raise HyplibError("Only towers of plain pre-norm blocks are supported, as in CLIP and SigLIP.")
             block.attn = SplitAttention(block.attn)
-            for layer in block.modules():
-                if isinstance(layer, nn.Linear):
-                    layer.__class__ = Linear
-        self.stem_names, self.description = stem_names, description
-        self.cache = FeatureCache()
-        self.kept_depth = 0  # hidden states are cached after this many blocks, which must be frozen
-        self.shared_depth = 0  # a lower depth, at which other models cache theirs: ours go on from there
+        self.stem_names = stem_names
+        self.description = description  # what, beside its weights, decides its output
         self.checkpointing = False
         self.run_block: Callable[..., Tensor] = run_block
-        self._digests: dict[Any, tuple[Any, bytes]] = {}
 
-    def stem(self, items: Sequence[Any]) -> tuple[Tensor, Layout]:
+    def stem(self, items: Sequence[Any]) -> States:
         raise NotImplementedError
+
+    def run_blocks(self, states: States, stop: int | None = None, only: Tensor | None = None) -> States:
+        """On through the blocks before `stop`. The last of them computes `only` those rows, if they are given."""
+        x, blocks, run = states.x, self.blocks[states.depth : stop], self.run_block
+        if self.checkpointing and torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False)
+        for block in blocks:
+            x = run(block, x, states.layout, self.causal, only if block is blocks[-1] else None)
+        return States(x if blocks or only is None else x[only], states.layout, states.depth + len(blocks))
 
     def head(self, x: Tensor) -> Tensor:
         """(n, length, width) -> (n, d). Given one token alone, it gives that token's feature."""
@@ -75,6 +82,27 @@ class Tower(nn.Module):
 
     def token_mask(self, items: Sequence[Any], length: int) -> Tensor:
         raise NotImplementedError
+
+    def forward(self, items: Sequence[Any], tokens: bool = False, start: States | None = None) -> Features:
+        """Features of one batch. `start` is their states at some depth, if those are known already."""
+        start = start or self.stem(items)
+        if not tokens:
+            return Features(self._pooled(start))
+        x = start.layout.pad(self.run_blocks(start).x)
+        each = self.head(x.flatten(0, 1)[:, None]).unflatten(0, x.shape[:2]).float()
+        if self.pooled_position is None:
+            pooled = self.head(x).float()
+        elif start.depth == len(self.blocks) - 1:  # alone it costs little, and its losses have little to pass back
+            pooled = self._pooled(start)
+        else:
+            pooled = each[:, self.pooled_position]
+        return Features(pooled, each, send(self.token_mask(items, x.shape[1]), self.device))
+
+    def _pooled(self, start: States) -> Tensor:
+        if self.pooled_position is None:
+            return self.head(start.layout.pad(self.run_blocks(start).x)).float()
+        only = start.layout.index[:, self.pooled_position]
+        return self.head(self.run_blocks(start, only=only).x[:, None]).float()
 
     @property
     def device(self) -> torch.device:
@@ -85,117 +113,33 @@ class Tower(nn.Module):
         return not any(parameter.requires_grad for parameter in self.parameters())
 
     @property
-    def caching(self) -> bool:
-        """Whether frozen layers go through the cache. A GPU runs them faster than it could fetch their output."""
-        return self.cache.limit > 0 and self.device.type != "cuda"
-
-    @property
     def batch_size(self) -> int:
         """How many items to encode at once. More would take more memory, and no less time."""
         return 8 if self.device.type == "cpu" else 128
 
-    def stem_parameters(self) -> list[nn.Parameter]:
-        return [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
+    def parameters_below(self, depth: int) -> list[nn.Parameter]:
+        """Those of the stem and of the first `depth` blocks."""
+        stem = [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
+        return stem + [value for block in self.blocks[:depth] for value in block.parameters()]
 
-    def _digest(self, tensor: Tensor) -> bytes:
-        """Hashed again whenever the tensor may have changed: optimisers and edits in place must miss the cache."""
-        stamp = (tensor.data_ptr(), tensor._version, tensor.requires_grad)
-        shared = SHARED_DIGESTS.get(tensor.untyped_storage())
-        known, key = (self._digests, tensor) if shared is None else (shared, stamp[0])
-        if tensor.requires_grad or key not in known or known[key][0] != stamp:
-            values = tensor.detach().float().cpu().contiguous().numpy()
-            known[key] = stamp, hashlib.sha256(values.data).digest()
-        return known[key][1]
+    def adapt(self, layers: int | None, rank: int | None, scale: float | None = None, dropout: float = 0.0) -> None:
+        """Make the top `layers` blocks trainable (None: all), by LoRA or, with no `rank`, in full.
 
-    def _prefix(self, stage: str, parameters: Iterable[Tensor]) -> str:
-        """The start of a cache key: all that a feature depends on, apart from the input itself."""
-        device = self.device.type
-        precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-        described = f"{self.description} {stage} {device} {precision} {torch.backends.cuda.matmul.fp32_precision}"
-        return hashlib.sha256(described.encode() + b"".join(map(self._digest, parameters))).hexdigest()[:32]
-
-    def output_prefix(self, stage: str = "pooled") -> str:
-        adapter_scales = [block.attn.q.scaling for block in self.blocks if hasattr(block.attn.q, "scaling")]
-        return self._prefix(f"{stage} {adapter_scales}", self.parameters())
-
-    def states_prefix(self, depth: int) -> str:
-        below = [parameter for block in self.blocks[:depth] for parameter in block.parameters()]
-        return self._prefix("states", self.stem_parameters() + below)
-
-    def cached(
-        self, prefix: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]
-    ) -> list[Tensor]:
-        """A matrix for each item, computing only those that the cache lacks. An empty `prefix` passes it by."""
-        unique, cache = {prefix + item.key: item for item in items}, self.cache if prefix else FeatureCache(limit=0)
-        found = {key: x for key, x in zip(unique, cache.get(list(unique)), strict=True) if x is not None}
-        if missing := [key for key in unique if key not in found]:
-            with torch.no_grad():
-                slices = (missing[start : start + self.batch_size] for start in range(0, len(missing), self.batch_size))
-                rows = chain.from_iterable(compute([unique[key] for key in keys]) for keys in slices)
-                fresh = dict(zip(missing, rows, strict=True))
-            cache.put(fresh)
-            found |= fresh
-        return [found[prefix + item.key].to(self.device, torch.float32) for item in items]
-
-    def _run(self, x: Tensor, layout: Layout, blocks: Sequence[nn.Module], only: Tensor | None = None) -> Tensor:
-        run = self.run_block
-        if self.checkpointing and torch.is_grad_enabled():
-            run = partial(checkpoint, run, use_reentrant=False)
-        for block in blocks:
-            x = run(block, x, layout, self.causal, only if block is blocks[-1] else None)
-        return x
-
-    def _at_depth(self, items: Sequence[Any], depth: int) -> tuple[Tensor, Layout]:
-        """The packed input of block `depth`. Above the stem it comes through the cache."""
-
-        def compute(missing: list[Any]) -> list[Tensor]:
-            start = self.shared_depth if self.shared_depth < depth else 0
-            x, layout = self._at_depth(missing, start)
-            padded = layout.pad(self._run(x, layout, self.blocks[start:depth]))
-            return [row[:length] for row, length in zip(padded, layout.lengths, strict=True)]
-
-        if depth == 0:
-            return self.stem(items)
-        states = self.cached(self.states_prefix(depth), items, compute)
-        return torch.cat(states), Layout([len(state) for state in states], self.device)
-
-    def hidden(self, items: Sequence[Any], pooled_only: bool = False) -> Tensor:
-        """The last block's output: (n, length, width), or (n, 1, width) if the pooled token is all that is needed."""
-        depth = self.kept_depth if self.caching else 0
-        (x, layout), blocks = self._at_depth(items, depth), self.blocks[depth:]
-        if not pooled_only or self.pooled_position is None:
-            return layout.pad(self._run(x, layout, blocks))
-        only = layout.index[:, self.pooled_position]
-        return (self._run(x, layout, blocks, only) if blocks else x[only])[:, None]
-
-    def pooled(self, items: Sequence[Any]) -> Tensor:
-        return self.head(self.hidden(items, pooled_only=True)).float()
-
-    def _pooled_and_tokens(self, items: Sequence[Any]) -> Tensor:
-        x = self.hidden(items)
-        tokens = self.head(x.flatten(0, 1)[:, None]).unflatten(0, x.shape[:2])
-        pooled = self.head(x) if self.pooled_position is None else tokens[:, self.pooled_position]
-        return torch.cat([pooled[:, None], tokens], dim=1).float()
-
-    def forward(self, items: Sequence[Any], tokens: bool = False) -> Features:
-        """Features of one batch, with gradients for whatever trains."""
-        stored = self.caching and self.frozen
-        if stored and not tokens:
-            return Features(torch.cat(self.cached(self.output_prefix(), items, self.pooled_rows)))
-        if not tokens:
-            return Features(self.pooled(items))
-        if stored and self.kept_depth and not self.causal:
-            both = torch.stack(self.cached(self.output_prefix("tokens"), items, self._pooled_and_tokens))
-        else:
-            both = self._pooled_and_tokens(items)
-        # With one block to run, the pooled token costs little alone. A loss on it alone then has little to pass back.
-        alone = self.caching and not stored and self.kept_depth == len(self.blocks) - 1
-        alone = alone and self.pooled_position is not None and not self.blocks[-1].attn.drops
-        pooled = self.pooled(items) if alone else both[:, 0]
-        return Features(pooled, both[:, 1:], send(self.token_mask(items, both.shape[1] - 1), self.device))
-
-    def pooled_rows(self, items: Sequence[Any]) -> Tensor:
-        return self.pooled(items)[:, None]
+        Full tuning also trains the head, and with `layers` None the stem.
+        """
+        if layers is not None and layers > len(self.blocks):
+            fix = "Lower it, or set it to null for all."
+            raise HyplibError(f"layers is {layers}, but the tower has {len(self.blocks)}. {fix}")
+        first = 0 if layers is None else len(self.blocks) - layers
+        if rank is not None:
+            for block in self.blocks[first:]:
+                add_adapters(block, rank, scale, dropout)
+            return
+        frozen = set() if layers is None else set(self.parameters_below(first))
+        for module in self.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter not in frozen:  # a copy, for other models may share these weights
+                    setattr(module, name, nn.Parameter(parameter.detach().clone()))
 
 
 class TextTower(Tower):
@@ -230,7 +174,7 @@ class TextTower(Tower):
             self.inner.positional_embedding = nn.Parameter(stretched, table.requires_grad)
             self.read.context = len(stretched)
 
-    def stem(self, items: Sequence[TextInput]) -> tuple[Tensor, Layout]:
+    def stem(self, items: Sequence[TextInput]) -> States:
         lengths, rows = [len(item.ids) for item in items], None
         ids = np.fromiter(chain.from_iterable(item.ids for item in items), np.int64, sum(lengths))
         tokens = np.stack([ids, np.concatenate([np.arange(length) for length in lengths])])
@@ -244,7 +188,7 @@ class TextTower(Tower):
             tokens = tokens[:, np.unique(rows, return_index=True)[1]]
         token_ids, positions = send(torch.from_numpy(tokens), self.device)
         x = self.inner.token_embedding(token_ids) + self.inner.positional_embedding.index_select(0, positions)
-        return x, Layout(lengths, self.device, rows)
+        return States(x, Layout(lengths, self.device, rows))
 
     def head(self, x: Tensor) -> Tensor:
         x, projection = self.inner.ln_final(x[:, -1]), self.inner.text_projection
@@ -274,20 +218,20 @@ class ImageTower(Tower):
     def embed_patches(self, pixels: Tensor) -> Tensor:
         return self.inner._embeds(pixels)
 
-    def stem(self, items: Sequence[ImageInput]) -> tuple[Tensor, Layout]:
+    def stem(self, items: Sequence[ImageInput]) -> States:
         pixels: list[Any] = [item.pixels for item in items]
         if any(one is None for one in pixels):
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 pixels = list(pool.map(lambda x: self.read(x.source) if x.pixels is None else x.pixels.cpu(), items))
         x = self.embed_patches(self.read.normalise(send(torch.stack(pixels), self.device)))
-        return x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device)
+        return States(x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device))
 
     def head(self, x: Tensor) -> Tensor:
         return (self.inner.ln_post(x[:, 0]) if x.shape[1] == 1 else self.inner._pool(x)[0]) @ self.inner.proj
 
-    def regions(self, items: Sequence[ImageInput]) -> Tensor:
+    def regions(self, start: States) -> Tensor:
         """(n, views, d), the whole image first. A class token cannot be aimed at a region, so here it is alone."""
-        return self.pooled_rows(items)
+        return self._pooled(start)[:, None]
 
     def token_mask(self, items: Sequence[ImageInput], length: int) -> Tensor:
         return (torch.arange(length) >= self.class_tokens).expand(len(items), -1)
@@ -305,9 +249,9 @@ class TimmImageTower(ImageTower):
     def head(self, x: Tensor) -> Tensor:
         return self.inner.head(self.inner.trunk.forward_head(self.inner.trunk.norm(x)))
 
-    def regions(self, items: Sequence[ImageInput]) -> Tensor:
+    def regions(self, start: States) -> Tensor:
         """The whole image, then the pooling head run on each square of a coarse grid and of a fine one."""
-        x = self.hidden(items)
+        x = start.layout.pad(self.run_blocks(start).x)
         side = math.isqrt(x.shape[1])
         grid, views = x.unflatten(1, (side, side)), [self.head(x)[:, None]]
         for size, stride in ((max(1, 3 * side // 7), max(1, 2 * side // 7)), (max(1, side // 7),) * 2):

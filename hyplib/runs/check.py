@@ -15,7 +15,7 @@ from hyplib.data.readers import lacks_its_photos, merge_rows, read_rows
 from hyplib.data.records import Record
 from hyplib.data.splits import common_captions, first_copies, training_side
 from hyplib.errors import HyplibError
-from hyplib.training.job import training_rows
+from hyplib.runs.data import training_rows
 from hyplib.training.recipes import RECIPES
 
 TokenLengths = Callable[[list[str]], list[int]]
@@ -76,7 +76,7 @@ def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
         return f"{recipe} needs an image in every row"
     try:
         with redirect_stderr(io.StringIO()):
-            training_rows(recipe, kind.Settings(rows=None), training_side(path, records), path.name)
+            training_rows(recipe, kind, kind.Settings(rows=None), training_side(path, records), path.name)
     except HyplibError as error:
         return str(error)
     return None

@@ -1,52 +1,99 @@
-"""A run's data, each source read once."""
+"""A run's data, each source read once, and what identifies it."""
 
+import hashlib
 import json
-import os
-from collections.abc import Callable
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from filelock import FileLock
+from typing import Any
 
 from hyplib.config import DRAWN_CHAINS, Benchmark, Config, Data, RecipeSettings, Source
 from hyplib.data import portraits, scenes
-from hyplib.data.readers import read_records
-from hyplib.data.records import Record
-from hyplib.data.sources import AnySource, check_images, data_digest, image_paths, missing, read_source, rooted
-from hyplib.data.splits import shared_images
-from hyplib.errors import advising, images_from, unknown
-from hyplib.evaluation.benchmark import read_benchmark
-from hyplib.evaluation.tasks import task_named
-from hyplib.files import read_json, say, write_json, writing
-from hyplib.runs.format1 import lasting, revision_mark
-from hyplib.text.captions import is_speech
-from hyplib.training.job import Job, chosen_rows, recipe_named, training_rows
-from hyplib.training.recipes import RECIPES
+from hyplib.data.images import image_digests, image_paths
+from hyplib.data.paths import absolute
+from hyplib.data.readers import read_records, read_source
+from hyplib.data.records import GuidedSet, Record
+from hyplib.data.splits import chosen_rows, say_common_captions
+from hyplib.errors import HyplibError, unknown
+from hyplib.evaluation.benchmark import read_benchmark, read_items
+from hyplib.files import digest, read_json, say, write_json, writing
+from hyplib.models.checkpoint import RESUME
+from hyplib.runs.folder import RunFolder, run_folder
+from hyplib.source import package_code
+from hyplib.training.own import load_own
+from hyplib.training.recipes import RECIPES, Contrastive
+
+KEEP_OR_FORCE = "To go on with it, pass --keep; to start again, --force (in Python, keep=True or force=True)."
 
 
-def default_folder(name: str) -> Path:
-    # JupyterLab starts a kernel in notebooks/, and should find the same runs as the command line does.
-    here = Path("..") if Path.cwd().name == "notebooks" else Path()
-    return Path(os.environ.get("HYPLIB_RUNS") or here / "runs") / name
+def recipe_named(name: str, config: Config) -> type[Contrastive]:
+    if name not in (*RECIPES, *config.recipes):
+        raise unknown("recipe", name, [*RECIPES, *config.recipes])
+    kind = RECIPES.get(name) or load_own(config.recipes[name].definition)
+    if not (isinstance(kind, type) and issubclass(kind, Contrastive)):
+        raise HyplibError(f"The recipe {name} must be a class that inherits hyplib.training.recipes.Contrastive.")
+    return kind
 
 
-class Rows(NamedTuple):
-    records: list[Record]
-    missing: list[str]  # the images whose rows were dropped
-    with_missing: list[Record]  # format 1 kept those rows, so its digest and its half-trained models count them
-    digest: str  # of `with_missing`
-    # Of `records`, if any image is missing. None if all are: a finished model can still be used, but none trained.
-    present_digest: str | None
+def training_rows(
+    name: str, kind: type[Contrastive], settings: RecipeSettings, records: list[Record], path: str
+) -> list[Record]:
+    rows = kind.usable(records)
+    if len(rows) < 2:
+        raise HyplibError(f"{name} needs at least two images with {kind.needs}, and {path} has {len(rows)}.")
+    if (left_out := len(records) - len({(row.image, row.row) for row in rows})) > 0:
+        say(f"{name} leaves out {left_out} of {len(records)} images: it needs {kind.needs}.")
+    rows = chosen_rows(rows, settings)
+    first = rows[0]
+    one_group = all(row.image and (row.group or row.image) == (first.group or first.image) for row in rows)
+    texts = first.captions, first.long_captions, first.chains
+    if one_group or all((row.captions, row.long_captions, row.chains) == texts for row in rows):
+        raise HyplibError(f"{name} has nothing to contrast. Give it two or more rows, of other groups and captions.")
+    say_common_captions(rows, path)
+    return rows
+
+
+def unused_captions(recipe: Contrastive) -> str:
+    """What training will not see of the captions, in words. Each epoch takes one for a photo, up to `variants`."""
+    settings, records = recipe.settings, recipe.records
+    per_epoch = math.ceil(len(records) / settings.batch_size)
+    epochs = settings.epochs if settings.steps is None else math.ceil(settings.steps / per_epoch)
+    draws = min(epochs, settings.variants or epochs)
+    most = max(max(len(record.captions), len(record.long_captions)) for record in records)
+    unused = [f"the first {draws} of a photo's {most} captions"] if 0 < draws < most else []
+    if draws < epochs and len({str(recipe.texts(records[0], 0, random.Random(seed))) for seed in range(8)}) > 1:
+        unused.append(f"{draws} draw of each perturbation or rewording")
+    fix = "Set variants to null for a fresh one each epoch." if draws < epochs else "Each epoch takes the next."
+    return f"{recipe.name} trains on only {' and '.join(unused)}. {fix}" if unused else ""
+
+
+def data_digests(items: Sequence[Any], read_photos: bool = True) -> dict[str, str]:
+    """One digest of the photos' bytes, and one of all else. Neither changes with the folder that they lie in."""
+    hashes = image_digests(image_paths(items)) if read_photos else {}
+    photos, rows = hashlib.sha256(), hashlib.sha256()
+    for item in items:
+        if isinstance(item, GuidedSet):
+            photos.update("".join(hashes[path] for path in item.gallery).encode())
+            rows.update(item.name.encode())
+        for row in item.queries if isinstance(item, GuidedSet) else [item]:
+            photos.update(f"{hashes.get(row.image)} ".encode())
+            # Empty fields are left out, so that a field which a later release adds changes no digest.
+            cells = {
+                field.name: getattr(row, field.name) for field in fields(row) if field.name not in ("image", "row")
+            }
+            rows.update(ascii({name: cell for name, cell in cells.items() if cell not in (None, ())}).encode())
+    return {"photos": photos.hexdigest()[:16], "rows": rows.hexdigest()[:16]}
 
 
 class RunData:
-    def __init__(self, config: Config) -> None:
-        for benchmark in config.benchmarks.values():
-            task_named(benchmark.task)
-        self.config = config
-        self.folder = Path(config.out).expanduser() if config.out else default_folder(config.name)
-        self.used: dict[str, str] = {}  # the digest of all that was asked for, by the key that `digest_of` takes
+    def __init__(self, config: Config, draws: bool = True) -> None:
+        """Without `draws`, generated pictures are taken as they are found."""
+        self.config, self.draws = config, draws
+        self.folder = RunFolder(run_folder(config))
+        self.used: set[str] = set()  # all that was asked for, as `digests` takes it
         self._known: dict[Any, Any] = {}
 
     def once(self, key: Any, compute: Callable[[], Any]) -> Any:
@@ -54,144 +101,121 @@ class RunData:
             self._known[key] = compute()
         return self._known[key]
 
-    def lock(self, name: str) -> FileLock:
-        with writing(path := self.folder / ".locks" / name):
-            path.touch()
-        return FileLock(path)
-
-    def changed_scenes(self) -> set[str]:
-        """How the scenes in the folder differ from the wanted ones."""
-        path = self.folder / "scenes" / "scenes.json"
-        stored = read_json(path) if self.config.data.root is None and path.is_file() else self._wanted_scenes()
-        return {key for key, value in self._wanted_scenes().items() if stored.get(key) != value}
-
-    def _wanted_scenes(self) -> dict[str, Any]:
-        return {**lasting(self.config.data.scenes), "code": revision_mark("scenes", scenes.REVISION)}
-
-    def _draw(self, name: str, wanted: dict[str, Any], draw: Callable[[Path], None]) -> Path:
-        """The folder of generated pictures, in which the file `name` says what has been drawn."""
-        record = self.folder / "scenes" / name
-        if not record.is_file() or read_json(record) != wanted:
-            with self.lock("scenes"), writing(record):
-                if not record.is_file() or read_json(record) != wanted:  # unless another job has just drawn them
-                    record.unlink(missing_ok=True)
-                    draw(record.parent)
-                    write_json(record, wanted)
-        return record.parent
-
     @cached_property
     def root(self) -> Path:
-        if (data := self.config.data).root is not None:
-            return Path(data.root).expanduser()
-        counts = data.scenes.train, data.scenes.test
-        return self._draw("scenes.json", self._wanted_scenes(), lambda folder: scenes.write_scenes(folder, *counts))
+        root = self.config.data.root
+        return self.folder.path / "scenes" if root is None else Path(root).expanduser()
 
-    def _rooted(self, source: AnySource) -> AnySource:
-        if self.config.data.root is None and source.path == DRAWN_CHAINS:  # drawn only once they are asked for
-            self._draw("chains.json", {"revision": portraits.REVISION}, portraits.write_portraits)
-        return rooted(source, self.root)
+    def _draw(self, name: str, draw: Callable[..., None], **counts: int) -> None:
+        """Generate pictures, unless the file `name` says that these very ones are there."""
+        record, wanted = self.root / name, {**counts, "code": digest(package_code([draw.__module__]))}
+
+        def changed() -> set[str]:
+            if not record.is_file():
+                return {"everything"}
+            stored = read_json(record)
+            return {key for key in wanted if stored.get(key) != wanted[key]}
+
+        if not changed():
+            return
+        if changed() == {"code"} and not (self.config.keep or self.config.force):
+            for resume in self.folder.path.rglob(RESUME):  # other pictures would keep it from ever going on
+                raise HyplibError(f"{resume.parent} is half trained, on scenes that other code drew. {KEEP_OR_FORCE}")
+        self.folder.subfolder("scenes")
+        with self.folder.lock("scenes"), writing(record):
+            if changed() - ({"code"} if self.config.keep else set()):  # unless another job has just drawn them
+                record.unlink(missing_ok=True)
+                draw(self.root, *counts.values())
+            write_json(record, wanted)
+
+    def located(self, source: Any) -> Any:
+        """A source with its paths starting at the root. Generated pictures are drawn once they are asked for."""
+        if self.config.data.root is None and self.draws:
+            self.once("scenes", lambda: self._draw("scenes.json", scenes.write_scenes, **dict(self.config.data.scenes)))
+            if source.path == DRAWN_CHAINS:
+                self.once("chains", lambda: self._draw("chains.json", portraits.write_portraits))
+        return source.under(self.root)
 
     def benchmark(self, name: str) -> Benchmark:
         if name not in (known := self.config.all_benchmarks):
             raise unknown("benchmark", name, known)
-        return self._rooted(known[name])
+        return self.located(known[name])
 
-    @property
-    def lacks_chains(self) -> list[str]:
-        """Why the hierarchy recipe cannot be trained and scored here, if it cannot."""
-        if self.config.data.root is None:
-            return []
-        if "hierarchy" not in self.config.benchmarks:
-            return ["there is no benchmark named hierarchy"]
-        training = self.training_source("hierarchy", self.config.hierarchy.data)
-        return missing(training) + missing(self.benchmark("hierarchy"))
-
-    def items(self, benchmark: str) -> list[Any]:
-        """A benchmark's records, questions or guided sets."""
-        with advising(images_from(f"benchmarks.{benchmark}")):
-            items = self.once(("items", benchmark), lambda: read_benchmark(self.benchmark(benchmark)))
-        if (key := json.dumps(["benchmark", benchmark])) not in self.used:
-            calibration = self.benchmark(benchmark).calibration
-            self.used[key] = data_digest(items) + data_digest(
-                read_source(Source(path=calibration)) if calibration else []
-            )
-        return items
-
-    def benchmark_digest(self, name: str) -> str:
-        return self.digest_of(json.dumps(["benchmark", name]))
+    def items(self, name: str) -> list[Any]:
+        self.used.add(json.dumps(["benchmark", name]))
+        return self.once(("items", name), lambda: (read_benchmark if self.draws else read_items)(self.benchmark(name)))
 
     def own_records(self) -> list[Record]:
-        """Those of `own_data.manifest`."""
-        with advising(images_from("own_data")):
-            records = read_records(str(self.config.own_data.manifest), self.config.own_data.images)
-        self.used['["own_data"]'] = data_digest(records)
-        return records
-
-    def digest_of(self, key: str) -> str:
-        kind, *names = json.loads(key)
-        if kind == "training":
-            return self.rows(names[0], RecipeSettings(**names[1]))[1]
-        self.items(*names) if kind == "benchmark" else self.own_records()
-        return self.used[key]
-
-    def training_source(self, recipe: str, own: Source | None = None) -> Source:
-        data, kind = self.config.data, recipe_named(recipe, self.config)
-        if kind.lone_chains and data.root is None and data.train == Data().train:
-            own = own or Source(path=DRAWN_CHAINS, split="train")
-        return self._rooted(own or getattr(data, kind.source) or data.train)
+        self.used.add('["own_data"]')
+        return read_records(str(self.config.own_data.manifest), self.config.own_data.images)
 
     def validation(self, recipe: str) -> Benchmark | None:
         if (source := self.config.data.validation) is None:
             return None
-        return Benchmark(
-            **rooted(source, self.root).model_dump(), task=recipe_named(recipe, self.config).validation_task
-        )
+        return Benchmark(**dict(self.located(source)), task=recipe_named(recipe, self.config).validation_task)
 
-    def selection(self, recipe: str, settings: RecipeSettings) -> Rows:
-        source, skip = self.training_source(recipe, settings.data), self.config.data.skip_unreadable
+    def training_source(self, recipe: str, own: Source | None) -> Source:
+        """As the parameters name it. `own` is the recipe's setting `data`."""
+        data, kind = self.config.data, recipe_named(recipe, self.config)
+        if kind.lone_chains and data.root is None and data.train == Data().train:
+            own = own or Source(path=DRAWN_CHAINS, split="train")
+        return own or getattr(data, kind.source) or data.train
+
+    def recorded(self, source: Source) -> dict[str, Any]:
+        """A source for a model's record: paths inside the run folder start there, and all others are absolute."""
+        values, inside = source.under(absolute(self.root)).model_dump(exclude_none=True), absolute(self.folder.path)
+        for key in source.paths():
+            path = absolute(values[key])
+            values[key] = (path.relative_to(inside) if path.is_relative_to(inside) else path).as_posix()
+        return values
+
+    def listed(self, recipe: str, settings: RecipeSettings) -> tuple[list[Record], set[str]]:
+        """All training rows of the recipe's source, and the photos among them that are missing."""
+        source = self.located(self.training_source(recipe, settings.data))
+        lone_chains, lost = recipe_named(recipe, self.config).lone_chains, set[str]()
+
+        def read() -> tuple[list[Record], set[str]]:
+            need_images = not self.config.data.skip_unreadable
+            records = read_source(source, need_images=need_images, training=True, lone_chains=lone_chains, lost=lost)
+            absent = {record.image for record in records if record.image in lost}
+            if len(absent) == len(records):
+                fix = "Correct the paths, or name their folder as the data's `images`."
+                raise HyplibError(f"None of {recipe}'s images is there, such as {records[0].image}. {fix}")
+            if absent:
+                say(f"{source.path}: {len(absent):,} of {len(records):,} images are missing, and are left out.")
+            return records, absent
+
+        return self.once((repr(source), lone_chains), read)
+
+    def choice(self, recipe: str, settings: RecipeSettings) -> str:
+        """Names the rows that a recipe trains on, as `digests` takes them."""
+        return json.dumps(["training", recipe, settings.model_dump(include={"data", "rows", "sample_rows"})])
+
+    def rows(self, recipe: str, settings: RecipeSettings) -> list[Record]:
         kind = recipe_named(recipe, self.config)
 
-        def listed() -> tuple[list[Record], set[str]]:
-            options = {"need_images": not skip, "training": True, "lone_chains": kind.lone_chains}
-            return read_source(source, "records", lost=(lost := set[str]()), **options), lost
+        def choose() -> list[Record]:
+            records, absent = self.listed(recipe, settings)
+            present = [record for record in records if record.image not in absent]
+            return training_rows(recipe, kind, settings, present, self.training_source(recipe, settings.data).path)
 
-        def read() -> Rows:
-            everything, lost = self.once((repr(source), kind.lone_chains), listed)
-            absent = [record.image for record in everything if record.image in lost]
-            present = [record for record in everything if record.image not in lost] if absent else everything
-            if absent:
-                say(f"{source.path}: {len(absent):,} of {len(everything):,} images are missing, and are left out.")
-            records = training_rows(recipe, settings, present or everything, source.path, kind)
-            whole = chosen_rows(kind.usable(everything), settings) if absent else records
-            # Format 1 took a transcript for one sentence, so what it learned from one is not what is learned now.
-            spoken = issubclass(kind, RECIPES["hyfl"]) and any(is_speech(x) for r in whole for x in r.long_captions)
-            kept = "" if not absent else data_digest(records) if present else None
-            return Rows(records, absent, whole, data_digest(whole) + " spoken" * spoken, kept)
+        self.used.add(choice := self.choice(recipe, settings))
+        return self.once((choice, kind), choose)
 
-        shared = kind.source if getattr(self.config.data, kind.source) else "train"
-        own = f"{recipe}.data" if recipe in RECIPES else f"recipes.{recipe}.data"
-        with advising(images_from(own if settings.data else f"data.{shared}")):
-            return self.once((recipe, repr(source), settings.rows, settings.sample_rows), read)
+    def digests(self, asked: str) -> dict[str, str]:
+        """What identifies a recipe's rows, a benchmark with its settings, or notebook 07's own data."""
+        kind, *names = json.loads(asked)
+        if kind == "training":
+            rows = self.rows(names[0], RecipeSettings(**names[1]))
+            return self.once(("digests", id(rows)), lambda: data_digests(rows))
+        if kind == "own_data":
+            return self.once(asked, lambda: data_digests(self.own_records()))
 
-    def rows(self, recipe: str, settings: RecipeSettings) -> tuple[list[Record], str]:
-        """The rows that a recipe trains on, and their digest."""
-        return (found := self.selection(recipe, settings)).records, found.digest
+        def identify() -> dict[str, str]:
+            benchmark = self.benchmark(*names)
+            found = data_digests(self.items(*names), read_photos=benchmark.task != "text-retrieval")
+            if benchmark.calibration:
+                found["calibration"] = data_digests(read_records(benchmark.calibration))["photos"]
+            return found | {"settings": digest(benchmark.model_dump(exclude={"show", "also", *benchmark.paths()}))}
 
-    def training_data(self, job: Job) -> tuple[list[Record], str]:
-        """The job's rows, with their images checked, and their digest."""
-        records, digest = self.rows(job.recipe, job.settings)
-        if not self.config.data.skip_unreadable:
-            advice = "To leave them out, set data.skip_unreadable to true."
-            self.once(("readable", digest), lambda: check_images(image_paths(records), advice))
-        choice = job.settings.model_dump(include={"data", "rows", "sample_rows"})
-        self.used[json.dumps(["training", job.recipe, choice])] = digest
-        return records, digest
-
-    def shared_with_training(self, job: Job, name: str) -> int:
-        """How many of a benchmark's images the job trains on."""
-        records, data = self.training_data(job)
-        shared = self.once(("shared", data, name), lambda: shared_images(records, self.items(name)))
-        if shared:
-            say(f"{len(shared)} images of {name} are also in {job.recipe}'s training data, such as {shared[0]}.")
-        parent = job.parent(self.config)
-        return max(len(shared), self.shared_with_training(parent, name) if parent else 0)
+        return self.once(asked, identify)

@@ -10,15 +10,15 @@ from tempfile import TemporaryDirectory
 import torch
 import yaml
 
-from hyplib.config import Config
 from hyplib.errors import HyplibError
 from hyplib.models.devices import pick_device, release_memory
-from hyplib.training.job import Job
+from hyplib.runs.store import Job
 
 
-def launch(job: Job, config: Config, run_folder: Path, stale_before: float | None) -> None:
+def launch(job: Job, run_folder: Path, started: float) -> None:
     """Run `hyplib train` under torchrun."""
-    if any(map(callable, job.own_code())):
+    config = job.config
+    if any(map(callable, job.own_code().values())):
         raise HyplibError(
             "Other processes cannot see code defined in Python. Name it as FILE.py:NAME, or use torchrun."
         )
@@ -27,12 +27,10 @@ def launch(job: Job, config: Config, run_folder: Path, stale_before: float | Non
     release_memory()
     with TemporaryDirectory() as temporary:
         parameters = Path(temporary) / "params.yaml"
-        parameters.write_text(
-            yaml.safe_dump(config.model_dump(mode="json") | {"out": str(run_folder)}), encoding="utf-8"
-        )
+        parameters.write_text(yaml.safe_dump(config.plain() | {"out": str(run_folder)}), encoding="utf-8")
         variation = json.dumps({"seed": job.seed, "backbone": job.backbone, **job.settings.model_dump()})
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={config.trainer.processes}"]
         train = ["-m", "hyplib", "train", str(parameters), job.recipe, "--variation", variation]
-        environment = os.environ | {"HYPLIB_STARTED": str(stale_before or "")}
+        environment = os.environ | {"HYPLIB_STARTED": str(started)}
         if subprocess.run([sys.executable, *torchrun, *train], env=environment, check=False).returncode:
             raise HyplibError(f"Training {job.recipe} in several processes failed. Their own message stands above.")

@@ -5,79 +5,75 @@ import logging
 import os
 import shlex
 import time
-from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
 from papermill.exceptions import PapermillExecutionError
 
-from hyplib.config import Config, Source
-from hyplib.data.sources import missing, read_source, rooted
-from hyplib.errors import HyplibError, advising, images_from
+from hyplib.config import Config
+from hyplib.data.readers import missing, read_records
+from hyplib.errors import HyplibError
 from hyplib.evaluation.benchmark import read_benchmark
-from hyplib.files import say, write_text
+from hyplib.files import digest, say
 from hyplib.models.backbones import split_name
 from hyplib.models.devices import release_memory
-from hyplib.parameters import shipped
+from hyplib.parameters import NOTEBOOKS, shipped
 from hyplib.runs.check import check
-from hyplib.runs.kernel import SharedKernel
-from hyplib.runs.models import check_job
-from hyplib.runs.record import RECORD, as_yaml
-from hyplib.runs.report import REPORT, write_report
+from hyplib.runs.folder import ENVIRONMENT, PARAMS, REPORT, RESULTS, RunFolder, as_yaml
+from hyplib.runs.report import write_report
 from hyplib.runs.results import forget
-from hyplib.runs.reuse import one_attempt
 from hyplib.runs.run import Run
-from hyplib.runs.studies import grid_cells, grid_seeds, published_figures
-from hyplib.training.job import Job
+from hyplib.runs.store import Job, one_attempt
+from hyplib.runs.studies import cell_job, grid_cells, grid_seeds, published_figures
 
 # glibc hands each large tensor back to the system when it is freed. Keeping them makes a processor a fifth faster.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "400000000"}
 
 
-def notebook_path(number: int) -> Path:
-    """The user's own copy in ./notebooks, or else the one that ships."""
-    return next(
-        path
-        for folder in (Path("notebooks"), shipped("notebooks"))
-        for path in sorted(folder.glob(f"{number:02}_*.ipynb"))
-    )
+def notebook_path(number: int, run_folder: Path) -> Path:
+    """The user's own copy in ./notebooks, or else the one that ships. What a run has left there is no copy."""
+    own = Path("notebooks", NOTEBOOKS[number])
+    is_copy = own.is_file() and own.resolve() != (run_folder / own).resolve()
+    return own if is_copy else shipped("notebooks") / own.name
 
 
-def _asked_by(number: int) -> dict[str, Any]:
+def _asked_by(number: int, run_folder: Path) -> dict[str, Any]:
     """The `models` and `benchmarks` in a notebook's metadata. A user's copy that lists none has the shipped one's."""
-    paths = notebook_path(number), next(shipped("notebooks").glob(f"{number:02}_*.ipynb"))
+    paths = notebook_path(number, run_folder), shipped("notebooks") / NOTEBOOKS[number]
     return next(filter(None, (json.loads(path.read_bytes())["metadata"].get("hyplib") for path in paths)), {})
 
 
 def chosen_notebooks(run: Run) -> list[int]:
-    """Notebook 08 needs chains. Without them the others still run, as they did before it existed."""
+    """Notebook 08 needs chains. Without them the others still run."""
     if 8 not in (numbers := run.config.notebooks) or len(numbers) == 1 or not run.lacks_chains:
         return numbers
-    run.once("no chains", lambda: say(f"Notebook 08 is left out: {run.lacks_chains[0]}."))
+    run.data.once("no chains", lambda: say(f"Notebook 08 is left out: {run.lacks_chains[0]}."))
     return [number for number in numbers if number != 8]
 
 
 def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
     """The jobs, benchmarks and backbones that the chosen notebooks will ask for, apart from notebook 07's own."""
     config, jobs, benchmarks = run.config, [], []
-    for asked in map(_asked_by, chosen_notebooks(run)):
+    for number in chosen_notebooks(run):
+        asked = _asked_by(number, run.folder)
         jobs += [run.job(**row | (config.one_model if "start_from" in row else {})) for row in asked.get("models", [])]
         benchmarks += [*asked.get("benchmarks", []), *filter(config.benchmarks.get, asked.get("optional", []))]
         if (with_chains := asked.get("with_chains")) and not run.lacks_chains:
             seeds = grid_seeds(config) if with_chains.get("every_seed") else [config.seed]
-            jobs += [run.job("hierarchy", seed, **row) for row in with_chains["models"] for seed in seeds]
+            jobs += [run.job("hierarchy", seed=seed, **row) for row in with_chains["models"] for seed in seeds]
             benchmarks.append("hierarchy")
     backbones = [config.backbone] if set(config.notebooks) - {1, 4} else []
     for name, row, seed in grid_cells(config) if 4 in config.notebooks else ():
         cell = config.ablations.studies[name].rows()[row]
         benchmarks += config.ablations.studies[name].benchmarks
         backbones.append(cell.backbone or config.backbone)
-        jobs += filter(None, [run.cell_job(cell, seed)])
+        jobs += filter(None, [cell_job(config, cell, seed)])
         if cell.published:
             published_figures(cell.published)
     for job in jobs:  # grows as it goes
-        jobs += job.parents(config)
+        jobs += job.parents
     distinct = {repr(job): job for job in jobs}
     return list(distinct.values()), list(dict.fromkeys(benchmarks)), list(dict.fromkeys(backbones))
 
@@ -86,16 +82,18 @@ def missing_inputs(run: Run) -> list[str]:
     """What a real run lacks, and where to get it. Nothing is downloaded or read."""
     config = run.config
     jobs, benchmarks, backbones = needs(run)
-    lacking = [f"{path} is missing" for job in jobs for path in job.own_files() if not path.is_file()]
+    files = [getattr(job.settings, "templates", None) for job in jobs]
+    files += [code.rpartition(":")[0] for job in jobs for code in job.own_code().values() if isinstance(code, str)]
+    lacking = [f"{file} is missing" for file in files if file and not Path(file).is_file()]
     for name in backbones:
         tag = (split_name(name) or ("", ""))[1]
         if Path(tag).suffix and not Path(tag).expanduser().is_file():
             lacking.append(f"{tag} is missing: {weights_source(tag)}")
     if config.data.root is not None:
-        sources = [run.training_source(job.recipe, job.settings.data) for job in jobs]
-        sources += map(run.benchmark, benchmarks)
-        sources += [rooted(config.data.validation, run.root)] if jobs and config.data.validation else []
-        lacking += [line for source in sources for line in missing(source)]
+        sources = [run.data.training_source(job.recipe, job.settings.data) for job in jobs]
+        sources += [config.data.validation] if jobs and config.data.validation else []
+        located = [*map(run.data.located, sources), *map(run.data.benchmark, benchmarks)]
+        lacking += [line for source in located for line in missing(source)]
     return list(dict.fromkeys(lacking))
 
 
@@ -129,16 +127,17 @@ def preflight(run: Run) -> None:
     if lacking := missing_inputs(run):
         raise HyplibError("\n".join([*lacking, "Data paths start at data.root: set it with --set data.root=FOLDER."]))
     jobs, benchmarks, backbones = needs(run)
-    run.refuse(jobs, whole_run=True)
-    run.refuse_settings(run.job("contrastive") if 7 in run.config.notebooks else None)
+    notebooks = [f"notebooks/{NOTEBOOKS[number]}" for number in chosen_notebooks(run)]
+    run.files.require_own(PARAMS, ENVIRONMENT, RESULTS, REPORT, *notebooks)
+    if 7 in run.config.notebooks:
+        run.files.require_own("own_data")
     for job in jobs:
-        check_job(run, job)
-    with advising(images_from("data.validation")):
-        for validation in filter(None, map(run.validation, {job.recipe for job in jobs})):
-            read_benchmark(validation)
+        run.check(job)
+    for validation in filter(None, map(run.data.validation, {job.recipe for job in jobs})):
+        read_benchmark(validation)
     for name in benchmarks:
-        if calibration := run.benchmark(name).calibration:
-            read_source(Source(path=calibration))
+        if calibration := run.data.benchmark(name).calibration:
+            read_records(calibration)
         run.items(name)
     own = run.config.own_data
     if 7 in run.config.notebooks and own.manifest:
@@ -151,50 +150,55 @@ def preflight(run: Run) -> None:
             )
     for name in backbones:
         run.pretrained(name)
-    run.record(())
+    run.record()
 
 
-def execute(source: Path, target: Path, parameters: dict[str, Any], kernel: SharedKernel | None = None) -> None:
+def execute(source: Path, folder: RunFolder, parameters: dict[str, Any]) -> None:
     os.environ.update(REUSE_MEMORY | dict(os.environ))
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each name that the parameters cell lacks
+    name, temporary = f"notebooks/{source.name}", TemporaryDirectory()
+    executed = Path(temporary.name, source.name)
     try:
         papermill.execute_notebook(
             source,
-            target,
+            executed,
             parameters,
             kernel_name="python3",
-            km=kernel and kernel.lend(source),
             extra_arguments=["--log-level=ERROR"],
             progress_bar={"desc": source.stem, "disable": None},
         )
     except PapermillExecutionError as error:
         raise HyplibError(
             f"{source.name} failed in cell [{error.exec_count}]. {error.ename}: {error.evalue}\n"
-            f"{target} shows it. Finished work is kept, and the same command continues from there."
+            f"{folder.path / name} shows it. Finished work is kept, and the same command continues from there."
         ) from None
     except RuntimeError as error:  # the kernel died, most often for lack of memory
         raise HyplibError(
             f"{source.name} stopped: {error}. Try a smaller micro_batch_size. Finished work is kept."
         ) from None
+    finally:
+        with temporary:
+            if executed.is_file():
+                folder.write(name, executed.read_text("utf-8"))
 
 
 def run_notebooks(config: Config) -> Path:
     """Execute the configuration's notebooks into its run folder, and return the report's path."""
     preflight(run := Run(config))
-    folder, numbers = run.folder, chosen_notebooks(run)
+    folder, numbers = run.files, chosen_notebooks(run)
     del run
     release_memory()
-    (folder / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models
-    asked = folder / "notebooks" / RECORD  # the folder's own may still describe old models
-    write_text(asked, as_yaml(config))
-    parameters = {"extends": str(asked), "out": str(folder), "force": config.force}
+    (folder.path / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models
+    asked = f"notebooks/params-{digest(as_yaml(config))[:10]}.yaml"  # the folder's own describes its main models
+    folder.write(asked, as_yaml(config))
+    parameters = {"extends": str(folder.path / asked), "out": str(folder.path), "force": config.force}
     try:
-        with one_attempt(config, folder, "run"), closing(SharedKernel()) as kernel:
+        with one_attempt(config, "run"):
             for number in numbers:
-                source, started = notebook_path(number), time.perf_counter()
+                source, started = notebook_path(number, folder.path), time.perf_counter()
                 forget(folder, number)
-                execute(source, folder / "notebooks" / source.name, parameters, kernel)
+                execute(source, folder, parameters | {"keep": config.keep})
                 say(f"{source.name} took {time.perf_counter() - started:.0f} s")
     finally:
-        report = write_report(folder)
+        report = write_report(folder.path)
     return report

@@ -1,27 +1,13 @@
 """A study's lines as tables for people, and as CSV, Markdown and LaTeX."""
 
 import html
+import json
 import re
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from hyplib.data.rows import write_csv
 from hyplib.evaluation.names import benchmark_name, metric_name
-from hyplib.files import write_text
-
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-}
 
 
 def _pivot(lines: pd.DataFrame, rows: pd.Series, cells: list[str]) -> pd.DataFrame:
@@ -69,6 +55,22 @@ def in_words(lines: pd.DataFrame) -> list[pd.DataFrame]:
     ]
 
 
+def setting(name: str, value: Any) -> str:
+    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _trained_with(lines: pd.DataFrame) -> str:
+    """The settings that are not the defaults: first those that all trained rows share, and then each row's own."""
+    rows = {line.model: line.settings.splitlines() for line in lines.itertuples() if getattr(line, "settings", "")}
+    shared = [name for name in next(iter(rows.values()), []) if all(name in others for others in rows.values())]
+    shared = shared if len(rows) > 1 else []
+    said = [f"“{'”, “'.join(rows)}”: {', '.join(shared)}"] if shared else []
+    for row, names in rows.items():
+        if own := [name for name in names if name not in shared]:
+            said.append(f"“{row}”: {', '.join(own)}")
+    return f" Settings of {'; of '.join(said)}." if said else ""
+
+
 def protocol(lines: pd.DataFrame) -> str:
     """The conditions behind a table, in a line."""
     notes = []
@@ -83,35 +85,48 @@ def protocol(lines: pd.DataFrame) -> str:
         if shared := int(pd.to_numeric(group.shared_with_training).fillna(0).max()):
             note += f", {shared} images ALSO IN TRAINING"
         notes.append(note)
-    return "; ".join(notes) + f". Seeds: {lines.seeds.max()}."
-
-
-def _grid(table: pd.DataFrame) -> list[list[str]]:
-    table = table.reset_index()
-    return [[" ".join(str(cell).split()) for cell in row] for row in [table.columns, *table.to_numpy()]]
+    said = f"{'; '.join(notes)}. Seeds: {lines.seeds.max()}."
+    if "kept" in lines and lines.kept.any():
+        said += " Some of this was made by other code, and accepted with --keep."
+    if "out_of_date" in lines:
+        said = f"OUT OF DATE: this was made with other {lines.out_of_date.iloc[0]} than the run has now. {said}"
+    return said + _trained_with(lines)
 
 
 def to_markdown(table: pd.DataFrame) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\|*`$]|(?<!\w)_|\](?=\())", r"\\\1", html.escape(text, quote=False))
+    table = table.reset_index()
+    header, *rows = ("| " + " | ".join(map(_markdown, row)) + " |" for row in [table.columns, *table.to_numpy()])
+    return "\n".join([header, "|---" * len(table.columns) + "|", *rows]) + "\n"
 
-    header, *rows = ("| " + " | ".join(map(escaped, row)) + " |" for row in _grid(table))
-    return "\n".join([header, "|---" * (len(table.columns) + 1) + "|", *rows]) + "\n"
+
+def _markdown(text: Any) -> str:
+    text = html.escape(" ".join(str(text).split()), quote=False)
+    return re.sub(r"([\\|*`$]|(?<!\w)_|\](?=\())", r"\\\1", text)
 
 
 def to_latex(table: pd.DataFrame) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(char, "\\" + char if char in "&%$#_{}" else char) for char in text)
-
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in _grid(table))
-    opening = r"\begin{tabular}{l" + "r" * len(table.columns) + "}"
-    return "\n".join([opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]) + "\n"
+    """A row's name stands in braces, or a bracket at its start would be read as an option of the line before."""
+    style = table.rename_axis(index=None).style.format(escape="latex").format_index("{{{}}}", escape="latex")
+    return style.format_index(escape="latex", axis=1).to_latex(hrules=True, column_format="l" + "r" * table.shape[1])
 
 
-def export(lines: pd.DataFrame, folder: Path, name: str) -> None:
-    """NAME.csv with every metric, and NAME.md and NAME.tex with the shown ones."""
-    write_csv(lines.drop(columns="shown"), folder / f"{name}.csv")
+def to_csv(lines: pd.DataFrame) -> str:
+    """For a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    text = lines.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n")
+    return "\ufeff" + text  # without the byte-order mark, Excel garbles accents
+
+
+def exported(lines: pd.DataFrame) -> dict[str, str]:
+    """By suffix: CSV with every metric, and Markdown and LaTeX with the shown ones."""
     parts = [table for table in (scores(lines), differences(lines)) if len(table)]
     note = " ".join(protocol(lines).split())
-    write_text(folder / f"{name}.md", "\n".join([*map(to_markdown, parts), html.escape(note), ""]))
-    write_text(folder / f"{name}.tex", "\n".join([f"% {note}", *map(to_latex, parts)]))
+    warning = ["\\textbf{Out of date.}\n"] if "out_of_date" in lines else []
+    return {
+        "csv": to_csv(lines.drop(columns="shown")),
+        "md": "\n".join([*map(to_markdown, parts), _markdown(note), ""]),
+        "tex": "\n".join([f"% {note}", *warning, *map(to_latex, parts)]),
+    }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
+MAX_CAPTION_CHARACTERS = 100_000
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?][\"”’')])\s+|(?<=[。！？])|\n")
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|St|Mt|vs|e\.g|i\.e|approx)\.$")
 # Where someone who describes a picture aloud starts on a new thing.
@@ -19,6 +20,11 @@ _SPOKEN_START = re.compile(
 SPEECH_WORDS, SPOKEN_SENTENCE = 30, range(6, 25)
 LATER_WEIGHT = 1 / 3  # of all later windows together, beside the first: people say first what matters most
 PASSAGE = 40  # so many characters seldom recur by chance
+
+
+def well_formed(value: str) -> str:
+    """Half a character, as of an emoji that an export cut in two, becomes U+FFFD."""
+    return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def is_speech(text: str) -> bool:

@@ -4,25 +4,31 @@ import hashlib
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hyplib.errors import HyplibError
+from hyplib.files import say
 from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.model import Model
 from hyplib.text.captions import normalised
-from hyplib.training.recipes import Contrastive
+from hyplib.training.recipes.contrastive import Contrastive
 
 MOST_SKIPS_IN_A_ROW = 100
+MOST_LISTED = 1000  # of the missing images, which may be half a million
 MOST_PARCELS = 128  # that one process holds in shared memory: the usual limit on file descriptors is 1,024
+SKIP = "To train without such photos, set data.skip_unreadable to true (in Python, skip_unreadable=True)."
 BLANK = Image.new("RGB", (8, 8))  # stands in for the photo of a chain that has none; its group_id is negative
 
 
@@ -31,7 +37,7 @@ class MicroBatch:
     images: list[ImageInput]
     texts: dict[str, list[TextInput]]
     teacher_texts: dict[str, list[TextInput]]
-    constants: dict[str, Tensor]  # per-row values that do not depend on the student
+    ids: dict[str, Tensor]  # one for each row's group and for each of its captions, equal where those are
     skipped: list[str] = field(default_factory=list)
 
 
@@ -39,18 +45,18 @@ class MicroBatch:
 class Parcel:
     """A micro-batch on its way from a worker. Each tensor takes a file descriptor there, so it holds only one."""
 
-    part: MicroBatch  # without pixels and constants
+    part: MicroBatch  # without pixels and ids
     pixels: Tensor
     decoded: list[int]  # the images that `pixels` belong to
-    constants: dict[str, Any]
+    ids: dict[str, Any]
 
     @staticmethod
     def of(part: MicroBatch) -> "Parcel":
         decoded = {i: image.pixels for i, image in enumerate(part.images) if image.pixels is not None}
-        bare = replace(part, images=[replace(image, pixels=None) for image in part.images], constants={})
+        bare = replace(part, images=[replace(image, pixels=None) for image in part.images], ids={})
         # In a worker, collating stacks straight into shared memory.
         pixels = default_collate(list(decoded.values())) if decoded else torch.empty(0)
-        return Parcel(bare, pixels, list(decoded), {name: value.numpy() for name, value in part.constants.items()})
+        return Parcel(bare, pixels, list(decoded), {name: value.numpy() for name, value in part.ids.items()})
 
     def pin_memory(self) -> "Parcel":  # the data loader calls this, in a thread of its own
         return replace(self, pixels=self.pixels.pin_memory())
@@ -58,7 +64,7 @@ class Parcel:
     def unpack(self, device: torch.device, copy: bool = False) -> MicroBatch:
         for i, pixels in zip(self.decoded, send(self.pixels.clone() if copy else self.pixels, device), strict=True):
             self.part.images[i].pixels = pixels
-        return replace(self.part, constants={name: torch.from_numpy(x) for name, x in self.constants.items()})
+        return replace(self.part, ids={name: torch.from_numpy(x) for name, x in self.ids.items()})
 
 
 def stable_id(text: str) -> int:
@@ -74,30 +80,31 @@ class Batches(Dataset):
     """Item i is this process's micro-batch `i % per_step` of step `i // per_step`. It holds no model."""
 
     def __init__(
-        self,
-        recipe: Contrastive,
-        model: Model,
-        teacher: Model,
-        seed: int,
-        skip_unreadable: bool,
-        rank: int = 0,
-        processes: int = 1,
+        self, recipe: Contrastive, model: Model, teacher: Model, seed: int, rank: int = 0, processes: int = 1
     ) -> None:
         settings, rows = recipe.settings, len(recipe.records)
-        self.recipe, self.seed, self.skip_unreadable = recipe, seed, skip_unreadable
+        self.recipe, self.seed = recipe, seed
         self.batch_size = settings.batch_size if settings.batch_size <= rows else rows - rows % processes
         if self.batch_size % processes or not self.batch_size:
             raise HyplibError(
                 f"A batch of {self.batch_size} cannot be shared by {processes} processes. Use a multiple."
             )
+        if self.batch_size < settings.batch_size:
+            say(f"There are only {rows} rows, so a batch holds {self.batch_size}, not {settings.batch_size}.")
         share = self.batch_size // processes
-        self.spots = np.array_split(
-            np.arange(share) + rank * share, math.ceil(share / (settings.micro_batch_size or share))
-        )
+        parts = math.ceil(share / (settings.micro_batch_size or share))
+        self.spots = np.array_split(np.arange(share) + rank * share, parts)  # each micro-batch's places in a batch
         self.per_step, self.steps_per_epoch = len(self.spots), math.ceil(rows / self.batch_size)
         self.steps: int = settings.epochs * self.steps_per_epoch if settings.steps is None else settings.steps
         self.read_text, self.read_teacher_text, self.read_image = model.text.read, teacher.text.read, model.image.read
-        self.cache, self.cached_as = model.image.cache, ""
+        self.cache, self.cached_as = model.cache, ""
+
+    def __getstate__(self) -> bytes:
+        """For a worker that is spawned. Plain pickle cannot carry a recipe or a loss that no module holds."""
+        return cloudpickle.dumps(vars(self))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     def __len__(self) -> int:
         return self.steps * self.per_step
@@ -125,8 +132,8 @@ class Batches(Dataset):
                     image.pixels = self.read_image(image.source)
                 return candidate, image
             except HyplibError as error:
-                if not self.skip_unreadable:
-                    raise HyplibError(f"{error} To leave it out, set data.skip_unreadable to true.") from error
+                if not self.recipe.skip_unreadable:
+                    raise HyplibError(f"{error} {SKIP}") from error
                 skipped.append(records[candidate].image)
         raise HyplibError(
             f"{MOST_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
@@ -143,23 +150,23 @@ class Batches(Dataset):
         records = [self.recipe.records[row] for row, _ in found]
         texts = self.captions([row for row, _ in found], variant)
         ids = {f"{role}_id": [stable_id(normalised(text)) for text in column] for role, column in texts.items()}
-        ids["group_id"] = [
-            stable_id(r.group or image.key) if r.image else ~row for r, (row, image) in zip(records, found, strict=True)
-        ]
-        return MicroBatch(
-            [image for _, image in found],
-            {role: self.read_text(column) for role, column in texts.items() if role not in self.recipe.teacher_only},
-            {
-                role: self.read_teacher_text(column)
-                for role, column in texts.items()
-                if role in self.recipe.teacher_roles
-            },
-            {name: torch.tensor(values) for name, values in ids.items()},
-            skipped,
-        )
+        ids["group_id"] = []
+        for record, (row, image) in zip(records, found, strict=True):
+            ids["group_id"].append(stable_id(record.group or image.key) if record.image else ~row)
+        student = {role: self.read_text(texts[role]) for role in texts if role not in self.recipe.teacher_only}
+        teacher = {role: self.read_teacher_text(texts[role]) for role in texts if role in self.recipe.teacher_roles}
+        tensors = {name: torch.tensor(values) for name, values in ids.items()}
+        return MicroBatch([image for _, image in found], student, teacher, tensors, skipped)
 
-    def delivered(self, start: int, workers: int, device: torch.device) -> Iterator[MicroBatch]:
-        """The micro-batches from step `start` on, with their pixels on `device`."""
+    def stream(self, model: Model, start: int, workers: int, bf16: bool) -> Iterator[list[MicroBatch]]:
+        """Each step's micro-batches, from step `start` on, with their pixels on the model's device."""
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+            self.cached_as = model.cached_image.entry_key()  # a photo that is cached under this is not decoded
+        parts = self._delivered(start, workers, model.device)
+        while step := list(islice(parts, self.per_step)):
+            yield step
+
+    def _delivered(self, start: int, workers: int, device: torch.device) -> Iterator[MicroBatch]:
         # A step takes all its micro-batches at once, so the workers stay a whole step ahead.
         ahead = min(MOST_PARCELS, math.ceil(self.per_step / workers) + 1) if workers else None
         pinned, order = device.type == "cuda", range(start * self.per_step, len(self))
@@ -176,3 +183,44 @@ def _packed(part: Any) -> Parcel | HyplibError:
     except RuntimeError as error:
         fix = "Give /dev/shm more room (Docker: --shm-size=8g), or set trainer.workers to 0."
         return HyplibError(f"A data worker cannot hand over its images: {error}. {fix}")
+
+
+@dataclass
+class Progress:
+    """How far training has come, and what it has met in the data."""
+
+    step: int = 0
+    seconds: float = 0.0
+    log: list[dict[str, float]] = field(default_factory=list)
+    skipped_images: list[str] = field(default_factory=list)
+    texts: int = 0
+    truncated_texts: int = 0
+
+    def __post_init__(self) -> None:
+        self._uncollected: list[tuple[list[str], int, int]] = []
+
+    def advance(self, parts: list[MicroBatch], context: int, seconds: float) -> None:
+        self.step += 1
+        self.seconds += seconds
+        for part in parts:
+            lengths = [item.length for items in part.texts.values() for item in items]
+            self._uncollected.append((part.skipped, len(lengths), sum(length > context for length in lengths)))
+
+    def collect(self) -> None:
+        """Add up what all processes have met. That waits for the device, so it is not done at each step."""
+        skipped = set(self.skipped_images)
+        for paths, texts, truncated in gather_object(self._uncollected):
+            skipped.update(paths)
+            self.texts += texts
+            self.truncated_texts += truncated
+        self.skipped_images, self._uncollected = sorted(skipped), []
+
+    def summary(self, recipe: Contrastive, context: int) -> dict[str, Any]:
+        """For the model's history. What was not read is also said."""
+        if self.skipped_images:
+            say(f"Unreadable images skipped: {len(self.skipped_images)}. The model's hyplib.json lists them.")
+        if self.truncated_texts:
+            say(f"{self.truncated_texts} of {self.texts} texts were cut at {context} tokens.")
+        skipped = sorted({*self.skipped_images, *recipe.missing[:MOST_LISTED]})
+        left_out = {"missing_images": len(recipe.missing), "skipped_images": skipped}
+        return {"rows": len(recipe.records)} | asdict(self) | left_out

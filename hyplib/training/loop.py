@@ -1,49 +1,120 @@
-"""The one training loop, from a laptop's processor to several nodes."""
+"""The one training loop, from a laptop's processor to several nodes.
 
-import json
+    model = hyplib.load("ViT-B-32-quickgelu:openai")
+    train(model, HANCLIP(HANCLIPSettings(epochs=2), read_records("train.csv")), Path("my_model"))
+
+A *recipe* (see recipes/) says which captions a row has, and which loss terms a batch has. All else happens here.
+"""
+
 import math
 import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
-from itertools import islice
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from accelerate import Accelerator
+from torch import Tensor
 from tqdm import tqdm
 
 from hyplib.config import RecipeSettings, Trainer
 from hyplib.errors import HyplibError
-from hyplib.files import FORMAT, atomic, versioned
-from hyplib.models.backbones import tensor_checksum
-from hyplib.models.blocks import run_block
-from hyplib.models.cache import FeatureCache
+from hyplib.models import checkpoint
+from hyplib.models.devices import device_name, seed_random, send, uses_bf16
 from hyplib.models.model import Model
-from hyplib.training.batches import Batches, MicroBatch
-from hyplib.training.objective import Objective
-from hyplib.training.processes import meet
-from hyplib.training.tracking import tracked
+from hyplib.training.batches import Batches, MicroBatch, Progress, stable_id
+from hyplib.training.processes import make_accelerator, meet, sum_gradients
+from hyplib.training.recipes.contrastive import Contrastive, Outputs
+from hyplib.training.student import prepare_lift, prepare_towers, training_mode
+from hyplib.training.tracking import start_tracker
 
-RESUME = "resume.safetensors"
-# In so many first steps, a loss of the user's should reach this share of the whole gradient.
-WATCHED_STEPS, NEGLIGIBLE = 8, 1e-4
+Numbers = dict[str, float]
 
 
-@dataclass
-class Progress:
-    """With the weights and the optimiser, all that resuming needs: the step fixes schedule, data and random state."""
+def train(
+    model: Model,
+    recipe: Contrastive,
+    folder: Path | None,
+    trainer: Trainer | None = None,
+    seed: int = 0,
+    validate: Callable[[Model], Numbers] | None = None,
+    name: str = "training",
+) -> None:
+    """Train `model` in place and save it in `folder`. If a stopped call left its state there, go on from that.
 
-    step: int = 0
-    seconds: float = 0.0
-    log: list[dict[str, float]] = field(default_factory=list)
-    skipped_images: list[str] = field(default_factory=list)
-    texts: int = 0
-    truncated_texts: int = 0
+    Without a folder nothing is stored. Under a launcher, every process calls this.
+    """
+    settings, trainer = recipe.settings, trainer or Trainer()
+    accelerator = make_accelerator(model.device, trainer.tracker, folder)
+    main, bf16 = accelerator.is_main_process, uses_bf16(trainer.precision, model.device)
+
+    # 1. Prepare. The teacher is the model as it was: some recipes hold the student close to it.
+    teacher = model.frozen_copy()
+    prepare_towers(model, settings, seed)
+    batches = Batches(recipe, model, teacher, seed, accelerator.process_index, accelerator.num_processes)
+    prepare_lift(model, batches)
+
+    # 2. The optimiser. Gains, biases and the lift's few numbers do not decay.
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if batches.steps and not learning:
+        raise HyplibError("Nothing in this model can learn. Set towers to text, or give it a dimension.")
+    groups = [
+        {"params": [p for p in learning if p.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [p for p in learning if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimiser = torch.optim.AdamW(groups, settings.lr, fused=model.device.type in ("cpu", "cuda"))
+
+    # 3. Resume. The seed and the step fix the schedule, the rows and the dropout, so none of those is stored.
+    progress = Progress()
+    if folder and (folder / checkpoint.RESUME).is_file():
+        progress = Progress(**checkpoint.resume(folder / checkpoint.RESUME, model, optimiser))
+
+    # 4. The steps.
+    described = {"recipe": recipe.name, "settings": settings.model_dump(mode="json", exclude={"data"}), "seed": seed}
+    if main and trainer.tracker and folder:
+        start_tracker(accelerator, trainer.tracker, folder, progress.step, name, described)
+    quiet: dict[str, Any] = {} if main else {"disable": True}
+    bar = tqdm(desc=name, total=batches.steps, initial=progress.step, mininterval=2, **quiet)
+    with training_mode(model, batches, trainer, accelerator), bar:
+        stream = batches.stream(model, progress.step, trainer.workers, bf16)
+        meet()
+        for step in range(progress.step, batches.steps):
+            started, parts = time.perf_counter(), next(stream)
+            optimiser.zero_grad()
+            logged = backward(model, teacher, recipe, parts, f"{seed} {step}", accelerator, bf16)
+            require_finite(logged, f"At step {step + 1}")
+            for group in optimiser.param_groups:
+                group["lr"] = logged["lr"] = learning_rate(settings, step, batches.steps)
+            optimiser.step()
+            model.lift.clamp_()
+            progress.advance(parts, model.context_length, time.perf_counter() - started)
+
+            last = progress.step == batches.steps
+            if last:  # no later step will notice an overflow
+                require_finite(largest_values(model, recipe, parts[0], bf16), "After the last step")
+            validates = validate is not None and (last or progress.step % trainer.validate_every == 0)
+            if main and validate and validates:
+                logged |= {f"validation_{metric}": value for metric, value in validate(model).items()}
+            progress.log.append({"step": progress.step, **logged})
+            accelerator.log(logged, step=progress.step)
+            if saves := not last and progress.step % trainer.save_every == 0:
+                progress.collect()
+            if main and folder and saves:
+                checkpoint.save_resume(folder / checkpoint.RESUME, model, optimiser, asdict(progress))
+            if validates or saves:
+                meet()
+            bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
+            bar.update()
+
+    # 5. Save.
+    progress.collect()
+    machine = {"device": device_name(model.device), "processes": accelerator.num_processes, "bf16": bf16}
+    earlier = {"started_from": model.history} if model.history else {}
+    model.history = described | progress.summary(recipe, model.context_length) | machine | earlier
+    if main and folder:
+        checkpoint.save(model, folder)
+    meet()
 
 
 def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
@@ -53,154 +124,93 @@ def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
     return settings.lr * (1 + math.cos(math.pi * (step - settings.warmup_steps) / (steps - settings.warmup_steps))) / 2
 
 
-def make_optimiser(objective: Objective) -> torch.optim.AdamW:
-    settings, parameters = objective.recipe.settings, objective.parameters.values()
-    groups = [
-        {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": settings.weight_decay},
-        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},  # gains, biases and the lift
-    ]
-    return torch.optim.AdamW(groups, settings.lr, fused=objective.model.device.type in ("cpu", "cuda"))
+def backward(
+    model: Model,
+    teacher: Model,
+    recipe: Contrastive,
+    parts: list[MicroBatch],
+    seed: str,
+    accelerator: Accelerator,
+    bf16: bool = False,
+) -> Numbers:
+    """Leave the whole batch's exact gradient on the parameters, and return what there is to log.
+
+    A contrastive loss compares every row with every other, so it cannot be summed over the micro-batches `parts`.
+    Gradient caching (Gao et al., 2021) needs the memory of only one of them at a time.
+    """
+    rank, processes = accelerator.process_index, accelerator.num_processes
+    seeds = [f"{seed} {rank} {index}" for index in range(len(parts))]
+
+    # First pass: embed every row, without a graph. The last part keeps its graph, which spares its second pass.
+    pieces = []
+    for part, part_seed in zip(parts, seeds, strict=True):
+        fixed = constants(teacher, recipe, part, bf16)
+        with torch.set_grad_enabled(part is parts[-1]):
+            outputs = embed(model, recipe, part, part_seed, bf16)
+        pieces.append({key: value.detach() for key, value in outputs.items()} | fixed)
+    batch = accelerator.gather({key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]})
+
+    # The loss of the whole batch, and its gradient with respect to the embeddings.
+    for key, value in outputs.items():
+        batch[key].requires_grad_(value.requires_grad)
+    terms, weights = recipe.terms(batch, model.lift), recipe.weights()
+    for key, (own_loss, weight) in recipe.own_losses.items():
+        terms[key] = own_loss(batch | {"text": batch[recipe.main_role]}, model.lift.curvature)
+        weights = weights | {key: weight}
+    loss = torch.stack([weights[key] * term for key, term in terms.items()]).sum()
+    loss.backward()
+    for gradient in gradients(model):  # the curvature's, say: every process has all of it, and theirs are summed
+        gradient /= processes
+
+    # Second pass: embed each part again, with the same dropout, and pass its rows' share of that gradient back.
+    end = (rank + 1) * sum(len(part.images) for part in parts)
+    for part, part_seed in zip(reversed(parts), reversed(seeds), strict=True):
+        if part is not parts[-1]:
+            outputs = embed(model, recipe, part, part_seed, bf16)
+        start = end - len(part.images)
+        used = [key for key in outputs if batch[key].grad is not None]
+        torch.autograd.backward([outputs[key] for key in used], [batch[key].grad[start:end] for key in used])
+        end = start
+    sum_gradients(gradients(model), accelerator)
+
+    logged = terms | {"loss": loss, "gradient_norm": torch.nn.utils.get_total_norm(gradients(model))}
+    logged |= recipe.diagnostics(batch, model.lift)
+    return dict(zip(logged, torch.stack(list(logged.values())).tolist(), strict=True))  # the step's one wait for a GPU
 
 
-def _save(path: Path, objective: Objective, optimiser: torch.optim.Optimizer, progress: Progress) -> None:
-    weights = objective.parameters | dict(objective.model.lift.named_buffers("lift"))  # a user's lift may alter them
-    tensors: dict[str, torch.Tensor] = {f"weight/{name}": value for name, value in weights.items()}
-    for index, state in optimiser.state_dict()["state"].items():
-        tensors |= {f"{key}/{index}": value for key, value in state.items()}
-    tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
-    metadata = {name: str(tensor_checksum(value)) for name, value in tensors.items()}
-    with atomic(path) as partial:
-        save_file(tensors, partial, metadata | {"progress": json.dumps({"format": FORMAT, **asdict(progress)})})
-
-
-def read_resume(path: Path) -> tuple[Progress, dict[str, torch.Tensor]]:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in list(file.keys())}
-        if any(metadata.get(key) not in (None, str(tensor_checksum(value))) for key, value in tensors.items()):
-            raise SafetensorError("a checksum has changed")
-    except SafetensorError as error:
-        raise HyplibError(f"{path} is damaged. Restore it, or start again with --force.") from error
-    return Progress(**versioned(metadata["progress"], path)), tensors
+def embed(model: Model, recipe: Contrastive, part: MicroBatch, seed: str, bf16: bool = False) -> Outputs:
+    """The student's outputs for a micro-batch. The same seed draws the same dropout masks."""
+    seed_random(stable_id(seed), model.device)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+        return recipe.outputs(model, part.images, part.texts)
 
 
 @torch.no_grad()
-def _restore(path: Path, objective: Objective, optimiser: torch.optim.Optimizer) -> Progress:
-    weights, stored, (progress, tensors) = objective.model.state_dict(), optimiser.state_dict(), read_resume(path)
-    for key, value in tensors.items():
-        kind, name = key.split("/")
-        if kind == "weight":
-            weights[name].copy_(value)
-        else:
-            stored["state"].setdefault(int(name), {})[kind] = value.clone()
-    optimiser.load_state_dict(stored)
-    return progress
+def constants(teacher: Model, recipe: Contrastive, part: MicroBatch, bf16: bool = False) -> Outputs:
+    """What does not depend on the student: the teacher's features, and the ids that say which rows match."""
+    found = {}
+    with torch.autocast(teacher.device.type, torch.bfloat16, enabled=bf16):
+        for role, texts in part.teacher_texts.items():
+            found[f"teacher_{role}"] = teacher.cached_text(texts).pooled
+        if "image" in recipe.teacher_roles:
+            found["teacher_image"] = teacher.cached_image(part.images).pooled
+    return found | {key: send(ids, teacher.device) for key, ids in part.ids.items()}
 
 
-def uses_bf16(trainer: Trainer, device: torch.device) -> bool:
-    capable = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return trainer.precision == "bf16" or (trainer.precision == "auto" and capable)
+def gradients(model: Model) -> list[Tensor]:
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
-@contextmanager
-def training_mode(objective: Objective, trainer: Trainer) -> Iterator[None]:
-    """Set the towers up as `trainer` says. The teacher is also used elsewhere, so it gets its cache back."""
-    model, teacher, run = objective.model, objective.teacher, run_block
-    with ExitStack() as undo:
-        if trainer.compile:
-            # The two passes are two graphs. With the ordinary dropout their masks agree, however each is compiled.
-            run = torch.compile(run_block, dynamic=True, options={"fallback_random": True})
-            # Each tower, pass and kind of layout is a graph of its own. Past the usual 8, none would be compiled.
-            undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
-        for tower in (model.text, model.image):
-            tower.train(not tower.frozen)
-            tower.checkpointing, tower.run_block = trainer.activation_checkpointing, run
-        for tower in () if trainer.cache else (model.text, model.image, teacher.text, teacher.image):
-            undo.callback(setattr, tower, "cache", tower.cache)
-            tower.cache = FeatureCache(limit=0)
-        yield
+def largest_values(model: Model, recipe: Contrastive, part: MicroBatch, bf16: bool) -> Numbers:
+    """The largest weight, and the largest score among a micro-batch's rows."""
+    with model.inference():
+        outputs = embed(model, recipe, part, "", bf16)
+        scores = model.similarity(outputs["image"], outputs[recipe.main_role])
+        weights = torch.stack([weight.abs().max() for weight in model.parameters() if weight.requires_grad])
+    return {"a weight": weights.max().item(), "a score": scores.abs().max().item()}
 
 
-def stream(objective: Objective, batches: Batches, start: int, workers: int) -> Callable[[], list[MicroBatch]]:
-    image = objective.model.image
-    batches.cached_as = ""  # workers leave an image undecoded if its features are cached under this key
-    if image.caching and (image.kept_depth or image.frozen):
-        with objective.autocast():
-            batches.cached_as = image.states_prefix(image.kept_depth) if image.kept_depth else image.output_prefix()
-    parts = batches.delivered(start, workers, objective.model.device)
-    return lambda: list(islice(parts, batches.per_step))
-
-
-def _count_skips_and_cuts(progress: Progress, parts: list[MicroBatch], context: int) -> None:
-    lengths = [item.length for part in parts for items in part.texts.values() for item in items]
-    progress.skipped_images += [path for part in parts for path in part.skipped]
-    progress.texts += len(lengths)
-    progress.truncated_texts += sum(length > context for length in lengths)
-
-
-def _add_counts(progress: Progress, own: Progress) -> None:
-    """Those of all processes. Gathering them waits for the device, so it is not done at each step."""
-    for counts in gather_object([own]):
-        progress.skipped_images = sorted({*progress.skipped_images, *counts.skipped_images})
-        progress.texts += counts.texts
-        progress.truncated_texts += counts.truncated_texts
-
-
-def fit(
-    objective: Objective,
-    batches: Batches,
-    trainer: Trainer,
-    folder: Path,
-    validate: Callable[[Model], dict[str, float]] | None = None,
-    described: dict[str, Any] | None = None,
-) -> Progress:
-    """Train, from the state saved in `folder` if there is one. `described` is the name and settings for a tracker."""
-    model, accelerator, settings = objective.model, objective.accelerator, objective.recipe.settings
-    main, optimiser, counts = accelerator.is_main_process, make_optimiser(objective), Progress()
-    progress = _restore(folder / RESUME, objective, optimiser) if (folder / RESUME).is_file() else Progress()
-    idle = [name for name in objective.own_losses if objective.weights[name] and progress.step == 0]
-    quiet: dict[str, Any] = {} if main else {"disable": True}  # so that TQDM_DISABLE is heeded
-
-    with (
-        training_mode(objective, trainer),
-        tracked(accelerator, trainer.tracker, folder / "logs", progress.step, described),
-        tqdm(desc=folder.name, total=batches.steps, initial=progress.step, mininterval=2, **quiet) as bar,
-    ):
-        next_step = stream(objective, batches, progress.step, trainer.workers)
-        meet(accelerator)
-        for step in range(progress.step, batches.steps):
-            started, parts = time.perf_counter(), next_step()
-            alone = {name: objective.backward(parts, step, batches.seed, name)["gradient_norm"] for name in idle}
-            logged = objective.backward(parts, step, batches.seed)
-            if not math.isfinite(logged["gradient_norm"]):
-                raise HyplibError(f"At step {step + 1} the gradient is not finite. Lower lr, or raise temperature.")
-            idle = [name for name in idle if alone[name] <= NEGLIGIBLE * logged["gradient_norm"]]
-            while idle and step + 1 == min(WATCHED_STEPS, batches.steps):
-                warnings.warn(
-                    f"Your loss {idle.pop()} teaches nothing: its gradient was negligible for {step + 1} steps. "
-                    f"Raise its weight, or use embeddings of a tower that trains (towers is {settings.towers}).",
-                    stacklevel=2,
-                )
-            for group in optimiser.param_groups:
-                group["lr"] = logged["lr"] = learning_rate(settings, step, batches.steps)
-            optimiser.step()
-            model.lift.clamp_()
-
-            _count_skips_and_cuts(counts, parts, model.context_length)
-            progress.step, progress.seconds = step + 1, progress.seconds + time.perf_counter() - started
-            last = progress.step == batches.steps
-            validates = validate and (last or progress.step % trainer.validate_every == 0)
-            if saves := last or progress.step % trainer.save_every == 0:
-                _add_counts(progress, counts)
-                counts = Progress()
-            if main and validate and validates:
-                logged |= {f"validation_{name}": value for name, value in validate(model).items()}
-            progress.log.append({"step": progress.step, **logged})
-            accelerator.log(logged, step=progress.step)
-            if main and saves and not last:
-                _save(folder / RESUME, objective, optimiser, progress)
-            if validates or saves:
-                meet(accelerator)
-            bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
-            bar.update()
-    return progress
+def require_finite(numbers: Numbers, when: str) -> None:
+    for key, value in numbers.items():
+        if not math.isfinite(value):
+            raise HyplibError(f"{when}, {key} is {value}. Lower lr, or raise temperature.")

@@ -1,22 +1,49 @@
 """The user's own losses, lifts and recipes, given as Python objects or as FILE.py:NAME."""
 
+import dis
+import hashlib
 import inspect
+import io
+import pickle
 import runpy
-from collections.abc import Callable
-from functools import cache, partial
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import import_module, invalidate_caches
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
 
-from hyplib.config import IN_PYTHON, OwnLoss, is_own
+from hyplib.config import IN_PYTHON, OwnLoss, Section
 from hyplib.errors import HyplibError, unknown
+from hyplib.models.backbones import tensor_digests
+from hyplib.source import is_library, own_code, package_code
+
+_FILES: dict[Path, tuple[dict[str, str], dict[str, Any]]] = {}  # each file's code as it was run, and what it defined
 
 
-@cache  # by the file's contents, so that a recipe stays one class until it is edited
-def _defined(file: str, contents: bytes) -> dict[str, Any]:
+def _file_of(code: str) -> Path:
+    if code == IN_PYTHON:
+        raise HyplibError("Code of your own was defined in Python. Give it to hyplib.train, or name it FILE.py:NAME.")
+    file = Path(code.rpartition(":")[0])
+    if not file.is_file():
+        raise HyplibError(f"{file} is missing. Its path starts at the folder that you run from.")
+    return file.absolute()
+
+
+def _run(file: Path, code: dict[str, str]) -> dict[str, Any]:
+    """Run a file as Python runs a script, so that it can import the files beside it. Those are read anew."""
+    for name in code:
+        if name != file.name and not name.startswith("hyplib/"):
+            sys.modules.pop(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
+    sys.path[:] = dict.fromkeys([str(file.parent), *sys.path])
+    invalidate_caches()
     try:
-        return {key: value for key, value in runpy.run_path(file).items() if callable(value)}
+        with patch.object(sys, "dont_write_bytecode", True):  # bytecode would hide an edit within the same second
+            return {key: value for key, value in runpy.run_path(str(file)).items() if callable(value)}
     except Exception as error:
         raise HyplibError(f"{file} fails when it is imported: {type(error).__name__}: {error}") from error
 
@@ -24,30 +51,38 @@ def _defined(file: str, contents: bytes) -> dict[str, Any]:
 def load_own(code: Any) -> Any:
     if callable(code):
         return code
-    if code == IN_PYTHON:
-        raise HyplibError("Code of your own was defined in Python. Give it to hyplib.train, or name it FILE.py:NAME.")
-    file, _, name = code.rpartition(":")
-    if not Path(file).is_file():
-        raise HyplibError(f"{file} is missing. Its path starts at the folder that you run from.")
-    if name not in (defined := _defined(file, Path(file).read_bytes())):
+    file, name = _file_of(code), code.rpartition(":")[2]
+    now = own_code(file)
+    if file not in _FILES or _FILES[file][0] != now:
+        _FILES[file] = now, _run(file, now)
+    defined = _FILES[file][1]
+    if name not in defined:
         raise unknown(f"function or class in {file}:", name, defined)
     return defined[name]
 
 
-def load_own_loss(loss: OwnLoss) -> Callable[..., Tensor]:
+def load_own_loss(name: str, loss: OwnLoss) -> Callable[[dict[str, Tensor], Tensor | None], Tensor]:
     function = load_own(loss.function)
     try:
         inspect.signature(function).bind("batch", "curvature", **loss.settings)
     except TypeError as error:
         raise HyplibError(f"{loss.function} must take (batch, curvature) and its settings: {error}.") from error
-    return partial(function, **loss.settings)
+
+    def term(batch: dict[str, Tensor], curvature: Tensor | None) -> Tensor:
+        try:
+            return function(batch, curvature, **loss.settings).reshape(())
+        except Exception as error:
+            raise HyplibError(
+                f"Your loss {name} failed ({type(error).__name__}: {error}). It must return a tensor of one "
+                f"number, and its batch holds: {', '.join(batch)}."
+            ) from error
+
+    return term
 
 
-def load_own_lift(lift: Any) -> type[nn.Module] | None:
-    """None for one of hyplib's."""
-    if not is_own(lift):
-        return None
-    if not (isinstance(kind := load_own(lift), type) and issubclass(kind, nn.Module)):
+def load_own_lift(lift: Any) -> type[nn.Module]:
+    kind = load_own(lift)
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise HyplibError("A lift of your own must be a class that inherits torch.nn.Module. Give the class itself.")
     try:
         inspect.signature(kind).bind("width")
@@ -55,3 +90,90 @@ def load_own_lift(lift: Any) -> type[nn.Module] | None:
     except TypeError as error:
         raise HyplibError(f"A lift must take (features, modality), and be made from a width: {error}.") from None
     return kind
+
+
+def code_of(own: Any, role: str) -> dict[str, str]:
+    """Digests of all the code that `own` runs, by file. An object in memory has no file, and goes under its `role`."""
+    if not callable(own):
+        files = own_code(_file_of(own))
+        return {name if name.startswith("hyplib/") else f"{name} of {role}": files[name] for name in files}
+    writer = _Writer(written := io.BytesIO())
+    try:
+        writer.dump(own)
+    except Exception:  # it refers to something that cannot be compared, such as an open file
+        return {role: ""}
+    return {role: hashlib.sha256(written.getvalue()).hexdigest()[:16]} | package_code(writer.modules)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _module_name(value: Any) -> str:
+    return value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
+
+
+def _is_own(value: Any) -> bool:
+    name = _module_name(value)
+    installed = name.split(".")[0] in ("hyplib", *sys.stdlib_module_names)
+    installed = installed or is_library(getattr(sys.modules.get(name), "__file__", None) or "")
+    return name == "__main__" or not installed  # under `python -m`, __main__ has a library's path
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    """The values that a function may read: its globals, its closure, and what it takes from modules."""
+    names = [name for code in _nested(function.__code__) for name in code.co_names]
+    used = [function.__globals__.get(name) for name in names]
+    used += [cell.cell_contents for cell in function.__closure__ or ()]
+    for code in _nested(function.__code__):
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "IMPORT_NAME":
+                with suppress(ImportError, ValueError):
+                    used.append(import_module(instruction.argval))
+    opened = set()
+    for value in used:  # grows as it goes
+        if isinstance(value, ModuleType) and value not in opened:
+            opened.add(value)
+            if _is_own(value) or value.__name__.startswith("hyplib"):
+                used += [vars(value).get(name) for name in names]
+    return used
+
+
+class _Writer(pickle.Pickler):
+    """Writes the user's code by its contents, with the values that it refers to. Nothing ever reads this back."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+        self.modules = set[str]()  # of the functions and classes that are written by name
+
+    def reducer_override(self, value: Any) -> Any:
+        contents: Any
+        if isinstance(value, FunctionType | type):
+            self.modules.add(_module_name(value))
+        if isinstance(value, CodeType):
+            contents = value.co_code, value.co_consts, value.co_names
+        elif isinstance(value, FunctionType) and _is_own(value):
+            contents = value.__code__, value.__defaults__, value.__kwdefaults__, _used_by(value)
+        elif isinstance(value, type) and issubclass(value, Section):
+            contents = [getattr(value.model_fields.get(key), "default", None) for key in inspect.get_annotations(value)]
+        elif isinstance(value, type) and _is_own(value):
+            contents = value.__bases__, {k: v for k, v in vars(value).items() if k[:2] != "__" or inspect.isfunction(v)}
+        elif isinstance(value, staticmethod | classmethod | property):
+            contents = value.fget if isinstance(value, property) else value.__func__
+        elif isinstance(value, Tensor):
+            contents = tuple(value.shape), tensor_digests([value])
+        elif isinstance(value, ModuleType) or (isinstance(value, FunctionType) and "<" in value.__qualname__):
+            contents = value.__name__
+        else:
+            return NotImplemented
+        # As a state, which is written after the value is known, so that functions may refer to each other.
+        return object, (), [contents]
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):  # whose order differs between processes
+            return repr(sorted(map(repr, value))).encode()
+        # Equal texts are written alike whether or not they are one object.
+        return value.encode(errors="replace") if isinstance(value, str) else None

@@ -22,21 +22,34 @@ def make_accelerator(device: torch.device, tracker: str | None = None, folder: P
     return Accelerator(cpu=cpu, log_with=tracker, project_dir=folder and folder / "logs")
 
 
-def meet(accelerator: Accelerator, answer: Any = None) -> Any:
+def _several() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def meet(answer: Any = None) -> Any:
     """Wait for all processes, however long one validates, saves or waits for a lock, and give the main one's `answer`.
 
     NCCL ends a collective after ten minutes, which is right for a hang. So this waits in the launcher's store.
     """
-    if accelerator.num_processes == 1:
+    if not _several():
         return answer
     store, key = torch.distributed.distributed_c10d._get_default_store(), f"hyplib/{next(_meetings)}"
-    if store.add(key, 1) == accelerator.num_processes:
+    if store.add(key, 1) == torch.distributed.get_world_size():
         store.set(f"{key}/all", "")
     store.wait([f"{key}/all"], PATIENCE)
     return gather_object([answer])[0]  # which also keeps the store's host from exiting while others read it
 
 
+def sum_gradients(gradients: list[torch.Tensor], accelerator: Accelerator) -> None:
+    """Once a step and by hand: DistributedDataParallel expects one backward pass for each forward pass."""
+    for start in range(0, len(gradients) if _several() else 0, 32):
+        bucket = gradients[start : start + 32]
+        total = accelerator.reduce(torch.cat([gradient.flatten() for gradient in bucket]), "sum")
+        for gradient, summed in zip(bucket, total.split([g.numel() for g in bucket]), strict=True):
+            gradient.copy_(summed.view_as(gradient))
+
+
 def leave() -> None:
     """End the group of processes, if there is one. NCCL warns of one that is left open."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _several():
         torch.distributed.destroy_process_group()

@@ -1,12 +1,15 @@
-"""The recipes. Each recipe's section in `Config` has a file of its name here."""
+"""The recipes, one a file. `contrastive.py` is the plainest, and the others inherit from it."""
 
-from importlib import import_module
+from hyplib.training.recipes.absence import Absence
+from hyplib.training.recipes.contrastive import Contrastive
+from hyplib.training.recipes.hanclip import HANCLIP
+from hyplib.training.recipes.hierarchy import Hierarchy
+from hyplib.training.recipes.hyfl import HyFL
 
-from hyplib.config import RECIPE_NAMES
-from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
-
-__all__ = ["RECIPES", "Contrastive", "Outputs", "matches"]
 RECIPES: dict[str, type[Contrastive]] = {
-    name: import_module(f"{__name__}.{name}").RECIPE
-    for name in ("contrastive", *RECIPE_NAMES)  # the plainest first
+    "contrastive": Contrastive,
+    "hyfl": HyFL,
+    "hanclip": HANCLIP,
+    "absence": Absence,
+    "hierarchy": Hierarchy,
 }

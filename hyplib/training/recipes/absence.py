@@ -20,7 +20,6 @@ from hyplib.training.recipes.hanclip import HANCLIP
 
 class Absence(HANCLIP):
     Settings = AbsenceSettings
-    revision = 1
     needs = "a caption that names a thing (or objects, if any image has them), and a thing that it lacks"
     teacher_only = ("present_thing", "absent_thing")
     teacher_roles = ("positive", "rehearsed", *teacher_only)
@@ -75,6 +74,3 @@ class Absence(HANCLIP):
                 [absence_losses.drift(batch[role], batch[f"teacher_{role}"]) for role in held]
             ).sum(),
         }
-
-
-RECIPE = Absence

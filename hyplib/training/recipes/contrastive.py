@@ -5,19 +5,21 @@ Nothing in `outputs` may look at another row, so that the loop can cut a batch u
 """
 
 import random
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from hyplib.config import RecipeSettings
+from hyplib.config import RecipeSettings, is_own
 from hyplib.data.records import Record
+from hyplib.errors import HyplibError
 from hyplib.losses.contrastive import info_nce
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.training.own import load_own_lift
+from hyplib.training.own import load_own_lift, load_own_loss
 
 Outputs = dict[str, Tensor]
 
@@ -38,7 +40,6 @@ class Contrastive:
     """Plain InfoNCE on images and their captions."""
 
     Settings: ClassVar[type[RecipeSettings]] = RecipeSettings
-    revision = 1  # raised by hand when a change alters what is learned, so that stored models train again
     needs = "a caption"  # `usable`, in words
     source = "train"  # the entry of `data` that it reads, if that is set
     validation_task = "retrieval"
@@ -49,7 +50,12 @@ class Contrastive:
 
     def __init__(self, settings: Any, records: Sequence[Record]) -> None:
         self.settings, self.records = settings, records
-        self.earlier: Sequence[Record] = ()  # what the model was trained on before, if it continues another recipe
+        self.name = type(self).__name__.lower()
+        self.skip_unreadable = False  # whether a photo that cannot be decoded gives its place to the next row
+        self.missing: Sequence[str] = ()  # the photos whose rows were dropped beforehand
+        # Where the model continues another recipe's: that one's rows and, for a Euclidean control, its hyperbolic twin.
+        self.earlier: Sequence[Record] = ()
+        self.twin: Model | None = None
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
@@ -61,13 +67,13 @@ class Contrastive:
 
     def new_lift(self, width: int) -> Lift:
         s = self.settings
-        own = load_own_lift(s.lift)
+        own = load_own_lift(s.lift) if is_own(s.lift) else None
         return Lift("own" if own else s.lift, width, s.radius, s.curvature, s.dimension, own)
 
     def outputs(self, model: Model, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
-        together = model.lift(model.text([item for items in texts.values() for item in items]).pooled, "text")
+        together = model.lift(model.cached_text(list(chain(*texts.values()))).pooled, "text")
         by_role = dict(zip(texts, together.split(len(images)), strict=True))
-        return {"image": model.lift(model.image(images).pooled, "image"), **by_role}
+        return {"image": model.lift(model.cached_image(images).pooled, "image"), **by_role}
 
     def weights(self) -> dict[str, float]:
         return {"contrastive": 1.0}
@@ -80,5 +86,16 @@ class Contrastive:
         arguments = lift.curvature, self.temperature(lift), matches(batch, "caption")
         return {"contrastive": info_nce(batch["image"], batch["caption"], *arguments)}
 
+    def diagnostics(self, batch: Outputs, lift: Lift) -> Outputs:
+        """What is logged beside the terms."""
+        if lift.curvature is None:
+            return {}
+        image_radius, text_radius = (batch[role].norm(dim=-1).mean() for role in ("image", self.main_role))
+        return {"curvature": lift.curvature, "image_radius": image_radius, "text_radius": text_radius}
 
-RECIPE = Contrastive
+    @cached_property
+    def own_losses(self) -> dict[str, tuple[Callable[..., Tensor], float]]:
+        """The user's further terms, each with its weight."""
+        if taken := self.settings.losses.keys() & {*self.weights(), "loss", "step", "lr", "curvature"}:
+            raise HyplibError(f"The name {taken.pop()!r} is taken. Give your loss another.")
+        return {name: (load_own_loss(name, loss), loss.weight) for name, loss in self.settings.losses.items()}

@@ -16,7 +16,6 @@ from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
 class HANCLIP(Contrastive):
     Settings = HANCLIPSettings
-    revision = 1
     needs = "a caption, and a negative_caption or objects"
     validation_task = "negation-pairs"
     main_role = "positive"
@@ -42,6 +41,3 @@ class HANCLIP(Contrastive):
         triplet = batch["positive"], batch["wrapped"], batch["negative"]
         arguments = lift.curvature, self.temperature(lift), matches(batch, "positive")
         return hanclip.contrastive_terms(batch["image"], *triplet, *arguments) | {"angular": hanclip.angular(*triplet)}
-
-
-RECIPE = HANCLIP

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hyplib.config import HierarchySettings
+from hyplib.config import HierarchySettings, is_own
 from hyplib.data.records import Record
 from hyplib.losses import hierarchy
 from hyplib.losses.contrastive import both_ways
@@ -20,7 +20,6 @@ from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
 class Hierarchy(Contrastive):
     Settings = HierarchySettings
-    revision = 2
     needs = "a chain of two levels or more"
     validation_task = "hierarchy"
     main_role = "leaf"
@@ -46,7 +45,8 @@ class Hierarchy(Contrastive):
 
     def new_lift(self, width: int) -> Lift:
         s = self.settings
-        lift = Lift("depth", width, s.radius, s.curvature, s.dimension, load_own_lift(s.lift))
+        own = load_own_lift(s.lift) if is_own(s.lift) else None
+        lift = Lift("depth", width, s.radius, s.curvature, s.dimension, own)
         lift.text_radii, lift.cone_constant = torch.tensor(s.text_radii), torch.tensor(s.cone_constant)
         return lift
 
@@ -68,6 +68,3 @@ class Hierarchy(Contrastive):
         if s.cone_weight and lift.curvature is not None:
             terms["cone"] = hierarchy.cones(images, pictured, texts, real, s.cone_constant, lift.curvature)
         return terms
-
-
-RECIPE = Hierarchy

@@ -15,7 +15,6 @@ from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
 class HyFL(Contrastive):
     Settings = HyFLSettings
-    revision = 1
     needs = "a long_caption"
     source = "long_train"
     validation_task = "long-retrieval"
@@ -43,16 +42,16 @@ class HyFL(Contrastive):
         s, lift = self.settings, model.lift
         tokens = "entailment" in self.weights() and s.entailment_weight > 0
         # Each role runs alone: a short caption should not attend over a long one's padding.
-        found = {role: model.text(items, tokens and role == "long") for role, items in texts.items()}
-        found["image"] = model.image(images, tokens)
+        found = {role: model.cached_text(items, tokens and role == "long") for role, items in texts.items()}
+        found["image"] = model.cached_image(images, tokens)
         outputs = {role: lift(x.pooled, "image" if role == "image" else "text") for role, x in found.items()}
         if tokens:
             assert lift.curvature is not None
             for own, other, modality in (("long", "image", "text"), ("image", "long", "image")):
-                cone = hyfl.entailment(
-                    lift(found[own].tokens, modality), found[own].mask, outputs[own], outputs[other],
-                    lift.curvature, s.entailment_temperature, s.cone_constant, s.aperture_scale,
-                )  # fmt: skip
+                each, mask = found[own].tokens, found[own].mask
+                assert each is not None and mask is not None
+                shape = s.entailment_temperature, s.cone_constant, s.aperture_scale
+                cone = hyfl.entailment(lift(each, modality), mask, outputs[own], outputs[other], lift.curvature, *shape)
                 # With every row inside its cone the tokens need no backward pass. Asking would make a GPU wait.
                 penalty = cone.penalty if cone.penalty.is_cuda or cone.penalty.any() else 0 * outputs[own][:, 0]
                 outputs |= {f"{modality}_penalty": penalty, f"{modality}_saturated": cone.saturated.float()}
@@ -67,11 +66,10 @@ class HyFL(Contrastive):
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
         image, curvature, teacher_temperature = batch["image"], lift.curvature, self.settings.distill_temperature
-        terms: Outputs = {
-            role: info_nce(image, batch[role], curvature, self.temperature(lift), matches(batch, role))
-            for role in ("long", "short", "perturbed")
-            if role in batch
-        }
+        terms: Outputs = {}
+        for role in ("long", "short", "perturbed"):
+            if role in batch:
+                terms[role] = info_nce(image, batch[role], curvature, self.temperature(lift), matches(batch, role))
         terms["distill"] = hyfl.distillation(
             batch["short"], image, batch["teacher_short"], batch["teacher_image"],
             curvature, self.temperature(lift, teacher_temperature), teacher_temperature,
@@ -82,5 +80,8 @@ class HyFL(Contrastive):
             terms["entropy"] = hyfl.radius_entropy(batch["long"])
         return terms
 
-
-RECIPE = HyFL
+    def diagnostics(self, batch: Outputs, lift: Lift) -> Outputs:
+        found = super().diagnostics(batch, lift)
+        if "text_saturated" in batch:
+            found["saturated_cones"] = (batch["text_saturated"] + batch["image_saturated"]).mean() / 2
+        return found

@@ -1,0 +1,114 @@
+"""A run folder's own files. hyplib replaces only what it has written itself, and knows that by a list of checksums."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, SoftFileLease, Timeout
+
+from hyplib import __version__
+from hyplib.config import Config, Source
+from hyplib.errors import HyplibError
+from hyplib.files import FORMAT, digest, write_text, writing
+from hyplib.runs import format1
+
+PARAMS, ENVIRONMENT, RESULTS, REPORT = "params.yaml", "environment.json", "results.json", "report.html"
+CHECKSUMS = "hyplib-checksums.txt"
+LIBRARIES = ("torch", "open_clip_torch", "transformers", "peft", "accelerate")
+
+
+def run_folder(config: Config) -> Path:
+    if config.out:
+        return Path(config.out).expanduser()
+    # JupyterLab starts a kernel in notebooks/, and should find the same runs as the command line does.
+    here = Path("..") if Path.cwd().name == "notebooks" else Path()
+    return Path(os.environ.get("HYPLIB_RUNS") or here / "runs") / config.name
+
+
+def as_yaml(config: Config) -> str:
+    values = {key: value for key, value in config.plain().items() if key not in ("out", "force", "keep")}
+    return f"# hyplib parameters, format {FORMAT}\n{yaml.safe_dump(values, sort_keys=False)}"
+
+
+def describing(config: Config, models: list[dict[str, Any]]) -> Config:
+    """`config` with the settings of these models' records laid over it."""
+    values = config.plain()
+    for model in models:
+        for name, value in model["settings"].items():
+            *path, last = name.split(".")
+            section = values
+            for part in ["recipes", ".".join(path[1:])] if path[:1] == ["recipes"] else path:
+                section = section.setdefault(part, {})
+            section[last] = value
+        if model.get("source"):
+            section = values["recipes"].get(model["recipe"]) or values[model["recipe"]]
+            section["data"] = Source(**model["source"]).under(run_folder(config).absolute())
+    return Config.model_validate(values)
+
+
+def environment(device: str) -> dict[str, object]:
+    versions = {"hyplib": __version__, "python": platform.python_version()} | {x: version(x) for x in LIBRARIES}
+    return {"device": device, "system": f"{platform.system()} on {platform.machine()}", "versions": versions}
+
+
+def _checksum(path: Path) -> str:
+    """Of a file's lines, whatever ends them. A folder is known by its name."""
+    return path.name if path.is_dir() else digest(path.read_text("utf-8", "surrogateescape").splitlines())
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @contextmanager
+    def lock(self, name: str, timeout: float = -1) -> Iterator[None]:
+        with writing(file := self.path / ".locks" / f"{name}.lock"):
+            file.parent.mkdir(exist_ok=True)
+        with ExitStack() as held:
+            try:
+                held.enter_context(FileLock(file, timeout, fallback_to_soft=False))
+            except Timeout:
+                raise
+            except OSError:  # no flock, as on Lustre. A lease runs out even if its holder was killed on another node.
+                held.enter_context(SoftFileLease(file.with_suffix(".lease"), timeout=timeout))
+            yield
+
+    def _written(self) -> list[str]:
+        if (self.path / CHECKSUMS).is_file():
+            return (self.path / CHECKSUMS).read_text("utf-8").split()
+        return list(map(_checksum, format1.written_files(self.path))) if (self.path / PARAMS).is_file() else []
+
+    def require_own(self, *names: str) -> None:
+        """Refuse if any of these is there, and is not as hyplib left it."""
+        present = [self.path / name for name in names if (self.path / name).exists()]
+        written = self._written() if present else []
+        for path in present:
+            if _checksum(path) not in written:
+                cause = "hyplib would replace it, but did not write it, or it has been edited since"
+                raise HyplibError(f"{path} is in the way: {cause}. Move it, or choose another run folder as `out`.")
+
+    def _note(self, checksum: str) -> None:
+        if checksum not in (written := self._written()) or not (self.path / CHECKSUMS).is_file():
+            write_text(self.path / CHECKSUMS, "\n".join([*written, checksum]) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        checksum = digest(text.splitlines())
+        if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
+            with self.lock("files"):
+                self.require_own(name)
+                self._note(checksum)  # first, so that a kill cannot make the file a stranger's
+                write_text(self.path / name, text)
+
+    def subfolder(self, name: str) -> Path:
+        """A folder of generated files, any of which may be replaced."""
+        with self.lock("files"):
+            self.require_own(name)
+            self._note(name)
+        (self.path / name).mkdir(exist_ok=True)
+        return self.path / name
