@@ -34,11 +34,8 @@ def test_results_of_other_parameters_are_marked(run, parameters):
     assert 'class="stale"' not in write_report(run.folder).read_text("utf-8")
     Run(validated(parameters | {"seed": 1, "force": True})).model("contrastive")
     page = (run.folder / "report.html").read_text("utf-8")
-    assert (
-        "made with other models" in page
-        and "this section has <code>seed=0" in page
-        and "<script>window.hacked" not in page
-    )
+    assert "made with other models" in page and "this section has <code>seed=0" in page
+    assert "<script>window.hacked" not in page
 
 
 @needs_browser

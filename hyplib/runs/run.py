@@ -41,6 +41,7 @@ from hyplib.runs.studies import cell_job, run_study, unusual_settings
 from hyplib.source import package_code
 from hyplib.training import loop
 from hyplib.training.batches import SKIP
+from hyplib.training.own import code_of
 from hyplib.training.processes import make_accelerator, meet
 from hyplib.training.recipes import Contrastive
 
@@ -127,7 +128,8 @@ class Run:
         recipe = job.kind(job.settings, rows)
         recipe.name, recipe.skip_unreadable = job.recipe, self.config.data.skip_unreadable
         recipe.missing = sorted(self.data.listed(job.recipe, job.settings)[1])
-        recipe.own_losses, job.own_lift()
+        job.own_lift()  # loading the user's code checks it
+        recipe.own_losses  # noqa: B018
         if (tracker := self.config.trainer.tracker) and not find_spec(tracker):
             raise HyplibError(f"trainer.tracker is {tracker}, which is not installed. Run: pip install {tracker}")
         if not recipe.skip_unreadable:
@@ -175,10 +177,13 @@ class Run:
             yield stored
             if trains:
                 # A loss that keeps a log of its own has changed while it ran, and is still the same loss.
-                objects = {name: now for name, now in job.code().items() if ".py" not in name}
-                stored.accept(wanted.record["code"] | objects if all(objects.values()) else wanted.record["code"])
+                ran = dict(wanted.record["code"])
+                for role, code in job.own_code().items():
+                    if callable(code):
+                        ran[role] = code_of(code, role)[role] or ran[role]
+                stored.accept(ran)
                 self.files.write(ENVIRONMENT, as_json(wanted.record["environment"]))
-        if job.is_main:
+        if wanted.is_main:
             self.record(replace=False)
 
     def _student(self, job: Job, recipe: Contrastive, parents: list[Path]) -> Model:
