@@ -72,7 +72,7 @@ def our_step(recipe, arch, device, cached_images=False, workers=0):
 
 
 def load_for_stock(recipe, order, preprocess, tokenizer, roles, index):
-    records = {row: recipe.records[row] for row in order.rows(index)}
+    records = {row: recipe.records[row] for row, _ in order.picks(index)}
     texts = [recipe.texts(record, 0, random.Random(f"{row} 0")) for row, record in records.items()]
     pixels = torch.stack([preprocess(Image.open(record.image)) for record in records.values()])
     return [pixels, *(tokenizer([one[role] for one in texts], context) for role, context in roles)]

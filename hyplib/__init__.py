@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from hyplib.errors import HyplibError
@@ -9,18 +10,30 @@ from hyplib.source import ImportWatcher
 
 if TYPE_CHECKING:
     from hyplib import geometry
-    from hyplib.api import compare, evaluate, train, traverse
+    from hyplib.api import check, compare, embed, evaluate, export, find, train, traverse
     from hyplib.models.checkpoint import load
 
-__all__ = ["HyplibError", "compare", "evaluate", "geometry", "load", "train", "traverse"]
+__all__ = [
+    "HyplibError",
+    "check",
+    "compare",
+    "embed",
+    "evaluate",
+    "export",
+    "find",
+    "geometry",
+    "load",
+    "train",
+    "traverse",
+]
 __version__ = "0.2.0"
 sys.meta_path.insert(0, ImportWatcher)
 
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and `hyplib --help` needs none of it.
-    if name == "geometry":
-        return import_module("hyplib.geometry")
+    if not name.startswith("_") and find_spec(f"hyplib.{name}"):
+        return import_module(f"hyplib.{name}")
     if name in __all__:
         return getattr(import_module("hyplib.models.checkpoint" if name == "load" else "hyplib.api"), name)
     raise AttributeError(f"module 'hyplib' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""`hyplib.train`, `hyplib.evaluate`, `hyplib.compare` and `hyplib.traverse`."""
+"""What the commands do, as functions: `hyplib.train`, `hyplib.evaluate` and the others."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,18 +7,23 @@ from typing import Any
 
 import pandas as pd
 
+from hyplib import search
 from hyplib.config import RECIPE_NAMES, Benchmark
+from hyplib.data.images import check_images
 from hyplib.data.readers import read_texts
+from hyplib.data.rows import Table, as_file
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation import benchmark as scoring
 from hyplib.evaluation.comparison import compared
 from hyplib.evaluation.hierarchy import Landscape
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
+from hyplib.models import export as exporting
 from hyplib.models.checkpoint import load
-from hyplib.models.inputs import ImageSource
+from hyplib.models.inputs import ImageSource, Tokenizer
 from hyplib.models.model import Model
 from hyplib.parameters import explained, validated
+from hyplib.runs import check as checking
 from hyplib.runs.run import Run
 from hyplib.text.captions import PERTURBATIONS
 
@@ -30,7 +35,7 @@ _SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit",
 def _plain(options: dict[str, Any]) -> dict[str, Any]:
     plain = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in options.items()}
     if isinstance(plain.get("also"), list | tuple):
-        plain["also"] = list(map(os.fspath, plain["also"]))
+        plain["also"] = [str(as_file(table)) for table in plain["also"]]
     return plain
 
 
@@ -38,25 +43,38 @@ def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
+def _loaded(model: Model | Location, device: str = "auto") -> Model:
+    return model if isinstance(model, Model) else load(model, device)
+
+
 def train(
-    recipe: str | type, data: Location, *, out: Location | None = None, share_weights: bool = False, **settings: Any
+    recipe: str | type,
+    data: Table,
+    *,
+    validation: Table = None,
+    out: Location | None = None,
+    share_weights: bool = False,
+    **settings: Any,
 ) -> Model:
     """Train a recipe, named or given as its class, in the run folder `out`. Finished work is reused.
 
     `settings` are the recipe's, such as epochs=2 or losses={"name": function}; the data's, such as images and split;
     and the run's: backbone, seed, device, force, keep, trainer and skip_unreadable.
+    The `validation` data is scored as training goes on, into `model.history["log"]`.
     With `share_weights` the model uses the frozen weights that other models already hold, so it must not be edited.
     """
     settings = _plain(settings)
-    source = _plain({"path": data} | _taken(settings, _SOURCE_OPTIONS))
+    source = _plain({"path": as_file(data)} | _taken(settings, _SOURCE_OPTIONS))
     values = {"name": "python", "out": out and os.fspath(out), "benchmarks": {}, **_taken(settings, _RUN_OPTIONS)}
     values["data"] = {"root": ".", "train": source, **_taken(settings, ["skip_unreadable"])}
-    section = {"variants": None, **settings}
+    if validation is not None:
+        given = validation if isinstance(validation, dict) else {"path": validation, "images": source.get("images")}
+        values["data"]["validation"] = _plain(given | {"path": as_file(given.get("path"))})
     name = recipe if isinstance(recipe, str) else getattr(recipe, "__name__", "own").lower()
     if not isinstance(recipe, str):
-        values["recipes"] = {name: section | {"definition": recipe}}
+        values["recipes"] = {name: settings | {"definition": recipe}}
     elif name in RECIPE_NAMES:
-        values[name] = section
+        values[name] = settings
     else:
         raise unknown("recipe", name, RECIPE_NAMES)
     run = Run(validated(values))
@@ -65,19 +83,20 @@ def train(
 
 
 def _scored(
-    models: Sequence[Model | Location], task: str, data: Location, options: dict[str, Any]
+    models: Sequence[Model | Location], task: str, data: Table, options: dict[str, Any]
 ) -> tuple[Benchmark, list[Result]]:
     device, perturb = options.pop("device", "auto"), options.pop("perturb", None) or []
     if isinstance(perturb, str):
         perturb = list(PERTURBATIONS) if perturb == "all" else [name.strip() for name in perturb.split(",")]
     with explained():
-        benchmark = Benchmark.model_validate(_plain({"task": task, "path": data, "perturbations": perturb} | options))
+        given = {"task": task, "path": as_file(data), "perturbations": perturb}
+        benchmark = Benchmark.model_validate(_plain(given | options))
     items = scoring.read_benchmark(benchmark)
-    loaded = (model if isinstance(model, Model) else load(model, device) for model in models)  # one at a time
+    loaded = (_loaded(model, device) for model in models)  # one at a time
     return benchmark, [scoring.evaluate(model, benchmark, items) for model in loaded]
 
 
-def evaluate(model: Model | Location, task: str, data: Location, **options: Any) -> Result:
+def evaluate(model: Model | Location, task: str, data: Table, **options: Any) -> Result:
     """Score a model, or the name of one. The result has `metrics`, and `summary()` adds their 95% intervals.
 
     `options` are those of `hyplib eval`: images, scorer, overflow, perturb, device, and any setting of a benchmark.
@@ -85,7 +104,7 @@ def evaluate(model: Model | Location, task: str, data: Location, **options: Any)
     return _scored([model], task, data, options)[1][0]
 
 
-def compare(models: Mapping[str, Model | Location], task: str, data: Location, **options: Any) -> pd.DataFrame:
+def compare(models: Mapping[str, Model | Location], task: str, data: Table, **options: Any) -> pd.DataFrame:
     """A line for each model and metric, with the paired difference from the first model. Options are `evaluate`'s."""
     if not isinstance(models, Mapping) or len(models) < 2:
         raise HyplibError("Give two or more models to compare, each under a name of its own.")
@@ -98,17 +117,79 @@ def compare(models: Mapping[str, Model | Location], task: str, data: Location, *
     )
 
 
-def walk(model: Model | Location, photo: ImageSource, texts: Iterable[str] | Location) -> list[dict[str, Any]]:
+def walk(model: Model | Location, photo: ImageSource, texts: Table) -> list[dict[str, Any]]:
     """`traverse`'s steps, each with its `text`, `radius` and `score`."""
-    texts = list(dict.fromkeys(read_texts(texts) if isinstance(texts, str | Path) else texts))
+    texts = texts if isinstance(texts, str | Path | pd.DataFrame) else list(texts)
+    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+        texts = read_texts(as_file(texts))
+    texts = list(dict.fromkeys(texts))
     if not texts:
         raise HyplibError("There is no text to meet on the way. Give some, both general and specific.")
-    model = model if isinstance(model, Model) else load(model)
-    landscape = Landscape.of(Scorer(model, overflow="windows"), texts, model.encode_image([photo]))
+    model = _loaded(model)
+    landscape = Landscape.of(Scorer(model), texts, model.encode_image([photo]))
     radii, scores = landscape.radii.tolist(), model.similarity(landscape.images, landscape.texts)[0].tolist()
     return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in next(landscape.walks())]
 
 
-def traverse(model: Model | Location, photo: ImageSource, texts: Iterable[str] | Location) -> list[str]:
-    """The texts met on the way from a photo to the root, specific to general. `texts` may be a file of them."""
+def traverse(model: Model | Location, photo: ImageSource, texts: Table) -> list[str]:
+    """The texts met on the way from a photo to the root, specific to general. `texts` may be a manifest."""
     return [step["text"] for step in walk(model, photo, texts)]
+
+
+def find(
+    model: Model | Location,
+    photos: Table,
+    query: str = "",
+    top: int = 10,
+    *,
+    like: Location | None = None,
+    scorer: str = "clauses",
+    images: Location | None = None,
+    device: str = "auto",
+) -> pd.DataFrame:
+    """The `image` and `score` of the best photos for a query, for the photo `like`, or for both.
+
+    `photos` is a folder, one that `embed` wrote, a manifest, or a list of paths. `attrs` says how the query was read.
+    """
+    if top < 1:
+        raise HyplibError(f"top is {top}. Ask for one photo or more.")
+    if isinstance(photos, list | tuple):
+        photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
+    if (path := as_file(photos)).is_dir():
+        index = search.Index.open(_loaded(model, device), path)
+    else:
+        paths = search.photos_of(path, images)
+        index = search.Index.build(_loaded(model, device), paths, skip_unreadable=True)
+    answer = index.search(query, top, scorer, like)
+    found = pd.DataFrame(answer.pop("results"))
+    found.attrs = answer
+    return found
+
+
+def embed(
+    model: Model | Location,
+    data: Table,
+    folder: Location,
+    *,
+    images: Location | None = None,
+    skip_unreadable: bool = False,
+    device: str = "auto",
+) -> search.Index:
+    """Write the photos' vectors and ids into `folder`, for any inner-product index."""
+    paths = search.photos_of(data, images, skip_unreadable)
+    if not skip_unreadable:
+        check_images(paths, search.SKIP)
+    return search.embed(_loaded(model, device), paths, Path(folder).expanduser(), skip_unreadable)
+
+
+def check(data: Table, images: Location | None = None, model: Model | Location | None = None) -> dict[str, Any]:
+    """What a manifest or folder holds, and what is wrong with it. Tokens are counted as `model` does, or else CLIP."""
+    if model is None:
+        return checking.check(data, images, Tokenizer.load("clip").lengths)
+    model = _loaded(model)
+    return checking.check(data, images, model.token_lengths, model.context_length)
+
+
+def export(model: Model | Location, folder: Location, format: str = "transformers") -> None:
+    """Write a model that transformers or open_clip loads, into a new or empty folder."""
+    exporting.export(_loaded(model, "cpu"), folder, format)

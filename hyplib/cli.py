@@ -16,7 +16,8 @@ from typer.core import TyperCommand
 
 import hyplib
 from hyplib.errors import HyplibError
-from hyplib.files import say, write_text
+from hyplib.files import atomic, say, write_text
+from hyplib.source import users_line, with_line
 from hyplib.text.captions import PERTURBATIONS
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 Device = Annotated[str, Option(help="auto, cpu, cuda or mps.")]
 Task = Annotated[str, Argument(help="One of those below.")]
 Scorer = Annotated[str, Option(help="plain, clauses or entailment; for hierarchy, plain, words or gromov.")]
-Overflow = Annotated[str, Option(help="Text past the context is cut, or read in windows.")]
+Overflow = Annotated[str | None, Option(help="Text past the context is read in windows (the default), or cut.")]
 Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBATIONS)}.")]
 BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
 
@@ -156,7 +157,7 @@ def evaluate(
     data: Data,
     images: Images = None,
     scorer: Scorer = "plain",
-    overflow: Overflow = "cut",
+    overflow: Overflow = None,
     perturb: Perturb = None,
     overrides: BenchmarkSet = None,
     device: Device = "auto",
@@ -184,7 +185,7 @@ def compare(
     models: Annotated[list[str], Argument(metavar="MODEL MODEL...", help="The first is the baseline.")],
     images: Images = None,
     scorer: Scorer = "plain",
-    overflow: Overflow = "cut",
+    overflow: Overflow = None,
     perturb: Perturb = None,
     overrides: BenchmarkSet = None,
     device: Device = "auto",
@@ -212,23 +213,14 @@ def check(
         str | None, Option(help="Count tokens with this model's tokenizer and context, not CLIP's.")
     ] = None,
     strict: Annotated[
-        bool, Option("--strict", help="Fail on missing, unreadable or repeated photos, or a caption that many share.")
+        bool, Option("--strict", help="Fail on missing, unreadable or repeated photos, placeholders, or a leaky split.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Say what a manifest or folder holds, what is wrong with it, and which recipes it can feed."""
     from hyplib.runs import check as checking
 
-    def token_lengths(texts: list[str]) -> list[int]:
-        from hyplib.models.inputs import Tokenizer
-
-        return Tokenizer.load("clip").lengths(texts)
-
-    def work() -> dict[str, Any]:
-        loaded = hyplib.load(model) if model else None
-        counting = (loaded.token_lengths, loaded.context_length) if loaded else (token_lengths, 77)
-        return checking.check(data, images, *counting)
-
+    work = partial(hyplib.check, data, images, model)
     if (problems := checking.problem_counts(_answer(work, as_json, checking.describe))) and strict:
         raise HyplibError(f"{data} has problems ({'; '.join(problems)}).")
 
@@ -257,19 +249,7 @@ def embed(
     device: Device = "auto",
 ) -> None:
     """Write the photos' vectors and ids for any inner-product index. Run it again to resume or update."""
-    from hyplib.data.images import check_images
-    from hyplib.data.paths import list_images
-    from hyplib.data.readers import read_records, sugarcrepe_files
-
-    if Path(data).is_dir() and not sugarcrepe_files(Path(data)):  # whatever texts lie there do not matter
-        paths = list_images(data)
-    else:
-        paths = [record.image for record in read_records(data, images, need_images=not skip_unreadable)]
-    if not skip_unreadable:
-        check_images(paths, "To leave them out, pass --skip-unreadable.")
-    from hyplib import search as searching
-
-    index = searching.embed(hyplib.load(model, device), paths, folder, skip_unreadable)
+    index = hyplib.embed(model, data, folder, images=images, skip_unreadable=skip_unreadable, device=device)
     print(f"{len(index.images)} vectors are in {folder / 'vectors.npy'}, in the order of {folder / 'ids.txt'}")
 
 
@@ -293,8 +273,10 @@ def search(
 
     Only new or changed photos are encoded. Put -- before a query that starts with a minus sign.
     """
-    from hyplib.search import Index, results_page
+    from hyplib.search import Index, require_own_page, results_page
 
+    if page:
+        require_own_page(page)
     with redirect_stdout(sys.stderr):
         index = Index.open(hyplib.load(model, device), folder)
 
@@ -346,9 +328,7 @@ def export(
     library: Annotated[str, Option("--format", help="transformers or open_clip.")] = "transformers",
 ) -> None:
     """Write a model that loads without hyplib, with its tokenizer, lift and model card."""
-    from hyplib.models import export as exporting
-
-    exporting.export(hyplib.load(model, "cpu"), folder, library)
+    hyplib.export(model, folder, library)
     print(folder)
 
 
@@ -363,8 +343,8 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
         if target.exists():
             say(f"Kept your {target}")
         else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
+            with atomic(target) as copy:
+                shutil.copyfile(source, copy)
     print(f"In {folder}, run `jupyter lab notebooks` or `hyplib run params/quick.yaml`.")
 
 
@@ -376,3 +356,7 @@ def main() -> None:
         app(prog_name="hyplib")
     except (HyplibError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except Exception as error:
+        if not users_line(error):  # then the fault is hyplib's, and a traceback helps to report it
+            raise
+        sys.exit(f"Error: your code failed with {with_line(error)}")

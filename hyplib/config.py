@@ -1,4 +1,4 @@
-"""Every parameter, with its default and its limits. The defaults are those of `params/quick.yaml`."""
+"""Every parameter, with its default and its limits. The defaults are for users' data; `params/` has ours."""
 
 import itertools
 import re
@@ -72,7 +72,8 @@ class Benchmark(Source):
     perturbation_seeds: Count = 5
     scorer: ScorerName = "plain"
     calibration: str | None = None  # a folder or manifest for the clause scorer; by default the benchmark's images
-    overflow: Literal["cut", "windows"] = "cut"
+    overflow: Literal["cut", "windows"] | None = None  # None: windows, but cut under a published protocol
+    allow_trained: bool = False  # score a model on photos that it trained on
     prompts: list[str] | None = None  # for classification, each with {}; by default OpenAI's 80
     show: list[str] | None = None  # the metrics that tables show; files hold them all
 
@@ -126,29 +127,34 @@ class RecipeSettings(Section):
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 1.0
     stretch: Annotated[int, Field(ge=1, le=16)] = 1
     towers: Literal["text", "vision", "both", "none"] = "text"
-    tuning: Literal["lora", "full"] = "lora"
-    layers: Count | None = 2  # the top ones; None for all
+    tuning: Literal["lora", "full"] = "full"
+    layers: Count | None = 1  # the top ones; None for all
     lora_rank: Count = 8
     lora_scale: Positive | None = None  # None: 1 / sqrt(rank)
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     rows: Count | None = None  # train on so many rows
     sample_rows: bool = False  # draw them at random, not from the top
-    variants: Count | None = 1  # how many epochs draw fresh captions before they repeat; None for always
+    variants: Count | None = None  # use only so many captions or rewordings of a photo, one an epoch
     batch_size: Annotated[int, Field(ge=2)] = 32
     micro_batch_size: Count | None = None
-    epochs: Count = 4
+    epochs: Count | None = None  # None: 4, but at least 48 steps, which a small set needs to learn a new word
     steps: Annotated[int, Field(ge=0)] | None = None  # in place of epochs; 0 leaves the model untrained
-    lr: Positive = 5e-3
+    lr: Positive = 2e-4
     weight_decay: Weight = 0.025
     warmup_steps: Annotated[int, Field(ge=0)] = 2
     temperature: Positive = 0.01
     losses: dict[Name, OwnLoss] = {}
 
+    def total_steps(self, per_epoch: int) -> int:
+        if self.steps is not None:
+            return self.steps
+        return self.epochs * per_epoch if self.epochs else max(4 * per_epoch, 48)
+
 
 class HyFLSettings(RecipeSettings):
     stretch: Annotated[int, Field(ge=1, le=16)] = 2
-    layers: Count | None = 1
-    epochs: Count = 5
+    tuning: Literal["lora", "full"] = "lora"
+    epochs: Count | None = 5
     lr: Positive = 1e-2
     temperature: Positive = 0.03
     short_caption: Literal["given", "first", "sampled"] = "given"
@@ -168,7 +174,9 @@ class HANCLIPSettings(RecipeSettings):
     lift: LiftName = "fixed"
     radius: Annotated[float, Field(gt=0, le=20)] = 2.0
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
-    layers: Count | None = 1
+    tuning: Literal["lora", "full"] = "lora"
+    epochs: Count | None = 4
+    lr: Positive = 5e-3
     weight_decay: Weight = 0.05
     templates: str | None = None  # a text file of P' templates
     text_to_image_weight: Weight = 1.0
@@ -180,8 +188,7 @@ class HANCLIPSettings(RecipeSettings):
 class AbsenceSettings(HANCLIPSettings):
     # Turning a noun's vector round is no low-rank change, so the last layer trains in full.
     tuning: Literal["lora", "full"] = "full"
-    rows: Count | None = 64
-    epochs: Count = 12
+    epochs: Count | None = 5
     lr: Positive = 4e-4
     warmup_steps: Annotated[int, Field(ge=0)] = 10
     text_to_image_weight: Weight = 0.1
@@ -191,7 +198,7 @@ class AbsenceSettings(HANCLIPSettings):
     choice_weight: Weight = 3.0
     meaning_weight: Weight = 20.0
     distill_weight: Weight = 100.0
-    score_weight: Weight = 0.0
+    score_weight: Weight = 3e4
     choice_temperature: Positive = 0.03
 
 
@@ -201,7 +208,9 @@ class HierarchySettings(RecipeSettings):
     curvature: Annotated[float, Field(ge=0, le=10)] = 1.0  # 0 is the flat twin
     towers: Literal["text", "vision", "both", "none"] = "none"
     batch_size: Annotated[int, Field(ge=2)] = 16
-    epochs: Count = 10
+    tuning: Literal["lora", "full"] = "lora"
+    layers: Count | None = 2
+    epochs: Count | None = 10
     lr: Positive = 1e-3
     weight_decay: Weight = 1.0
     temperature: Positive = 0.005

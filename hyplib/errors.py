@@ -14,3 +14,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> HyplibError:
     nearest = get_close_matches(name, choices, n=1)
     fix = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
     return HyplibError(f"Unknown {kind} {name!r}. {fix}")
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    names = [repr(str(name)[:40]) for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -12,7 +12,7 @@ import psutil
 
 from hyplib.config import Config
 from hyplib.errors import HyplibError
-from hyplib.parameters import extended, find_file, validated
+from hyplib.parameters import extended, find_file, shipped, validated
 from hyplib.runs import tables
 from hyplib.runs.results import stored_tables
 from hyplib.runs.run import Run
@@ -31,6 +31,8 @@ def start(variables: dict[str, Any]) -> Run:
     defaults = Config().model_dump()
     given = _located({key: x for key, x in given.items() if key in injected or x not in ({}, defaults.get(key, {}))})
     beside = _folder_of_papermills_file(given["extends"]) if given.get("extends") and "extends" in injected else Path()
+    if not given.get("extends") and "data" not in given:  # the generated scenes, with the numbers that suit them
+        given["extends"] = str(shipped("params") / "quick.yaml")
     run = Run(validated(_located(extended(given, beside))))
     run.record()
     return run

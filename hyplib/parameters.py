@@ -85,6 +85,11 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     return extended(contents, path.parent, (*chain, path.resolve()))
 
 
+def _is_whole(benchmark: Any) -> bool:
+    """Whole entries replace the default benchmarks. One that is not whole patches its own, and keeps the others."""
+    return not isinstance(benchmark, dict) or {"task", "path"} <= benchmark.keys()
+
+
 def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> dict[str, Any]:
     """`values` laid over the file that their `extends` names."""
     values = dict(values)
@@ -92,11 +97,9 @@ def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, .
     # A section whose lines are all commented out reads as null.
     values = {key: {} if value is None and key in _SECTIONS else value for key, value in values.items()}
     base = {} if parent is None else _read(find_file(str(parent), beside), chain)
-    if "benchmarks" not in base and isinstance(given := values.get("benchmarks"), dict):
-        # Whole entries replace the default ones, but a partial entry patches its own and keeps the others.
-        whole = [name for name, entry in given.items() if not isinstance(entry, dict) or {"task", "path"} <= {*entry}]
-        if len(whole) < len(given):
-            base["benchmarks"] = {name: entry for name, entry in QUICK_BENCHMARKS.items() if name not in whole}
+    if isinstance(given := values.get("benchmarks"), dict) and all(map(_is_whole, given.values())):
+        inherited = base.get("benchmarks", {})
+        base["benchmarks"] = inherited if any(map(_is_whole, inherited.values())) else {}
     return _merged(base, values)
 
 
@@ -142,6 +145,9 @@ def explained(where: str = "") -> Iterator[None]:
 
 
 def validated(values: dict[str, Any]) -> Config:
+    if isinstance(given := values.get("benchmarks"), dict) and not all(map(_is_whole, given.values())):
+        patched = {name: entry for name, entry in QUICK_BENCHMARKS.items() if not _is_whole(given.get(name, {}))}
+        values = values | {"benchmarks": _merged(patched, given)}
     with explained():
         config = Config.model_validate(values)
     if "benchmarks" in values and "studies" not in values.get("ablations", {}):
@@ -204,4 +210,5 @@ def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     """A parameter file, or the name of one that ships, with `--set` overrides."""
     config = validated(_read(find_file(str(name), Path()), ()))
-    return validated(overridden(config.model_dump(), overrides)) if overrides else config
+    values = config.model_dump() | {name: getattr(config, name).model_dump(exclude_unset=True) for name in RECIPE_NAMES}
+    return validated(overridden(values, overrides)) if overrides else config

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.images import image_problem, is_image, is_stray
-from hyplib.data.paths import survey
+from hyplib.data.images import file_sizes, image_digests, image_problem, is_image, is_stray
+from hyplib.data.paths import list_images, survey
+from hyplib.data.readers import read_records, sugarcrepe_files
+from hyplib.data.rows import Table, as_file
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.clause_scores import ClauseRanking
 from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
@@ -28,7 +30,7 @@ from hyplib.text.clauses import read_query
 
 INDEX = "index.json"
 CHUNK = 64
-_SKIP = "To leave it out, pass --skip-unreadable (in Python, skip_unreadable=True)."
+SKIP = "To leave such photos out, pass --skip-unreadable (in Python, skip_unreadable=True)."
 STEERING = 1.0  # a query's weight beside a photo
 
 
@@ -93,7 +95,7 @@ class Index:
             store.put({keys[path]: vector for path, vector in fresh.items()})
             found |= fresh
             if skipped and not skip_unreadable:
-                raise HyplibError(f"{next(iter(skipped.values()))} {_SKIP}")
+                raise HyplibError(f"{next(iter(skipped.values()))} {SKIP}")
         for reason in skipped.values():
             say(f"Left out: {reason}")
         if not found:
@@ -113,7 +115,15 @@ class Index:
                 f"{folder} was embedded by another model. Search with that one, or embed into a new folder."
             )
         verify(folder / "vectors.npy", stored, "embed again")
-        return Index(model, stored["ids"], torch.from_numpy(np.load(folder / "vectors.npy", allow_pickle=False)))
+        index = Index(model, stored["ids"], torch.from_numpy(np.load(folder / "vectors.npy", allow_pickle=False)))
+        stale = _stale(index, stored, (folder / INDEX).stat().st_mtime)
+        fresh = [row for row, photo in enumerate(index.images) if photo not in stale]
+        if stale:
+            cause = f"{len(stale):,} of its {len(index.images):,} vectors are stale: {next(iter(stale.values()))}"
+            if not fresh:
+                raise HyplibError(f"{folder}: {cause} Embed the photos again.")
+            say(f"{folder}: {cause} Those are left out. Run `hyplib embed` again to update them.")
+        return Index(model, [index.images[row] for row in fresh], index.vectors[fresh], stale)
 
     def _encode(self, texts: Sequence[str]) -> Tensor:
         return self.model.query_vectors(texts).cpu()
@@ -140,7 +150,7 @@ class Index:
         reading, said = read_query(text), []
         by_clause = scorer == "clauses" and reading.negated
         if text.strip():
-            embedded = self.model.encode_text(text, "windows")
+            embedded = self.model.encode_text(text)
             if by_clause:
                 ranking = ClauseRanking([text], self.vectors, self.vectors, self._encode)
                 scores = ranking.block(slice(None), slice(None))[0]
@@ -167,6 +177,36 @@ class Index:
         }
 
 
+def _stale(index: Index, stored: dict[str, Any], written: float) -> dict[str, str]:
+    """The photos that are no longer what was embedded, each with the cause."""
+    now = image_digests(file_sizes(index.images))
+    if not any(folder.parent.exists() for folder in {Path(photo).parent for photo in index.images}):
+        say(f"The photos are on another machine or disk, so their {len(index.images):,} vectors cannot be checked.")
+        return {}
+
+    def is_same(row: int, photo: str) -> bool:
+        if "digests" in stored:
+            return stored["digests"][row] == now[photo][:16]
+        if Path(photo).stat().st_ctime < written:  # format 1 kept no digests
+            return True
+        fresh = _encode_readable(index.model, [photo], {})
+        return photo in fresh and torch.allclose(fresh[photo][0], index.vectors[row], atol=2e-3)
+
+    stale = {photo: f"{photo} is gone." for photo in index.images if photo not in now}
+    for row, photo in enumerate(index.images):
+        if photo in now and not is_same(row, photo):
+            stale[photo] = f"{photo} has changed."
+    return stale
+
+
+def photos_of(data: Table, images: str | Path | None = None, skip_unreadable: bool = False) -> list[str]:
+    """All the photos of a folder, whatever texts lie there, or those that a manifest names."""
+    path = as_file(data)
+    if path.is_dir() and not sugarcrepe_files(path):
+        return list_images(path)
+    return [record.image for record in read_records(path, images, need_images=not skip_unreadable)]
+
+
 def _library(model: Model, folder: Path) -> Index:
     """Index what can be read of a folder, and account for all else in it."""
     photos, others, closed = survey(folder)
@@ -185,16 +225,43 @@ def _library(model: Model, folder: Path) -> Index:
     return index
 
 
+def _of_another_album(stored: dict[str, Any], images: Sequence[str]) -> list[str]:
+    """The photos whose vectors would be lost: all but those that have moved, or were deleted from among `images`."""
+    given = set(images)
+    absent = [(row, photo) for row, photo in enumerate(stored["ids"]) if photo not in given]
+    if not absent:
+        return []
+    moved = {digest[:16] for digest in image_digests(file_sizes(images)).values()}
+    home = Path(os.path.commonpath([Path(photo).parent for photo in images] or [Path()]))
+    same_album = len(absent) < len(stored["ids"])
+    others = []
+    for row, photo in absent:
+        deleted = not Path(photo).exists() and (same_album or Path(photo).is_relative_to(home))
+        if not deleted and not ("digests" in stored and stored["digests"][row] in moved):
+            others.append(photo)
+    return others
+
+
 def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bool = False) -> Index:
     """Write vectors.npy, ids.txt and index.json. After a stop, the same call goes on where it was."""
     progress = folder / ".progress"
     if (folder / INDEX).is_file():
-        if not _embedded_by(model, read_json(folder / INDEX)):
+        stored = read_json(folder / INDEX)
+        if not _embedded_by(model, stored):
             raise HyplibError(f"{folder} holds another model's vectors. Choose another folder.")
+        if others := _of_another_album(stored, images):
+            cause = f"it holds the vectors of {len(others):,} other photos, such as {others[0]}"
+            raise HyplibError(f"{folder}: {cause}. Choose another folder, or embed all the photos together.")
     elif not progress.is_dir() and any((folder / name).exists() for name in ("vectors.npy", "ids.txt")):
         raise HyplibError(f"{folder} holds vectors without an index.json. Remove them, or choose another folder.")
     index = Index.build(model, images, FeatureCache(progress, math.inf), skip_unreadable)
-    described = {"model_fingerprint": model.fingerprint(), "curvature": model.curvature, "metric": "inner product"}
+    described: dict[str, Any] = {
+        "model_fingerprint": model.fingerprint(),
+        "curvature": model.curvature,
+        "metric": "inner product",
+    }
+    digests = image_digests(index.images)
+    described |= {"skipped": index.skipped, "ids": index.images, "digests": [digests[x][:16] for x in index.images]}
     # Nothing is replaced until all three are written. The index comes last, so that it never describes other vectors.
     with (
         atomic(folder / INDEX) as listing,
@@ -203,10 +270,19 @@ def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bo
     ):
         np.save(vectors, index.vectors.numpy())
         write_text(ids, "".join(f"{path}\n" for path in index.images))
-        write_json(listing, described | {"sha256": checksum(vectors), "skipped": index.skipped, "ids": index.images})
+        write_json(listing, described | {"sha256": checksum(vectors)})
         (folder / INDEX).unlink(missing_ok=True)
     shutil.rmtree(progress)
     return index
+
+
+def require_own_page(path: Path) -> None:
+    if path.exists():
+        with path.open("rb") as file:
+            if not re.match(
+                rb'<!DOCTYPE html>\s+<meta charset="utf-8">.*<p><b>Read as</b>', file.read(2**20), re.DOTALL
+            ):
+                raise HyplibError(f"{path} exists, and is no page of search results. Name a new file for the page.")
 
 
 def results_page(answer: dict[str, Any], whole_page: bool = True) -> str:

@@ -8,9 +8,9 @@ data:
 
 benchmarks:
   long: {path: coco/narratives_test.jsonl}
-  comprecap: {task: long-retrieval, path: coco/comprecap_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 1}
-  faithful: {task: long-retrieval, path: coco/narratives_test.jsonl, also: [coco/comprecap_test.jsonl]}
-  invented: {task: long-retrieval, path: coco/long_test.jsonl}
+  comprecap: {task: long-retrieval, path: coco/comprecap_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 1, overflow: cut}
+  faithful: {task: long-retrieval, path: coco/narratives_test.jsonl, also: [coco/comprecap_test.jsonl], overflow: cut}
+  invented: {task: long-retrieval, path: coco/long_test.jsonl, overflow: cut}
 
 # Chosen by cross-validation on the training photos, where more layers or epochs gained less than a point.
 hyfl: {tuning: full, epochs: 4, lr: 1.0e-4, warmup_steps: 5, temperature: 0.02, short_weight: 0.5}
@@ -49,7 +49,7 @@ ablations:
       question: Does reading on beat cutting short, with no training?
       benchmarks: [faithful, long, comprecap, invented]
       cells:
-        cut: {}
+        cut: {overflow: cut}
         windows: {overflow: windows}
     lifts:
       question: Which lift is better, and do narrower cones matter under the paper's?

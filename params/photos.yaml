@@ -8,7 +8,7 @@ data:
   long_train: coco/long_train.jsonl
 
 benchmarks:
-  long: {task: long-retrieval, path: coco/long_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 1}
+  long: {task: long-retrieval, path: coco/long_test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 1, overflow: cut}
   short: {task: retrieval, path: coco/annotations/captions_test.json, images: coco, captions: 1}
   coco: {task: retrieval, path: coco/annotations/captions_test.json, images: coco}
   flickr: {task: retrieval, path: flickr8k/Flickr8k.token.txt}
@@ -22,9 +22,9 @@ benchmarks:
   hierarchy: {task: hierarchy, path: hierarcaps/hierarcaps_test.csv, count: 1000}
 
 # As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
-hyfl: {epochs: 2}
-hanclip: {epochs: 1, rows: 800}  # the other training photos served to choose settings
-absence: {rows: 800, epochs: 5, score_weight: 3.0e+4}
+hyfl: {epochs: 2, variants: 1}
+hanclip: {epochs: 1, rows: 800, variants: 1}  # the other training photos served to choose settings
+absence: {rows: 800, variants: 1}
 hierarchy:
   data: {path: hierarcaps/chains_train.csv, images: coco}
   rows: 2800  # as many as two cores encode in a quarter of an hour

@@ -5,6 +5,7 @@ import os
 import struct
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 SYSTEM_FOLDERS = ("@eaDir", "#recycle", "@Recycle", ".@__thumb", "$RECYCLE.BIN", "System Volume Information")
@@ -69,3 +70,17 @@ def mix_in_oddities(folder, photo):
         (folder / name).symlink_to(target)
     os.mkfifo(folder / "pipe.jpg")
     return [{str(folder / name) for name in names} for names in (good, [*bad, *links, "pipe.jpg"], neither)]
+
+
+def album(folder, count, first=0):
+    """Photos named 0.png, 1.png and so on. Albums with another `first` have the same names and other pictures."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        pixels = np.random.default_rng(first + number).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((32, 32)).save(folder / f"{number}.png")
+    return [folder / f"{number}.png" for number in range(count)]
+
+
+def table(path, rows):
+    pd.DataFrame(rows).to_csv(path, index=False)
+    return path

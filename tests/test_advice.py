@@ -34,6 +34,8 @@ def refused(command, *arguments):
 def test_train_is_told_where_the_photos_are(command, far, scenes, recipe, setting):
     arguments = "train", "tiny.yaml", recipe, "--set", f"{setting}={far}"
     assert "`images`" in refused(command, *arguments)
+    if setting == "data.validation":  # these are the training photos
+        arguments += "--set", "data.train=test.jsonl"
     assert command(*arguments, "--set", f"{setting}.images={scenes}")[0] == 0
     assert far in Path("run/params.yaml").read_text()
 

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -183,3 +184,44 @@ def test_manifests_are_joined_photo_by_photo(backbone, scenes, tmp_path):
         hyplib.evaluate(backbone, "retrieval", tmp_path / "a.jsonl", also=["lost.jsonl"])
     with pytest.raises(HyplibError, match=r"also.*list"):
         hyplib.train("hyfl", tmp_path / "a.jsonl", backbone=backbone, out=tmp_path / "other", also="b.jsonl")
+
+
+def test_python_finds_what_the_command_does(command, backbone, scenes):
+    found = hyplib.find(backbone, scenes / "images", "a dog without a hat", top=4)
+    answer = json.loads(command("search", backbone, scenes / "images", "a dog without a hat", "--top", 4, "--json")[1])
+    assert found.to_dict("records") == answer["results"] and found.attrs["reading"] == answer["reading"]
+    hyplib.embed(backbone, scenes / "images", "vectors")
+    assert hyplib.find(backbone, "vectors", "a dog without a hat", top=4).equals(found)
+    assert hyplib.find(backbone, list(found.image), like=found.image[2]).image[0] == found.image[2]
+
+
+def test_the_documented_calls_need_no_other_import(backbone, tmp_path):
+    code = f"import hyplib; hyplib.models.export.export(hyplib.load({backbone!r}), 'out', 'open_clip'); "
+    subprocess.run([sys.executable, "-c", code + "hyplib.plots.disk.disk_figure"], cwd=tmp_path, check=True)
+    assert (tmp_path / "out/open_clip_model.safetensors").is_file()
+
+
+MISTAKES = """from hyplib.training.recipes import Contrastive
+
+def loss(batch, curvature):
+    return batch["txet"].mean()
+
+class Own(Contrastive):
+    def terms(self, batch, lift):
+        assert batch["text"] is batch["caption"]
+        return {"contrastive": batch["txet"].mean()}
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        (["contrastive", "--set", "contrastive.losses.own=mine.py:loss"], 'line 4: return batch["txet"]'),
+        (["own", "--set", "recipes.own.definition=mine.py:Own"], 'line 9: return {"contrastive"'),
+        (["own", "--set", "recipes.own.definition=broken.py:Own"], "line 2: 1 / 0"),
+    ],
+)
+def test_an_error_in_the_users_code_shows_their_line(command, tmp_path, arguments, line):
+    (tmp_path / "mine.py").write_text(MISTAKES)
+    (tmp_path / "broken.py").write_text("\n1 / 0\n")
+    assert line in command("train", "tiny.yaml", *arguments)[0]

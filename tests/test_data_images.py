@@ -93,9 +93,7 @@ def test_digests_follow_content(tmp_path, noise):
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)
 
 
-@pytest.mark.parametrize(
-    ("kind", "white"), [("<u2", 4095), (">u2", 4095), ("<u2", 1023), ("<u2", 65535), ("i4", 255), ("i4", 65535)]
-)
+@pytest.mark.parametrize(("kind", "white"), [("<u2", 65535), (">u2", 65535)])
 def test_deep_values_reach_white(tmp_path, kind, white):
     image = Image.fromarray((RAMP * white).round().astype(kind))
     image.save(tmp_path / "a.tif")

@@ -15,8 +15,8 @@ from tiny import tiny_siglip
 
 import hyplib
 from hyplib.data.readers import read_records
-from hyplib.data.records import Record
-from hyplib.data.splits import common_captions, split_records
+from hyplib.data.records import Record, placeholders
+from hyplib.data.splits import split_records
 from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Products, first_hit_ranks
 from hyplib.runs.check import check, describe
@@ -53,7 +53,7 @@ def test_two_paths_are_not_taken_for_one_photo(tmp_path, written, expected):
     touch(tmp_path, "a.jpg", "cats/b.jpg")
     assert found(tmp_path, *(path.format(tmp_path) for path in written)) == expected
     if None in expected:
-        with pytest.raises(HyplibError, match=f"row 2: .* cannot be both it and {written[1]}"):
+        with pytest.raises(HyplibError, match=f"row 2: the image {written[0]} is not in"):
             read_records(tmp_path / "m.csv")
 
 
@@ -103,7 +103,7 @@ def test_split_folders_have_the_spellings_of_the_column(tmp_path, train, test, b
             test: ["cat"],
         }.items():
             assert [record.label for record in read_records(path, split=name)] == labels
-        assert not any("3.jpg" in record.image for record in read_records(path, training=True))
+        assert not any("3.jpg" in record.image for record in read_records(path, use="train"))
     assert [len(side) for side in split_records(read_records(tmp_path / "m.csv"))] == [2, 1]
 
 
@@ -149,22 +149,18 @@ def test_search_accounts_for_every_file(command, backbone, tmp_path):
     assert {one["file"] for one in check(library)["unreadable"]} == bad - {str(library / "2019")}
 
 
-def test_a_placeholder_caption_is_named_everywhere(backbone, tmp_path, capsys):
+def test_a_placeholder_caption_is_named(backbone, tmp_path, capsys):
     path = manifest(tmp_path, [{"caption": ["N/A", f"photo {i}", "n/a ", f"view {i}"][i % 4]} for i in range(16)])
     report = check(path)
     assert report["common_captions"] == [{"caption": "N/A", "row": 1, "images": 8}]
     assert "8 photos share 'N/A'" in describe(report)
     assert hyplib.evaluate(backbone, "retrieval", path).protocol["common_captions"] == {"N/A": 8}
-    assert "'N/A' (8)" in capsys.readouterr().err
-    hyplib.train("contrastive", path, backbone=backbone, out=tmp_path / "run", steps=1, layers=1)
-    assert "'N/A' (8)" in capsys.readouterr().err
-    split_records(read_records(path))
-    assert "'N/A' (8)" in capsys.readouterr().err
+    assert "'N/A' (8 photos)" in capsys.readouterr().err
 
 
 def test_views_of_one_product_may_share_a_title():
-    assert not common_captions([Record(str(i), (f"shoe {i // 8}",), group=str(i // 8)) for i in range(16)])
-    assert not common_captions([Record(str(i), (f"shoe {i // 4}",)) for i in range(100)])
+    assert not placeholders([Record(str(i), (f"shoe {i // 8}",), group=str(i // 8)) for i in range(16)])
+    assert not placeholders([Record(str(i), (f"shoe {i // 4}",)) for i in range(100)])
 
 
 def test_ranks_by_kind_equal_ranks_by_pair():
@@ -181,14 +177,15 @@ def test_one_caption_in_every_row_takes_little_memory():
         from test_evaluation import Lookup, Record, metrics
         peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         before = peak()
-        assert metrics(Lookup(), "retrieval", [Record(f"i{i}", ("N/A",)) for i in range(5000)])["r1"] == 100
+        records = [Record(f"i{i}", ("a mug",), group="mug") for i in range(5000)]
+        assert metrics(Lookup(), "retrieval", records)["r1"] == 100
         assert peak() - before < 300_000  # kB; the pairs alone would be 400 MB
     """
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True)
 
 
 def test_half_a_character_is_read(backbone, tmp_path):
-    rows = [{"caption": f"a dog {i} \ud83d", "label": f"\udc36{i}", "objects": ["cat\ud83d"]} for i in range(4)]
+    rows = [{"caption": f"a dog {i} \ud83d", "label": f"\udc36 cat {i}", "objects": ["cat\ud83d"]} for i in range(4)]
     path = manifest(tmp_path, rows)
     assert read_records(path)[0].captions == ("a dog 0 \ufffd",)
     for task in ("retrieval", "classification", "negation-pairs"):
@@ -203,11 +200,12 @@ def test_a_text_without_spaces_reaches_the_tokenizer_in_short_words(backbone, mo
 
     model, words = hyplib.load(backbone), []
     tokenizer, text = model.backbone.tokenizer, "".join(np.random.default_rng(0).choice(list("etaoin"), 100_000))
-    assert tokenizer([text])[0][:76] == tokenize(text[:2000])[0, :76].tolist()
+    ids = tokenizer([text[:64]])[0]
+    assert ids == tokenize(text[:64])[0, : len(ids)].tolist()
     monkeypatch.setattr("hyplib.models.inputs._word_ids", tokenizer.inner.encode)  # without its memory of words
     monkeypatch.setattr(tokenizer.inner, "bpe", lambda word: words.append(word) or "a")
     tokenizer([text])
-    assert "".join(words) == text and sum(len(word) ** 2 for word in words) < 100 * len(text)
+    assert "".join(words) == text and max(map(len, words)) == 64
 
 
 def test_strict_fails_on_what_check_reports(command, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from hyplib.data.readers import read_records
-from hyplib.data.records import Record
-from hyplib.data.splits import match_ids, shared_images, split_records, write_manifest
+from hyplib.data.records import Record, match_ids
+from hyplib.data.splits import shared_images, split_records, write_manifest
 from hyplib.errors import HyplibError
 from hyplib.runs.check import check, describe
 

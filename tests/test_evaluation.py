@@ -1,6 +1,7 @@
 """Metrics against scikit-learn and plain loops. A stand-in model looks each embedding up by name."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,10 +24,11 @@ from hyplib.models.model import Model
 
 
 class Lookup(Model):
-    context_length = 77
+    context_length, trained_on = 77, ()
 
     def __init__(self, vectors=(), kind="paper"):
         torch.nn.Module.__init__(self)
+        self.image = SimpleNamespace(read=SimpleNamespace())
         self.lift, self.vectors, self.rng = (
             Lift(kind, 8, curvature=0.5),
             dict(vectors),

@@ -1,9 +1,18 @@
 """Imports run one way, as docs/architecture.md shows."""
 
 import ast
+import json
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 import hyplib
+from hyplib.parameters import shipped
 
 PACKAGE = Path(hyplib.__file__).parent
 # Each may import only from those before it.
@@ -36,3 +45,15 @@ def test_imports_run_one_way():
         if ORDER.index(layer) > ORDER.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
     ]
     assert not upward
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    declared = {canonicalize_name(Requirement(x).name) for x in project["dependencies"] + ["pillow-heif"]}
+    notebooks = [json.loads(path.read_bytes())["cells"] for path in shipped("notebooks").glob("*.ipynb")]
+    sources = ["".join(cell["source"]) for cells in notebooks for cell in cells if cell["cell_type"] == "code"]
+    sources += [path.read_text("utf-8") for path in PACKAGE.rglob("*.py")]
+    names = set(re.findall(r"^ *(?:from (\w+)[\w.]* import|import (\w+))", "\n".join(sources), re.M))
+    others = {"".join(name) for name in names} - {"hyplib", *sys.stdlib_module_names}
+    providers = packages_distributions()
+    assert not [name for name in others if declared.isdisjoint(map(canonicalize_name, providers[name]))]

@@ -15,16 +15,21 @@ RECORDED = Path(__file__).with_name("learned.json")
 FIXTURES = Path(__file__).with_name("format1")
 BACKBONE, SCENES = str(FIXTURES / "backbone"), FIXTURES / "run/scenes"
 SHORT = {"steps": 3, "batch_size": 4, "lr": 1e-3, "device": "cpu", "backbone": BACKBONE}
-CONES = {"dimension": 2, "contrast_weight": 1, "cone_weight": 1}
+ADAPTERS = {"tuning": "lora", "layers": 2, "temperature": 0.01}
+OWN = {
+    "contrastive": ADAPTERS,
+    "absence": {"score_weight": 0},
+    "hierarchy": {"dimension": 2, "contrast_weight": 1, "cone_weight": 1},
+}
 TRAININGS = {
-    f"{recipe}, {geometry}": (recipe, {"geometry": geometry} | (CONES if recipe == "hierarchy" else {}))
+    f"{recipe}, {geometry}": (recipe, {"geometry": geometry} | OWN.get(recipe, {}))
     for recipe in ("contrastive", "hyfl", "hanclip", "absence", "hierarchy")
     for geometry in ("hyperbolic", "euclidean")
 } | {
     "both towers in full": ("hyfl", {"towers": "both", "tuning": "full", "layers": None, "lift": "paper"}),
     "active cones": ("hyfl", {"cone_constant": 0.1, "radius": 2, "aperture_scale": 0.5, "perturb": ["drop50"]}),
     "dropout in micro-batches": ("hanclip", {"lora_dropout": 0.25, "micro_batch_size": 3, "layers": None}),
-    "a projection": ("contrastive", {"dimension": 4, "towers": "vision"}),
+    "a projection": ("contrastive", ADAPTERS | {"dimension": 4, "towers": "vision"}),
     "depth alone": ("hierarchy", {}),
 }
 SCORES = {

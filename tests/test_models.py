@@ -210,7 +210,7 @@ def test_wrong_configurations(tmp_path):
     with pytest.raises(HyplibError, match=r"none of tokenizer\.json"):
         load(tmp_path / "bare")
     (folder / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 40}}')
-    with pytest.raises(HyplibError, match="resizes images to"):
+    with pytest.raises(HyplibError, match="sets size to"):
         load(folder)
 
 

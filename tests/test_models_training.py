@@ -218,8 +218,7 @@ def test_windows(model, kind):
     torch.testing.assert_close(whole[2].norm(), weights @ pieces.norm(dim=-1) / weights.sum())
     if kind != "paper":  # at one radius the midpoint lies in the direction of the weighted mean
         assert torch.cosine_similarity(whole[2], weights @ torch.nn.functional.normalize(pieces), dim=0) > 0.99999
-    with pytest.warns(UserWarning, match="2 of 3 texts were cut"):
-        assert torch.equal(model.encode_text(texts), cut)
+    assert torch.equal(model.encode_text(texts), whole)
 
 
 def test_a_fingerprint_covers_every_weight_and_the_vocabulary(source, model, tmp_path):

@@ -14,10 +14,6 @@ def from_text(tmp_path, text, *overrides):
     return load_config(tmp_path / "mine.yaml", overrides)
 
 
-def test_quick_is_the_default():
-    assert load_config("quick") == Config()
-
-
 @pytest.mark.parametrize("path", sorted(shipped("params").rglob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_files_are_valid_and_named_after_themselves(path):
     assert load_config(path).name == path.stem

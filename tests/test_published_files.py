@@ -111,18 +111,18 @@ def test_rows_with_the_same_bytes_are_one_photo_with_several_captions(tmp_path, 
 def test_a_download_of_several_files_has_their_splits(tmp_path):
     for name, shade in (("train-00000-of-00002", 1), ("train-00001-of-00002", 2), ("test-00000-of-00001", 3)):
         write_parquet(tmp_path / f"data/{name}.parquet", {"image": cells(shade), "caption": [str(shade)]})
-    assert [record.captions for record in read_records(tmp_path, training=True)] == [("1",), ("2",)]
+    assert [record.captions for record in read_records(tmp_path, use="train")] == [("1",), ("2",)]
     assert [record.captions for record in read_records(tmp_path, split="test")] == [("3",)]
 
 
-def test_odd_cells_of_the_hubs_parquet(flickr, tmp_path, capsys):
+def test_odd_cells_of_the_hubs_parquet(flickr, tmp_path):
     path, linked = tmp_path / "a.parquet", {"bytes": None, "path": "flickr30k_images/10.jpg"}
     write_parquet(path, {"image": [*cells(1), linked], "label": [-1, 0]}, label=["cat"])
     assert [(Path(r.image).is_file(), r.label) for r in read_records(path)] == [(True, None), (True, "cat")]
     write_parquet(path, {"filepath": [linked["path"]], "img": [png(1)]})
     assert read_records(path)[0].image.endswith("10.jpg")
     write_parquet(path, {"image": cells(1), "label": [3]})
-    assert read_records(path)[0].label == "3" and "labels are numbers" in capsys.readouterr().err
+    assert read_records(path)[0].label == "3"
     with pytest.raises(HyplibError, match="row 1: the label is 3, but the file names only 1"):
         read_records(write_parquet(path, {"image": cells(1), "label": [3]}, label=["cat"]))
     with pytest.raises(HyplibError, match="row 2: the row names no image"):

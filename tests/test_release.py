@@ -63,7 +63,7 @@ def test_without_keep_a_finished_model_trains_again_and_the_old_one_stays():
     before, old = all_weights(), hyplib.load("run/hyfl").fingerprint()
     with steps_taken() as steps:
         opened("keep=true").items("short")  # its scenes
-        opened().model("hyfl")
+        opened("hyfl.variants=1").model("hyfl")
     assert steps == [0, 1] and before <= all_weights() and read_json(Path("run/hyfl/hyplib.json"))["format"] == 2
     assert old in [hyplib.load(folder).fingerprint() for folder in Path("run/cells").glob("hyfl-*")]
 

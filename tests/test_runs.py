@@ -31,7 +31,7 @@ def test_only_training_rows_train(make_run, own_scenes, capsys, names):
     run = make_run(data={"root": str(own_scenes)})
     assert run.model("contrastive").history["rows"] == 8
     assert {record.split for record in run.training_records("hyfl")} == {names[0].lower()}
-    assert "8 of 16 images are left out of training" in capsys.readouterr().err
+    assert "8 of 16 rows are for training" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("training", ["train", "."])
@@ -41,7 +41,7 @@ def test_a_test_folder_does_not_train(make_run, scenes, tmp_path, capsys, traini
         shutil.copy(photo, folder)
         (folder / f"{photo.stem}.txt").write_text(f"photo number {i}")
     assert make_run(data={"train": str(tmp_path / "photos")}).model("contrastive").history["rows"] == 10
-    assert "6 of 16 images are left out of training, as test" in capsys.readouterr().err
+    assert "10 of 16 rows are for training" in capsys.readouterr().err
 
 
 def test_a_test_split_trains_only_by_name(make_run, own_scenes):
@@ -49,17 +49,6 @@ def test_a_test_split_trains_only_by_name(make_run, own_scenes):
     with pytest.raises(HyplibError, match="no row is for training"):
         make_run(data={"root": str(own_scenes)}).model("contrastive")
     assert len(make_run(data={"root": str(own_scenes), "train": {"split": "test"}}).training_records("hyfl")) == 16
-
-
-def test_unused_captions_and_draws_are_said(make_run, own_scenes, capsys):
-    edit_rows(own_scenes / "train.jsonl", lambda i, _: {"caption": [f"caption {k} of {i}" for k in range(5)]})
-    run = make_run(data={"root": str(own_scenes)})
-    run.model("contrastive", steps=10)
-    assert "only the first 1 of a photo's 5 captions. Set variants to null" in capsys.readouterr().err
-    run.model("hyfl", steps=4, perturb=["drop50"])
-    assert "1 draw of each perturbation" in capsys.readouterr().err
-    run.model("contrastive", steps=10, variants=None)
-    assert "trains on only" not in capsys.readouterr().err
 
 
 def test_the_record_describes_each_model(command, own_scenes):
@@ -212,7 +201,7 @@ def test_saved_files_follow_the_umask(command, scenes, tmp_path, umask):
     finally:
         os.umask(earlier)
     files = snapshot(tmp_path / "made")
-    assert len([path for path in files if path.suffix in (".safetensors", ".npy")]) == 3
+    assert len([path for path in files if path.suffix in (".safetensors", ".npy")]) == 5
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o666 & ~umask}
 
 

@@ -1,4 +1,4 @@
-"""Paired differences on a subset of the questions, against a plain loop and by simulation."""
+"""Intervals of scores and of paired differences, against a plain loop and by simulation."""
 
 import numpy as np
 import pytest
@@ -32,3 +32,23 @@ def test_a_subsets_interval_covers_the_true_difference(gain, loss):
         line = paired(change > 0, change < 0, owners, 64)
         covered.append(line["difference_low"] <= 100 * (gain - loss) <= line["difference_high"])
     assert 0.9 <= np.mean(covered) < 0.99
+
+
+def result(right, total):
+    return Result({"top1": 100.0 * (np.arange(total) < right)}, {})
+
+
+def test_five_of_five_have_an_interval_with_width():
+    low, high = result(5, 5).summary()["intervals"]["top1"]
+    assert low == pytest.approx(100 * 0.025 ** (1 / 5), abs=5) and high == 100  # Clopper and Pearson's is exact
+    for before, difference in ((0, 100), (5, 0)):
+        line = next(compared([result(5, 5)], [result(before, 5)], ["top1"]))
+        assert line["difference_low"] < difference - 30 and line["difference_high"] >= difference
+
+
+@pytest.mark.parametrize("total", [5, 20, 100])
+def test_intervals_cover_a_true_score_near_0_and_100(total):
+    intervals = np.array([result(right, total).summary()["intervals"]["top1"] for right in range(total + 1)])
+    for truth in (0.5, 1, 2, 5, 10, 90, 95, 98, 99, 99.5):
+        low, high = intervals[np.random.default_rng(0).binomial(total, truth / 100, 20_000)].T
+        assert np.mean((low <= truth) & (truth <= high)) > 0.91

@@ -148,7 +148,7 @@ def test_a_finished_model_is_reused_even_from_a_copy_of_the_folder(make_run, tmp
 def test_changed_data_trains_again_and_keeps_the_old_model(make_run, own_scenes, tmp_path):
     first = weights(make_run(data={"root": str(own_scenes)}), "contrastive")
     shutil.copy(own_scenes / "images/test_0000.png", own_scenes / "images/train_0001.png")
-    run = make_run(data={"root": str(own_scenes)})
+    run = make_run(data={"root": str(own_scenes)}, benchmarks={"short": {"allow_trained": True}})
     assert run.score(Cell(recipe="contrastive"), 0, "short").protocol["shared_with_training"] == 1
     (earlier,) = (tmp_path / "run").glob("cells/contrastive-*")
     assert_equal(load_file(earlier / "model.safetensors"), first)
@@ -179,7 +179,7 @@ def test_unreadable_images_are_skipped_only_on_request_and_never_in_a_test_set(m
     [
         ("return batch['image'].sum() / 0", "At step 1, mine is"),
         ("return (batch['caption'] * 0).sum().sqrt()", "At step 1, gradient_norm is nan"),
-        ("return batch['typo']", "KeyError.*batch holds: image, caption"),
+        ("return batch['typo']", "(?s)KeyError.*batch holds: image, caption"),
         ("return batch['image']", "one number"),
     ],
 )
@@ -252,4 +252,5 @@ def test_the_way_to_the_loss_is_short(backbone, scenes, tmp_path, recipe):
         train(recipe, scenes / "train.jsonl", backbone=backbone, out=tmp_path, steps=1)
     finally:
         sys.setprofile(None)
-    assert max(depths) <= 7 and len(files) <= 35 + (recipe == "hanclip") * 2  # it also writes negations
+    own = {file for file in files if file.stem in ("hyfl", "hanclip", "denials", "negation")}  # a recipe's, on top
+    assert max(depths) <= 7 and len(files - own) <= 35

@@ -3,16 +3,18 @@
 import ast
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from hyplib.data import rows as reading
 from hyplib.data.chains import HIERARCAPS, chains, hierarcaps_row
+from hyplib.data.images import is_image
 from hyplib.data.parquet import parquet_rows
 from hyplib.data.records import Record
 from hyplib.data.rows import Rows, column_key, expecting, mistake, names, text, texts
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, listed
 
 MULTIPLE_CHOICE = "NegBench multiple choice"
 SUGARCREPE = "SugarCrepe"
@@ -22,7 +24,7 @@ Source = tuple[str, Iterator[Record]]  # the format's name and its rows
 _IMAGE_COLUMNS = ("image", "filepath", "imagepath", "imagefile", "filename", "imagename")
 _COLUMNS: dict[str, tuple[Callable[[Any], Any], tuple[str, ...]]] = {
     "image": (reading.file_name, _IMAGE_COLUMNS),
-    "captions": (texts, ("caption", "captions", "title")),
+    "captions": (texts, ("caption", "captions", "title", "text")),
     "long_captions": (texts, ("longcaption", "longcaptions")),
     "negative_captions": (texts, ("negativecaption", "negativecaptions")),
     "objects": (names, ("objects", "positiveobjects")),
@@ -55,8 +57,10 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
         return _table(path, parquet_rows(path, _IMAGE_COLUMNS))
     if path.suffix.lower() in (".pt", ".pth") or (head.startswith(b"PK") and b"data.pkl" in head):
         return "CC-Neg", _ccneg(path, 40_000 if held_back is None else held_back)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise mistake(path, 0, "this is a workbook or an archive. Save it as 'CSV UTF-8', or unpack it.")
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) and path.suffix.lower() != ".zip":
+        raise mistake(path, 0, "this is a workbook. Save it as 'CSV UTF-8'.")
+    if head.startswith((b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!")) or head[257:262] == b"ustar" or ".tar" in path.suffixes:
+        raise mistake(path, 0, "this is an archive. Unpack it, and give the folder or the manifest in it.")
     if head.startswith(b"[") and re.search(rb'"conversations"\s*:\s*\[', head):
         held_back = 1000 if held_back is None else held_back
         return "ShareGPT4V", islice(_sharegpt4v(path, held_back), (held_back or None) if only_test else None)
@@ -69,7 +73,38 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     for columns in (_IMAGE_COLUMNS, ("chain", "chains", "imageurl", "positive")):  # chains may come without photos
         if rows := reading.csv_rows(path, columns):
             return _table(path, rows)
-    raise mistake(path, 0, f"no header names an image column; {_EXPECTED}")
+    raise mistake(path, 0, _no_image_column(_first_row(path)))
+
+
+def _first_row(path: Path) -> dict[str, Any]:
+    """Of any table, for a message about its columns. It is empty if the file is no table."""
+    with suppress(HyplibError, StopIteration, LookupError):
+        if path.suffix.lower() == ".parquet":
+            return next(parquet_rows(path, _IMAGE_COLUMNS))[1]
+        if ".json" not in path.name.lower():
+            return reading.first_csv_row(path)
+        row = next(reading.json_values(path))[1]
+        row = row[0] if isinstance(row, list) else row
+        return row if isinstance(row, dict) else {}
+    return {}
+
+
+def _no_image_column(row: Any) -> str:
+    cells = row if isinstance(row, dict) else {}
+    likely = [name for name, cell in cells.items() if is_image(str(cell).rpartition("/")[2].partition("?")[0])]
+    likely += [name for name in cells if re.search("im(a)?g|photo|pic|file|path", name, re.IGNORECASE)]
+    fix = f" If {likely[0]!r} holds the photos' files, rename it to `image`." if likely else ""
+    return f"no image column among {listed(cells)}; {_EXPECTED}{fix}" if cells else f"no image column; {_EXPECTED}"
+
+
+def unread_columns(path: Path) -> str:
+    """In words, the columns of a manifest that fill no field, and the one that looks most like a caption."""
+    row, known = _first_row(path), {key for _, keys in _COLUMNS.values() for key in keys}
+    unread = {name: str(cell) for name, cell in row.items() if column_key(name) not in known}
+    if not unread:
+        return ""
+    wordiest = max(unread, key=lambda name: len(unread[name].split()))
+    return f"These columns were passed over: {listed(unread)}. If {wordiest!r} has captions, rename it to `caption`."
 
 
 def _json(path: Path) -> Source:
@@ -100,7 +135,7 @@ def _table(path: Path, rows: Rows) -> Source:
     if columns.isdisjoint((*_IMAGE_COLUMNS, *_COLUMNS["chains"][1])):
         if "=>" in str(top[0][1]) and ("positive" in columns or {"captions", "imageurl"} <= columns):
             return HIERARCAPS, _each(path, rows, lambda cells: hierarcaps_row(_keyed(cells)))
-        raise mistake(path, top[0][0], f"no image column; {_EXPECTED}")
+        raise mistake(path, top[0][0], _no_image_column(top[0][1]))
     if {"caption0", "correctanswer"} <= columns:
         return MULTIPLE_CHOICE, _each(path, rows, _multiple_choice)
     if {"imagefile", "description"} <= columns and columns.isdisjoint(_COLUMNS["captions"][1]):

@@ -10,12 +10,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext, suppress
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from tqdm import trange
 
 from hyplib.data.jpeg import decode_unended
@@ -57,8 +58,25 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not is_stray(name)
 
 
-def open_image(source: str | Path | Image.Image) -> Image.Image:
-    """Decode a photo as a viewer shows it: rotated by its EXIF tag, with transparency over white."""
+def open_image(source: str | Path | Image.Image, colour_profile: bool = True) -> Image.Image:
+    """Decode a photo as a viewer shows it: upright, in sRGB by its `colour_profile`, with transparency over white."""
+    image = _decoded(source)
+    profile = image.info.pop("icc_profile", None)
+    transform = _to_srgb(profile, image.mode) if profile and colour_profile else None
+    if transform:
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is damaged or does not fit the pixels, which a viewer ignores too."""
+    with suppress(ImageCms.PyCMSError):
+        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None
+
+
+def _decoded(source: str | Path | Image.Image) -> Image.Image:
     if isinstance(source, Image.Image):
         with _explained(getattr(source, "filename", "") or "in memory"):
             return _shown(_within_limit(source)).copy()
@@ -81,7 +99,7 @@ def image_problem(path: str | Path, decode: bool = False) -> str | None:
     """What is wrong with a photo. Its header shows most of that, but only `decode` finds a file that is cut short."""
     try:
         if decode:
-            open_image(path)
+            _decoded(path)
         else:
             with _file(path) as file:
                 _header(file)
@@ -137,6 +155,20 @@ def image_paths(items: Sequence[Any]) -> list[str]:
     return list(dict.fromkeys(item.image for item in items if item.image))
 
 
+def marks(items: Sequence[Any]) -> dict[str, set[int]]:
+    """For each photo, numbers that stand for its bytes and for its group. A model keeps those that it trained on."""
+    digests = image_digests(file_sizes(image_paths(items)))
+    found = {path: {int(digest[:16], 16)} for path, digest in digests.items()}
+    for item in items:
+        if getattr(item, "product", None) and item.image in found:
+            found[item.image].add(int(hashlib.sha256(item.product.encode()).hexdigest()[:16], 16))
+    return found
+
+
+def all_marks(items: Sequence[Any]) -> np.ndarray:
+    return np.unique(np.fromiter(chain.from_iterable(marks(items).values()), np.uint64))
+
+
 def file_sizes(paths: Iterable[str]) -> dict[str, int]:
     sizes = {}
     for path in paths:
@@ -175,19 +207,17 @@ def _shown(stored: Image.Image, draft: bool = False) -> Image.Image:
         image.info = {key: value for key, value in image.info.items() if key in ("transparency", "icc_profile")}
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("L" if stored.mode == "LA" else "RGB")
+    image.info["icc_profile"] = stored.info.get("icc_profile")
+    return image
 
 
 def _grey(image: Image.Image, stored: Image.Image) -> Image.Image:
     """Scale deep values to 8 bits. Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
     pixels = np.nan_to_num(np.array(image, dtype=np.float32), copy=False, posinf=0)
-    brightest, bits = float(pixels.max()), getattr(stored, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-    whites = [2**bits - 1]
-    if image.mode == "F":
-        whites = [1, 255]
-    elif bits >= 16 and stored.format in ("TIFF", None):  # sensors put fewer bits into these; other formats fill all 16
-        whites = [255, 1023, 4095, 65535]
-    pixels *= 255 / next((white for white in whites if white >= brightest), brightest)
+    bits = getattr(stored, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    pixels *= 255 / (1 if image.mode == "F" else 2**bits - 1)
     return Image.fromarray(pixels.clip(0, 255, out=pixels).round(out=pixels).astype(np.uint8))
 
 

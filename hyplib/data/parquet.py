@@ -10,7 +10,7 @@ from typing import Any
 
 from hyplib.data.images import is_image, is_stray
 from hyplib.data.rows import Rows, column_key, expecting, mistake
-from hyplib.files import cache_folder, say, writing
+from hyplib.files import cache_folder, writing
 
 _PHOTOS = ("image", "img", "imagebytes", "jpg", "png")
 _LABELS = ("label", "labels", "finelabel")  # CIFAR-100 has a coarse one too, which no benchmark uses
@@ -46,8 +46,6 @@ def _as_manifest(
     with expecting(path, "the hub's description of the columns"):
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         names = described.get(label and label.name, {}).get("names")
-    if label and not names and str(label.type).startswith(("int", "uint")):
-        say(f"{path}: its labels are numbers, and the file does not name them. Prompts will hold those numbers.")
 
     def convert(row: int, cells: dict[str, Any]) -> dict[str, Any]:
         cell, kind = cells.pop(photo.name), cells.pop(label.name) if label else None

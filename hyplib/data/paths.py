@@ -1,21 +1,24 @@
 """Finds photos: those in a folder, and those that a file names, although it was written on another machine."""
 
 import os
-import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import product, takewhile, zip_longest
 from pathlib import Path
 from typing import Protocol
 
 from hyplib.data.images import is_image, is_stray
+from hyplib.data.sides import side_of
 from hyplib.errors import HyplibError
 
 _SEARCH_DEPTH = 3
 _ANNOTATION_FOLDERS = ("annotations", "captions", "image_splits", "zeroshot")
 _COCO_2014 = re.compile(r"\bCOCO_(?:train|val)2014_")  # COCO 2017 has the same photos without it
+_COCO_FOLDER = re.compile(r"(?:train|val|test)201[457]")  # its names are unique across its splits
+_PHOTO_FOLDER = re.compile("image|img|photo|pic|jpe?g|coco")
 
 
 class Located(Protocol):
@@ -25,6 +28,14 @@ class Located(Protocol):
 
 def absolute(path: str | Path) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+def _is_preview(parent: str, folder: str) -> bool:
+    """An Apple library holds each photo once, and many smaller copies of it elsewhere."""
+    return parent.lower().endswith((".photoslibrary", ".photolibrary")) and folder.lower() not in (
+        "originals",
+        "masters",
+    )
 
 
 def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
@@ -40,9 +51,11 @@ def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
             folders.clear()
             continue
         visited.add(real)
-        for name in [*names, *filter(is_stray, folders)]:
+        strays = [name for name in folders if is_stray(name) or _is_preview(parent, name)]
+        for name in names:
             (photos if is_image(name) else others).append(f"{parent}{os.sep}{name}")
-        folders[:] = sorted(name for name in folders if not is_stray(name))
+        others += [f"{parent}{os.sep}{name}" for name in strays]
+        folders[:] = sorted({*folders} - {*strays})
     return sorted(photos), sorted(others), closed
 
 
@@ -72,66 +85,90 @@ def _list(folder: str) -> tuple[dict[str, str], dict[str, str]]:
     return listings
 
 
-def _normalised(path: str) -> str:
-    return _fold(posixpath.normpath(path.replace("\\", "/")))
+Parts = tuple[str, ...]
+Listing = dict[str, str]
+
+
+def _is_absolute(path: str) -> bool:
+    """On any system, since the file may come from another."""
+    return bool(re.match("[/~]|[a-zA-Z]+:", path))
 
 
 class ImageFinder:
-    """Resolves the image paths of one file. It lists each folder once, which is faster than a lookup for each row."""
+    """Resolves the image paths of one file, all in the same way, so that a missing photo is never another's namesake.
 
-    def __init__(self, file: Path, images: str | Path | None) -> None:
-        self.file = file
-        beside = absolute(file).parent
+    It lists each folder once, which is faster than a lookup for each row.
+    """
+
+    def __init__(self, file: Path, images: str | Path | None, beside: Path | None = None) -> None:
+        self.file, self.is_told = file, bool(images)
+        beside = beside or absolute(file).parent
         above = beside.parent if beside.name.lower().startswith(_ANNOTATION_FOLDERS) else beside
         self.root = str(absolute(images) if images else above)
         self.missing: dict[str, str] = {}  # the cause, by the best-guess path
         self._bases = list(dict.fromkeys([self.root, str(beside)] if images else [str(beside), self.root]))
         self._list = cache(_list)
-        self._places = cache(self._find_places)
-        self._below = cache(self._find_below)
+        self._near, self._below = cache(self._list_near), cache(self._list_below)
         self._subfolders = cache(self._find_subfolders)
         if not Path(self.root).is_dir():
             raise HyplibError(f"The image folder {images} does not exist. Check the path.")
 
-    def find(self, written: str, suffixes: Sequence[str] = ("",)) -> str:
-        """The photo's path. If there is no such photo, a best guess, which is noted in `missing`."""
-        folder, slash, stem = written.replace("\\", "/").rpartition("/")
-        cause = f"is not in {self.root}"
-        for files in self._places(folder + slash):
-            for suffix in suffixes:
-                name = stem + suffix
-                if path := files.get(name) or files.get(_fold(name)):
-                    return path
-                if path is not None:
-                    cause = f"is in several folders under {self.root}"
-        if (renamed := _COCO_2014.sub("", stem)) != stem:
-            if (path := self.find(folder + slash + renamed, suffixes)) not in self.missing:
-                return path
-            del self.missing[path]
-        return self._lose(written, cause, suffixes[0])
+    def find_all(
+        self, written: Sequence[str], suffixes: Sequence[str] = ("",), splits: Sequence[str | None] = ()
+    ) -> list[str]:
+        """Each photo's path. If there is no such photo, a best guess, which is noted in `missing`."""
+        side, parts_of = cache(lambda split: side_of(split or self.file.name)), cache(self._parts)
+        photos = {}
+        for path, split in zip_longest(written, splits):
+            folder, slash, name = path.replace("\\", "/").rpartition("/")
+            photos[path, split] = parts_of(folder + slash), name, side(split)
+        listed = self._reading([photo for photo in photos.values() if photo[1]], suffixes)
+        found = {}
+        for (path, split), (parts, name, of_side) in photos.items():
+            photo = _look_up(listed(parts, of_side), name, suffixes)
+            found[path, split] = path and (photo or self._lose(path, suffixes[0], ambiguous=photo == ""))
+        return [found[row] for row in zip_longest(written, splits)]
 
-    def find_all(self, written: Sequence[str], suffixes: Sequence[str] = ("",)) -> list[str]:
-        """`find` for each path. Where different ones reach one file, only a path that leads there as written counts."""
-        found = {name: self.find(name, suffixes) for name in dict.fromkeys(written) if name}
-        first: dict[str, str] = {}
-        shared: dict[str, list[str]] = {}
-        for name, path in found.items():
-            if first.setdefault(path, name) != name and path not in self.missing:
-                shared.setdefault(path, [first[path]]).append(name)
-        for path, names in shared.items():
-            forms = {name: _normalised(_COCO_2014.sub("", name)) for name in names}
-            examples, whole = {form: name for name, form in forms.items()}, _normalised(_COCO_2014.sub("", path))
-            for name, form in forms.items() if len(examples) > 1 else ():
-                places = (_normalised(posixpath.join(base, form + end)) for base in self._bases for end in suffixes)
-                if whole not in (form, *places):
-                    other = next(example for key, example in examples.items() if key != form)
-                    cause = f"is not in {self.root}, and {path} cannot be both it and {other}"
-                    found[name] = self._lose(name, cause, suffixes[0])
-        return [name and found[name] for name in written]
+    def _parts(self, folder: str) -> Parts:
+        """A written folder's names. If it is absolute and on this machine, the one part is the folder itself."""
+        here = os.path.normpath(folder)
+        if Path(folder).is_absolute() and (any(self._list(here)) or any(map(Path(here).is_relative_to, self._bases))):
+            return (here,)
+        return ("",) * _is_absolute(folder) + tuple(part for part in folder.split("/") if part not in ("", "."))
 
-    def _lose(self, written: str, cause: str, suffix: str) -> str:
+    def _reading(
+        self, photos: list[tuple[Parts, str, str | None]], suffixes: Sequence[str]
+    ) -> Callable[[Parts, str | None], Listing]:
+        """Where to look for a written folder: how many leading names to drop, and whether to search subfolders.
+
+        Only names that all paths share may be dropped, and as few as will do.
+        """
+        folders = {(parts, side) for parts, _, side in photos}
+        columns = zip(*(map(_fold, parts) for parts, _ in folders), strict=False)
+        shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, columns)]
+        is_here = any(parts and Path(parts[0]).is_absolute() for parts, _ in folders)
+
+        def reading(dropped: int, search: bool) -> Callable[[Parts, str | None], Listing]:
+            return lambda parts, side: self._below(parts[dropped:], side) if search else self._near(parts[dropped:])
+
+        for dropped, search in product(range(1 if is_here else len(shared) + 1), (False, True)):
+            listed = reading(dropped, search)
+            if any(parts[dropped:] and listed(parts, side) for parts, side in folders):
+                return listed
+            if dropped and search:
+                continue
+            # No folder's name confirms this reading, so the photos have to.
+            distinct = set(photos)
+            found = sum(_look_up(listed(parts, side), name, suffixes) is not None for parts, name, side in distinct)
+            is_foreign = self.is_told or found > 1 or "" in shared
+            if found and (not dropped or (is_foreign and 2 * found > len(distinct))):
+                return listed
+        return reading(0, False)
+
+    def _lose(self, written: str, suffix: str, ambiguous: bool) -> str:
         guess = os.path.normpath(Path(self._bases[0], written.replace("\\", "/") + suffix))
-        self.missing[guess] = f"the image {written} {cause}"
+        cause = "is in several folders under" if ambiguous else "is not in"
+        self.missing[guess] = f"the image {written} {cause} {self.root}"
         return guess
 
     def require(self, items: Sequence[Located]) -> None:
@@ -145,48 +182,51 @@ class ImageFinder:
                 "its `path` in the parameters."
             )
 
-    def _find_places(self, folder: str) -> list[dict[str, str]]:
-        """The listings in which to look for a photo whose written folder is `folder`, best first."""
-        parts = [part for part in folder.split("/") if part not in ("", ".")]
-        places = [self._list(os.path.normpath(folder))[0]] if Path(folder).is_absolute() else []
-        # Under each base only the longest tail counts: a lost cats/1.jpg must not become the 1.jpg beside cats/.
-        tails = sorted((self._longest_tail(base, parts) for base in self._bases), key=lambda tail: -tail[0])
-        places += [self._list(path)[0] for length, path in tails if length]
-        if parts and not any(places):
-            places.append(self._below(_fold(parts[-1])))
-        flat = self._bases[:1] if any(places) else self._bases
-        places += [self._list(path)[0] for length, path in tails if not length and path in flat]
-        if not parts and not any(map(is_image, self._list(self.root)[0])):
-            places.append(self._below(None))
-        return places
+    def _files(self, folder: str, parts: Parts) -> Listing:
+        for part in parts:
+            if part == ".." or Path(part).is_absolute():
+                folder = os.path.normpath(Path(folder, part))
+            elif not (folder := self._list(folder)[1].get(part) or self._list(folder)[1].get(_fold(part), "")):
+                return {}
+        return self._list(folder)[0]
 
-    def _longest_tail(self, base: str, parts: list[str]) -> tuple[int, str]:
-        for start in range(len(parts)):
-            path: str | None = base
-            for part in parts[start:]:
-                if path:
-                    folders = self._list(path)[1]
-                    path = str(Path(path).parent) if part == ".." else folders.get(part) or folders.get(_fold(part))
-            if path:
-                return len(parts) - start, path
-        return 0, base
+    def _list_near(self, parts: Parts) -> Listing:
+        listings = [self._files(base, parts) for base in self._bases]
+        if parts and _fold(parts[0]) == _fold(Path(self.root).name):
+            listings.append(self._files(self.root, parts[1:]))
+        return {name: path for listing in reversed(listings) for name, path in listing.items()}
 
-    def _find_subfolders(self) -> dict[str | None, list[str]]:
-        """The folders under the root by folded name, and all of them under None."""
-        named: dict[str | None, list[str]] = {}
-        level = {self.root}
+    def _find_subfolders(self, side: str | None) -> list[str]:
+        """Those that may hold the photos of a split. Unless `images` was given, their names have to say so."""
+
+        def may_hold(name: str) -> bool:
+            if _COCO_FOLDER.fullmatch(name):
+                return True
+            if side_of(name):
+                return side_of(name) == side
+            return not is_stray(name) and (self.is_told or bool(_PHOTO_FOLDER.search(name)))
+
+        found, level = list[str](), {self.root}
         for _ in range(_SEARCH_DEPTH):
             level = {path for parent in level for path in self._list(parent)[1].values()}
-            level = {path for path in level if not is_stray(Path(path).name)}
-            for path in level:
-                named.setdefault(_fold(Path(path).name), []).append(path)
-                named.setdefault(None, []).append(path)
-        return named
+            level = {path for path in level if may_hold(_fold(Path(path).name))}
+            found += level
+        return found
 
-    def _find_below(self, name: str | None) -> dict[str, str]:
-        """One listing of the folders of this name under the root. A file name in two of them maps to ''."""
-        merged: dict[str, str] = {}
-        for folder in self._subfolders().get(name, ()):
-            for file, path in self._list(folder)[0].items():
-                merged[file] = "" if file in merged else path
+    def _list_below(self, parts: Parts, side: str | None) -> Listing:
+        """One listing for all subfolders. A file name in two of them maps to ''."""
+        merged: Listing = {}
+        for folder in self._subfolders(side):
+            for name, path in self._files(folder, parts).items():
+                merged[name] = path if merged.get(name, path) == path else ""
         return merged
+
+
+def _look_up(listing: Listing, stem: str, suffixes: Sequence[str]) -> str | None:
+    for suffix in suffixes:
+        if (name := stem + suffix) in listing:
+            return listing[name]
+        for spelling in (_fold(name), _COCO_2014.sub("", name)):
+            if spelling in listing:
+                return listing[spelling]
+    return None

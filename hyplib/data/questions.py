@@ -3,17 +3,23 @@
 from pathlib import Path
 
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE
-from hyplib.data.readers import read_rows, select_split, split_names, sugarcrepe_files
+from hyplib.data.readers import read_rows, sugarcrepe_files
 from hyplib.data.records import Question
-from hyplib.data.rows import mistake
+from hyplib.data.rows import Table, as_file, mistake
+from hyplib.data.sides import select_split, split_names
 from hyplib.errors import unknown
 
 
 def read_questions(
-    path: str | Path, images: str | Path | None = None, *, split: str | None = None, held_back: int | None = None
+    path: Table,
+    images: str | Path | None = None,
+    *,
+    split: str | None = None,
+    use: str | None = None,
+    held_back: int | None = None,
 ) -> list[Question]:
     """Read questions, each with its true option first. In a SugarCrepe folder, `split` names the files to read."""
-    path = Path(path).expanduser()
+    path = as_file(path)
     if path.is_dir() and (files := {file.stem.lower(): file for file in sugarcrepe_files(path)}):
         wanted = split_names(split) or set(files)
         if absent := sorted(wanted - set(files)):
@@ -21,7 +27,7 @@ def read_questions(
         return [question for stem in sorted(wanted) for question in read_questions(files[stem], images)]
 
     name, rows, finder = read_rows(path, images, held_back)
-    rows = select_split(path, rows, split)
+    rows = select_split(path, rows, split, use)
     questions = []
     for row in rows:
         if not (row.captions and row.negative_captions):

@@ -1,8 +1,10 @@
 """Reads any data set into records, one an image."""
 
 import gc
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -10,66 +12,97 @@ from typing import Any
 
 from hyplib.config import Source
 from hyplib.data.chains import HIERARCAPS, split_paths
-from hyplib.data.folders import files_in, read_folder
-from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file
+from hyplib.data.folders import files_in, metadata_in, read_folder
+from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file, unread_columns
+from hyplib.data.images import is_stray
 from hyplib.data.parquet import shards_in
-from hyplib.data.paths import ImageFinder
+from hyplib.data.paths import ImageFinder, survey
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.records import Record
-from hyplib.data.rows import mistake, open_text, texts
-from hyplib.data.splits import SIDES, side_of, training_side
-from hyplib.errors import HyplibError, unknown
+from hyplib.data.rows import Table, as_file, mistake, open_text, tables_folder, texts
+from hyplib.data.sides import SIDES, UNCLEAR, require_groups_apart, select_split, split_names
+from hyplib.errors import HyplibError, listed, unknown
 from hyplib.files import say
+
+File = tuple[ImageFinder, list[Record]]
 
 
 def read_records(
-    path: str | Path,
+    path: Table,
     images: str | Path | None = None,
     *,
     split: str | None = None,
+    use: str | None = None,
+    also: Sequence[str | Path] = (),
     held_back: int | None = None,
     need_images: bool = True,
-    training: bool = False,
     lone_chains: bool = False,
     lost: set[str] | None = None,
 ) -> list[Record]:
     """Read a manifest, a benchmark file or a folder; docs/data.md lists the formats.
 
-    `images` is the photos' folder or a parent of it. `split` is a name, or several joined by commas. `held_back` is
+    `images` is the photos' folder or a parent of it. `split` is a name, or several joined by commas. Without one, a
+    `use` (train, validation or test) takes its own rows. `also` joins more files, photo by photo. `held_back` is
     the number of test rows in ShareGPT4V or CC-Neg. Without `need_images`, a missing photo keeps a best-guess path.
-    For `training` with no `split`, the rows of a test or validation split are left out.
     With `lone_chains`, a row may hold a chain and no photo. The set `lost` is given the missing photos' paths.
     """
-    path = Path(path).expanduser()
-    name, rows, finder = read_rows(path, images, held_back, only_test=split_names(split) == {"test"})
-    if name == MULTIPLE_CHOICE:
-        raise mistake(path, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
-    if lone_chains and lacks_its_photos(name, rows, images, finder):
-        say(f"{path}: none of its photos is beside it, so its chains are read alone. `images` names their folder.")
-        rows = [replace(row, image="") for row in rows]
-    if not lone_chains and (alone := next((row for row in rows if not row.image), None)):
-        raise mistake(path, alone.row, "the row names no image. Chains without photos can only train `hierarchy`.")
-    records = select_split(path, merge_rows(path, rows), split)
-    if training and not split:
-        records = training_side(path, records)
-    if need_images:
-        finder.require(records)
-    if lost is not None:
-        lost.update(finder.missing)
-    return records
+    only_test, files = split_names(split) == {"test"} and not also, []
+    for file in (as_file(path), *map(as_file, also)):
+        name, rows, finder = read_rows(file, images, held_back, only_test)
+        if name == MULTIPLE_CHOICE:
+            raise mistake(file, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
+        if lone_chains and lacks_its_photos(name, rows, images, finder):
+            say(f"{file}: none of its photos is beside it, so its chains are read alone. `images` names their folder.")
+            rows = [replace(row, image="") for row in rows]
+        if not lone_chains and (alone := next((row for row in rows if not row.image), None)):
+            raise mistake(file, alone.row, "the row names no image. Chains without photos can only train `hierarchy`.")
+        files.append((finder, merge_rows(file, rows)))
+    records = []
+    for finder, chosen in _chosen(files, split, use):
+        if need_images:
+            finder.require(chosen)
+        if lost is not None:
+            lost.update(finder.missing)
+        records += chosen
+    return merge_rows(files[0][0].file, records) if also else records
 
 
-def read_source(source: Source, **options: Any) -> list[Record]:
-    """The records of a source in the parameters. `options` are `read_records`'."""
+def _chosen(files: list[File], split: str | None, use: str | None) -> list[File]:
+    """Each file's rows for a split or a use. A split that one file gives a photo or a group holds in all of them."""
+    path = files[0][0].file
+    divided = [record for _, records in files if any(x.split for x in records) for record in records]
+    if len(files) == 1 or not divided:
+        return [(finder, select_split(path, records, split, use)) for finder, records in files]
+    divided = merge_rows(path, map(copy, divided))
+    wanted = {record.split for record in select_split(path, divided, split, use)}
+    splits = {record.image: record.split for record in divided if record.image}
+    grouped = [replace(x, split=splits.get(x.image)) for _, records in files for x in records if x.product]
+    require_groups_apart(path, grouped)
+    photos = {photo for photo, found in splits.items() if found not in wanted}
+    groups = {record.product for record in grouped if record.image in photos}
+
+    def is_wanted(record: Record) -> bool:
+        return record.split in (None, *wanted) and record.image not in photos and record.product not in groups
+
+    return [(finder, list(filter(is_wanted, records))) for finder, records in files]
+
+
+def read_source(source: Source, use: str, **options: Any) -> list[Record]:
+    """The records of a source in the parameters, for a `use`. `options` are `read_records`'."""
     require(source)
-    options |= {"split": source.split or protocol_of(source).split, "held_back": source.held_back}
+    options |= {"also": source.also or (), **choice_of(source, use)}
     records = read_records(source.path, source.images, **options)
-    if source.also:
-        for path in source.also:
-            records += read_records(path, source.images, **options)
-        records = merge_rows(Path(source.path), records)
     require_count(source, len(records))
     return records[: source.limit]
+
+
+def choice_of(source: Source, use: str) -> dict[str, Any]:
+    """Which of a source's rows count. A published test set is taken as its protocol has it."""
+    return {
+        "split": source.split or protocol_of(source).split,
+        "use": use if use == "train" or not source.protocol else None,
+        "held_back": source.held_back,
+    }
 
 
 def protocol_of(source: Source) -> Protocol:
@@ -123,7 +156,9 @@ def read_rows(
     """The format's name, one record a row with its image resolved, and the finder, which knows the missing ones."""
     if not path.exists():
         raise HyplibError(f"{path} does not exist. Check the path.")
-    finder = ImageFinder(path, images)
+    if path.is_dir() and (tables := metadata_in(path)):
+        return _imagefolder(path, tables, images)
+    finder = ImageFinder(path, images, Path.cwd() if path.parent == tables_folder() else None)
     if not path.is_dir():
         name, source = open_file(path, held_back, only_test)
     elif files := sugarcrepe_files(path):
@@ -134,16 +169,46 @@ def read_rows(
         name = "Parquet files"
         source = (replace(row, split=row.split or shards[file]) for file in shards for row in open_file(file)[1])
     else:
-        raise mistake(path, 0, "the folder holds no images. Give a folder of photos, or a manifest file.")
+        raise mistake(path, 0, f"the folder holds no images. {passed_over(path) or 'Give a folder of photos.'}")
     with _without_collection():
         rows = list(source)
     if not rows:
         raise mistake(path, 0, "the file has no rows.")
-    for record, image in zip(rows, finder.find_all([record.image for record in rows]), strict=True):
+    found = finder.find_all([record.image for record in rows], splits=[record.split for record in rows])
+    for record, image in zip(rows, found, strict=True):
         record.image = image
     if any(row.chains for row in rows):
         split_paths(rows)
     return name, rows, finder
+
+
+def _imagefolder(folder: Path, tables: list[Path], images: str | Path | None) -> tuple[str, list[Record], ImageFinder]:
+    """Hugging Face's layout: a table beside the photos, or one in the folder of each split."""
+    rows, finder = [], ImageFinder(folder, images)
+    for table in tables:
+        _, found, own_finder = read_rows(table, images)
+        finder.missing |= own_finder.missing
+        for row in found:
+            place = os.path.relpath(Path(row.image).parent, folder).lower().split(os.sep)  # noqa: PTH206
+            row.split = row.split or next((name for name in place[:2] if name in {*SIDES, *UNCLEAR}), None)
+        rows += found
+    return "imagefolder", rows, finder
+
+
+def passed_over(path: str | Path) -> str:
+    """What was not read of a manifest or a folder, and how to have it read, for data that lacks what is needed."""
+    path = Path(path)
+    if not path.is_dir():
+        return unread_columns(path)
+    if tables := metadata_in(path):
+        return unread_columns(tables[0])
+    others = [Path(file) for file in survey(path)[1] if not is_stray(Path(file).name)]
+    tables = [file for file in others if file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl"))]
+    fix = "Unpack any archive. A caption is a .txt file of words that is named like its photo."
+    if tables:
+        fix = f"If {tables[0].name} lists the photos, give that file in place of the folder."
+    names = dict.fromkeys(file.name for file in tables + others)
+    return f"These files were passed over: {listed(names)}. {fix}" if names else ""
 
 
 @contextmanager
@@ -183,34 +248,3 @@ def merge_rows(path: Path, rows: Iterable[Record]) -> list[Record]:
                     raise mistake(path, number, f"{cause} Keep one.")
                 setattr(record, field, value)
     return list(records.values())
-
-
-def split_names(split: str | None) -> set[str]:
-    return {name.strip().lower() for name in (split or "").split(",")} - {""}
-
-
-def select_split(path: Path, records: list[Record], split: str | None) -> list[Record]:
-    wanted = split_names(split)
-    if not wanted:
-        return records
-    present = {record.split for record in records if record.split}
-    if not present:
-        raise mistake(
-            path, 0, f"there are no splits, so {split!r} cannot be chosen. Add a `split` column, or ask for none."
-        )
-    # A loose photo beside train/ and test/ is in neither.
-    if blank := next((record for record in records if not record.split and record.row), None):
-        raise mistake(path, blank.row, "the split is empty, although other rows have one. Fill it in.")
-    spellings = {name: _spellings(name, present) for name in sorted(wanted)}
-    if absent := [name for name, found in spellings.items() if not found]:
-        raise mistake(path, 0, unknown("split", absent[0], sorted(present)))
-    chosen = set().union(*spellings.values())
-    return [record for record in records if record.split in chosen]
-
-
-def _spellings(name: str, present: set[str]) -> set[str]:
-    """`test` finds `testing` too. It finds `test2017`, and `val` finds `dev`, only where there is nothing nearer."""
-    if name not in SIDES:
-        return {name} & present
-    alike = {split for split in present if side_of(split) == SIDES[name]}
-    return {split for split in alike if split in SIDES and split[:3] == name[:3]} or alike

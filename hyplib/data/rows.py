@@ -4,19 +4,26 @@ import ast
 import csv
 import gzip
 import json
+import os
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, islice, pairwise
+from dataclasses import asdict
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
+from PIL import Image
+
 from hyplib.data.images import is_image
+from hyplib.data.records import Record
 from hyplib.errors import HyplibError
+from hyplib.files import cache_folder, digest, write_text
 from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
 Rows = Iterator[tuple[int, Any]]  # each row with its number: a line of a text file, or a position in a list
+Table = Any  # a file or a folder, a DataFrame, or a list of rows
 
 _HEADER_LINES = 30
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -25,6 +32,32 @@ _LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
 
 def mistake(path: Path, row: int, cause: object) -> HyplibError:
     return HyplibError(f"{path}, row {row}: {cause}" if row else f"{path}: {cause}")
+
+
+def tables_folder() -> Path:
+    return cache_folder().absolute() / "tables"
+
+
+def as_file(table: Table) -> Path:
+    """Rows in memory become a file in the cache, named by its content, so that other processes can read them too."""
+    if isinstance(table, str | os.PathLike):
+        return Path(table).expanduser()
+    if hasattr(table, "notna"):  # a DataFrame
+        table = table.astype(object).where(table.notna(), None).to_dict("records")
+    if not isinstance(table, list | tuple) or not table:
+        raise HyplibError(f"The data is {str(table)[:60]}. Give a path, a DataFrame, or a list of one or more rows.")
+    lines = "".join(json.dumps(row, default=_as_plain) + "\n" for row in table)
+    path = tables_folder() / f"rows-{digest([lines, str(Path.cwd())])}.jsonl"
+    write_text(path, lines)
+    return path
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, Record):
+        return asdict(value)
+    if isinstance(value, Image.Image):
+        raise HyplibError("A row holds an image in memory. Save it, and give its path.")
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @contextmanager
@@ -163,6 +196,16 @@ def csv_rows(path: Path, image_columns: Collection[str]) -> Rows | None:
         return None
     _, skip, _, delimiter = min(candidates)  # a lone word may be a title, so a line of several names comes first
     return _csv_body(path, skip, delimiter, image_columns)
+
+
+def first_csv_row(path: Path) -> dict[str, str]:
+    """The row under the line near the top that has the most cells."""
+    with open_text(path) as file:
+        top = [line[:10_000] for line in islice(file, _HEADER_LINES)]
+    delimiter = max(",;\t|", key=lambda mark: sum(mark in line for line in top) + (mark in top[0]))
+    rows = [next(csv.reader([line], delimiter=delimiter), []) for line in top] + [[]]
+    header = max(range(len(top)), key=lambda number: sum(map(bool, rows[number])))
+    return dict(zip_longest(rows[header], rows[header + 1][: len(rows[header])], fillvalue=""))
 
 
 def _csv_body(path: Path, skip: int, delimiter: str, image_columns: Collection[str]) -> Rows:

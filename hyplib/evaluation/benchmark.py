@@ -1,14 +1,16 @@
 """One model on one benchmark."""
 
+from copy import copy
 from typing import Any
+
+import numpy as np
 
 from hyplib.config import Benchmark
 from hyplib.data.guided import read_guided
-from hyplib.data.images import check_images, image_paths
+from hyplib.data.images import check_images, image_paths, marks
 from hyplib.data.questions import read_questions
-from hyplib.data.readers import protocol_of, read_records, read_source, require, require_count
-from hyplib.data.records import GuidedSet
-from hyplib.data.splits import say_common_captions
+from hyplib.data.readers import choice_of, protocol_of, read_records, read_source, require, require_count
+from hyplib.data.records import GuidedSet, say_placeholders
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
@@ -16,11 +18,11 @@ from hyplib.evaluation.tasks import TASKS, check_records, task_named
 from hyplib.models.model import Model
 
 
-def read_items(benchmark: Benchmark) -> list[Any]:
+def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
     """Records, questions or guided sets, as many as the benchmark's protocol demands."""
     kind = task_named(benchmark.task).reads
     if kind == "records":
-        return read_source(benchmark, need_images=benchmark.task != "text-retrieval")
+        return read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
     require(benchmark)
     if benchmark.also:
         raise HyplibError(f"{benchmark.path}: `also` joins manifests, not questions or queries. Leave it out.")
@@ -28,13 +30,12 @@ def read_items(benchmark: Benchmark) -> list[Any]:
         sets = read_guided(benchmark.path, benchmark.images, gallery=benchmark.gallery)
         require_count(benchmark, sum(len(one.queries) for one in sets))
         return [GuidedSet(one.name, one.queries[: benchmark.limit], one.gallery) for one in sets]
-    split = benchmark.split or protocol_of(benchmark).split
-    questions = read_questions(benchmark.path, benchmark.images, split=split, held_back=benchmark.held_back)
+    questions = read_questions(benchmark.path, benchmark.images, **choice_of(benchmark, use))
     require_count(benchmark, len(questions))
     return questions[: benchmark.limit]
 
 
-def read_benchmark(benchmark: Benchmark) -> list[Any]:
+def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
     task = task_named(benchmark.task)
     others = ("clauses", "entailment") if task.any_scorer else task.own_scorers
     if benchmark.scorer not in ("plain", *others):
@@ -42,28 +43,52 @@ def read_benchmark(benchmark: Benchmark) -> list[Any]:
         raise HyplibError(f"The task {benchmark.task} has only the {offered} scorer. Leave the scorer out.")
     if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
-    items = read_items(benchmark)
+    items = read_items(benchmark, use)
     if task.reads == "records":
         check_records(items, benchmark)
         if benchmark.task not in ("classification", "hierarchy"):
-            say_common_captions(items, benchmark.path)
+            say_placeholders(items, benchmark.path)
     if benchmark.task != "text-retrieval":
         check_images(image_paths(items), "A test set is never made smaller silently.")
     return items
 
 
+def count_trained(trained_on: np.ndarray, benchmark: Benchmark, items: list[Any]) -> int | None:
+    """How many of the photos a model has trained on, or on their groups. Unless that is allowed, any is refused."""
+    if not len(trained_on):
+        return None
+    own = marks(items)
+    asked = np.fromiter(set().union(*own.values()), np.uint64)
+    known = set(asked[np.isin(asked, trained_on)].tolist())
+    seen = [photo for photo, found in own.items() if found & known]
+    if seen and not (benchmark.allow_trained or benchmark.protocol):
+        raise HyplibError(
+            f"{benchmark.path}: the model has trained on {len(seen):,} of its {len(own):,} photos or on their groups, "
+            f"such as {seen[0]}. Score others. To allow it, set allow_trained=true (in Python, allow_trained=True)."
+        )
+    return len(seen)
+
+
 def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None) -> Result:
     """Score `model`. `items` spares reading the benchmark again."""
-    published = protocol_of(benchmark)
+    items = read_benchmark(benchmark) if items is None else items
+    trained = count_trained(model.trained_on, benchmark, items)
+    # Published figures come from code that cuts long texts, and ignores colour profiles.
+    overflow = benchmark.overflow or ("cut" if benchmark.protocol else "windows")
     bank = [record.image for record in read_records(benchmark.calibration)] if benchmark.calibration else None
-    scorer = Scorer(model, benchmark.scorer, benchmark.overflow, bank)
-    settings = benchmark.model_copy(update={"captions": benchmark.captions or published.captions})
-    result = task_named(benchmark.task).run(scorer, read_benchmark(benchmark) if items is None else items, settings)
-    changes = [
-        getattr(benchmark, key) for key in ("count", "limit", "also", "held_back", "split", "captions", "prompts")
-    ]
-    unchanged = not any(changes) and (benchmark.scorer, benchmark.overflow) == ("plain", "cut")
+    scorer = Scorer(model, benchmark.scorer, overflow, bank)
+    settings = benchmark.model_copy(update={"captions": benchmark.captions or protocol_of(benchmark).captions})
+    reader = model.image.read
+    model.image.read = copy(reader)
+    model.image.read.colour_profiles = not benchmark.protocol
+    try:
+        result = task_named(benchmark.task).run(scorer, items, settings)
+    finally:
+        model.image.read = reader
+    changes = benchmark.model_dump(include={"count", "limit", "also", "held_back", "split", "captions", "prompts"})
+    unchanged = not any(changes.values()) and (benchmark.scorer, overflow) == ("plain", "cut")
     result.protocol |= {"task": benchmark.task, "published_protocol": benchmark.protocol if unchanged else None}
+    result.protocol["shared_with_training"] = trained
     if benchmark.calibration:
         result.protocol["calibration_source"] = benchmark.calibration
     return result

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hyplib.evaluation.statistics import Result, interval, score_interval, stacked, verdict, weighted_sum
+from hyplib.evaluation.statistics import Result, difference_interval, score_interval, stacked, verdict, weighted_sum
 
 PROTOCOL_COLUMNS = (
     *("gallery", "context_length", "truncated_percent", "scorer", "overflow", "calibration", "shared_with_training"),
@@ -26,7 +26,6 @@ def compared(own: Sequence[Result], baseline: Sequence[Result], shown: Sequence[
         if baseline and all(metric in result.values for result in baseline):
             pairs = [(own[i % len(own)], baseline[i % len(baseline)]) for i in range(max(len(own), len(baseline)))]
             differences = [weighted_sum([result.values[metric] for result in pair], [1, -1]) for pair in pairs]
-            most = np.inf if metric.endswith(("rsum", "relative_drop", "above_shuffled", "tau")) else 100
-            low, high = np.clip(interval(differences), -most, most)
+            low, high = difference_interval(metric, differences)
             line |= zip(DIFFERENCE_COLUMNS, (np.mean(differences), low, high, verdict(low, high)), strict=True)
         yield line | {key: own[0].protocol.get(key) for key in PROTOCOL_COLUMNS}

@@ -58,7 +58,7 @@ class Scorer:
 
     model: Model
     name: str = "plain"
-    overflow: str = "cut"
+    overflow: str = "windows"
     calibration: Sequence[str] | None = None  # images for the clause scorer; by default those being scored
     _galleries: dict[tuple[str, ...], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 

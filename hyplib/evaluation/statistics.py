@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Values = NDArray[np.float64]
 RESAMPLES = 2000
+Z = 1.96  # standard deviations that hold 95%
 
 
 class Ratios(np.ndarray):
@@ -76,11 +77,39 @@ def interval(values: Any) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def score_interval(metric: str, values: Any) -> tuple[float, float]:
+def _limits(metric: str) -> tuple[float, float]:
+    if metric.endswith("relative_drop"):
+        return -np.inf, 100
+    return -100 if metric.endswith(("above_shuffled", "tau")) else 0, 600 if metric.endswith("rsum") else 100
+
+
+def _bounded(values: Any, least: float, most: float) -> tuple[float, float]:
+    """The bootstrap's interval within limits. Near one, a sample may lack the very outcomes that would widen it.
+
+    So where fewer than ten images' worth of them were seen, the interval also spans Agresti and Coull's (1998).
+    """
+    rows = values if np.ndim(values[0]) else [values]
     low, high = interval(values)
-    if metric.endswith(("relative_drop", "above_shuffled", "tau")):  # these can be negative
-        return low, high
-    return max(low, 0.0), min(high, 600.0 if metric.endswith("rsum") else 100.0)
+    images, span = int(parts_of(rows[0])[:, 1].any(0).sum()), most - least
+    share = (np.mean(rows) - least) / span if np.isfinite(span) else np.nan
+    edge = min(share, 1 - share)
+    if images * edge < 10 and (least == 0 or edge < 0.25):  # the middle of a signed range is no limit
+        centre = (images * share + Z**2 / 2) / (images + Z**2)
+        reach = Z * np.sqrt(centre * (1 - centre) / (images + Z**2))
+        low, high = min(low, least + span * (centre - reach)), max(high, least + span * (centre + reach))
+    if high - low < 1e-9:  # all images agree. The share that would not is below this, at the same confidence.
+        reach = 100 * (1 - 0.05 ** (1 / images))
+        low, high = low - reach, high + reach
+    return float(max(low, least)), float(min(high, most))
+
+
+def score_interval(metric: str, values: Any) -> tuple[float, float]:
+    return _bounded(values, *_limits(metric))
+
+
+def difference_interval(metric: str, differences: Any) -> tuple[float, float]:
+    least, most = _limits(metric)
+    return _bounded(differences, least - most, most - least)
 
 
 def verdict(low: float, high: float) -> str:

@@ -1,9 +1,11 @@
 """The tasks. Each takes a scorer, data and the benchmark's settings, and gives one value an image for each metric."""
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,18 +13,19 @@ import torch
 
 from hyplib.config import Benchmark
 from hyplib.data.denials import can_negate, negative
-from hyplib.data.records import GuidedSet, Question, Record
-from hyplib.data.splits import common_captions, match_ids
-from hyplib.errors import HyplibError, unknown
+from hyplib.data.readers import passed_over
+from hyplib.data.records import GuidedSet, Question, Record, match_ids, placeholder_keys, placeholders
+from hyplib.errors import HyplibError, listed, unknown
 from hyplib.evaluation.hierarchy import Landscape, chain_metrics, cone_metrics
 from hyplib.evaluation.prompts import class_embeddings
 from hyplib.evaluation.ranking import average_precision, first_hit_ranks, target_positions, to_beat
 from hyplib.evaluation.scorers import Scorer, plain_scores
 from hyplib.evaluation.statistics import Result, by_image, relative_drop, weighted_sum
-from hyplib.text.captions import normalised, perturb
+from hyplib.text.captions import is_placeholder, normalised, perturb
 from hyplib.text.negation import HELD_OUT_TEMPLATES, negated_positive
 
 SHUFFLES = 10
+LONG = 20  # words: the least that the median of long captions has
 
 
 def _caption_field(records: Sequence[Record], benchmark: Benchmark) -> str:
@@ -46,8 +49,19 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
             f"{benchmark.path}: {len(lacking)} of {len(records)} images have no {what}, which the task "
             f"{benchmark.task} needs. The first is {lacking[0].image}"
             + f" (row {lacking[0].row})" * bool(lacking[0].row)
-            + ". Give each one, or remove them."
+            + ". "
+            + ((len(lacking) == len(records) and passed_over(benchmark.path)) or "Give each one, or remove them.")
         )
+    if benchmark.task == "long-retrieval" and field == "captions" and not benchmark.protocol:
+        words = median(len(text.split()) for record in records for text in record.captions)
+        letters = median(len(text) for record in records for text in record.captions)  # Chinese has no spaces
+        if words < LONG and letters < 6 * LONG:
+            cause = f"it has no long_caption, and its captions are short (a median of {words:g} words)"
+            raise HyplibError(f"{benchmark.path}: {cause}. Use the task retrieval.")
+    labels = sorted({str(record.label) for record in records}) if benchmark.task == "classification" else []
+    if 2 * sum(bool(re.fullmatch(r"(?:class|label)?[\W\d_]+", x, re.IGNORECASE)) for x in labels) > len(labels):
+        cause = f"its labels are numbers ({listed(labels, 3)}), and a model finds a class by its name"
+        raise HyplibError(f"{benchmark.path}: {cause}. Write the names, such as `cat` or `digit seven`.")
 
 
 def owned_captions(records: Sequence[Record], benchmark: Benchmark) -> tuple[list[str], list[int]]:
@@ -61,8 +75,11 @@ def _right_pairs(records: Sequence[Record], texts: list[str], owners: list[int],
     """For `first_hit_ranks`. Beside its own image a text matches those of its group and of an equal caption."""
     if strict:
         return torch.arange(len(texts)), torch.tensor(owners)
-    numbers: dict[str, int] = {}
-    captions = torch.tensor([numbers.setdefault(normalised(text), len(numbers)) for text in texts])
+    numbers: dict[str | int, int] = {}
+    keys = list(map(normalised, texts))
+    meaningless = placeholder_keys(records) | set(filter(is_placeholder, set(keys)))
+    own_keys = (position if key in meaningless else key for position, key in enumerate(keys))
+    captions = torch.tensor([numbers.setdefault(key, len(numbers)) for key in own_keys])
     groups = torch.tensor(match_ids(records))
     return captions, groups[owners], (captions, groups)
 
@@ -80,8 +97,8 @@ def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
         return values | {"rsum": weighted_sum(list(values.values()), 1), "r1": both}
 
     values, protocol = recalls(texts), scorer.protocol(texts, images)
-    if common := common_captions(records):
-        protocol["common_captions"] = {one["caption"]: one["images"] for one in common[:10]}
+    if found := placeholders(records):
+        protocol["common_captions"] = {one["caption"]: one["images"] for one in found[:10]}
     for name in benchmark.perturbations:
         runs = [recalls([perturb(text, name, seed) for text in texts]) for seed in range(benchmark.perturbation_seeds)]
         for metric in ("i2t_r1", "t2i_r1", "r1"):

@@ -161,6 +161,7 @@ class CachedTower:
         device = self.tower.device.type
         precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
         parts = [self.tower.description, stage, device, precision, torch.backends.cuda.matmul.fp32_precision]
+        parts.append(getattr(self.tower.read, "colour_profiles", None))
         return hashlib.sha256(repr([parts, tensor_digests(parameters, remembered=True)]).encode()).hexdigest()[:32]
 
     def output_key(self, stage: str) -> str:

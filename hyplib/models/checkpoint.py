@@ -3,12 +3,14 @@
 Until its training has ended, the folder holds `resume.safetensors` in their place.
 """
 
+import math
 import shutil
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -16,7 +18,7 @@ from safetensors.torch import save_file
 from hyplib import __version__
 from hyplib.errors import HyplibError
 from hyplib.files import as_json, atomic, checksum, digest, read_json, verify, versioned, write_json
-from hyplib.models.backbones import Backbone, format1_digest, read_backbone, state_digests
+from hyplib.models.backbones import Backbone, format1_digest, read_backbone, split_name, state_digests
 from hyplib.models.blocks import merge_adapters
 from hyplib.models.conversion import State, read_weights
 from hyplib.models.devices import pick_device
@@ -25,6 +27,7 @@ from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 
 DESCRIPTION, WEIGHTS, RESUME = "hyplib.json", "model.safetensors", "resume.safetensors"
+TRAINED_ON, EXPORTED_LIFT = "trained_on.npy", "lift.json"
 TRAIN_AGAIN = "train it again with `hyplib train --force` (in Python, force=True)"
 
 
@@ -34,8 +37,11 @@ def save(model: Model, folder: str | Path) -> None:
     Of a backbone that can be downloaded only the changed tensors are written. Any other is written whole, with
     its tokenizer, so that the folder works on another machine.
     """
+    folder = Path(folder)
+    if (folder / "config.json").is_file():
+        raise HyplibError(f"{folder} holds another library's model, whose weights this would replace. Choose another.")
     merge_adapters(model)
-    backbone, state, folder = model.backbone, model.open_clip_state(), Path(folder)
+    backbone, state = model.backbone, model.open_clip_state()
     if backbone.downloadable:
         state = {key: state[key] for key, now in state_digests(state).items() if now != backbone.digests.get(key)}
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
@@ -61,6 +67,7 @@ def save(model: Model, folder: str | Path) -> None:
     with atomic(folder / DESCRIPTION) as described, atomic(folder / WEIGHTS) as weights:
         save_file({key: value.clone() for key, value in state.items()}, weights)
         write_json(described, description | {"sha256": checksum(weights)})
+        np.save(folder / TRAINED_ON, model.trained_on)
         if not backbone.downloadable and backbone.tokenizer.kind != "clip":
             backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
         (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
@@ -104,6 +111,29 @@ def _load_checkpoint(folder: Path, own: Any, shared: bool) -> Model:
     return model
 
 
+def _load_export(folder: Path) -> Model:
+    """What `export` wrote: another library's folder, with the lift and the way to prepare inputs beside it."""
+    backbone, state = read_backbone(str(folder))
+    described = read_json(folder / EXPORTED_LIFT)
+    if inputs := described.get("inputs"):
+        backbone.config["text_cfg"]["tokenizer_kwargs"] = inputs["tokenizer_options"]
+        backbone.tokenizer = Tokenizer.load(inputs["tokenizer"], str(folder), **inputs["tokenizer_options"])
+        backbone.image_reader = replace(backbone.image_reader, resize_tensor=inputs["resize_tensor"])
+    model = Model(backbone, state)
+    if (folder / "lift.safetensors").is_file():
+        weights = read_weights(folder / "lift.safetensors")
+        dimension = len(weights.get("projection.weight", ())) or None
+        model.lift = _stored_lift(
+            folder, {"lift": described["kind"], "dimension": dimension}, model.width, weights, None
+        )
+    elif described["curvature"] is not None:
+        model.lift = Lift(described["kind"], model.width, curvature=described["curvature"])
+        for index, side in enumerate([described["image"], described["text"]]):
+            model.lift.log_scale[index] = math.log(side["scale"])
+            model.lift.exponent[index], model.lift.typical_norm[index] = side["exponent"], side["typical_norm"]
+    return model
+
+
 @torch.inference_mode(False)
 def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weights: bool = False) -> Model:
     """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
@@ -113,18 +143,22 @@ def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weig
     `share_weights` it uses the frozen weights that other such models hold, so it must not be edited.
     """
     target, folder = pick_device(device), Path(name)
-    if (folder / DESCRIPTION).is_file():
-        try:
-            return _load_checkpoint(folder, lift, share_weights).to(target)
-        except KeyError as error:
-            raise HyplibError(f"{folder / DESCRIPTION} is damaged: it lacks {error}. Restore it.") from error
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        inside = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
-        fix = (
-            f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
-        )
-        raise HyplibError(f"{folder} holds no finished model. {fix}")
-    return Model(*read_backbone(str(name), shared=share_weights)).to(target)
+    try:
+        if (folder / DESCRIPTION).is_file():
+            model = _load_checkpoint(folder, lift, share_weights)
+        elif (folder / EXPORTED_LIFT).is_file():
+            model = _load_export(folder)
+        elif folder.is_dir() and not (folder / "config.json").is_file() and not split_name(str(name)):
+            inside = ", ".join(sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}")))
+            fix = f"Choose one inside it: {inside}." if inside else "If its training was stopped, run that again."
+            raise HyplibError(f"{folder} holds no finished model. {fix}")
+        else:
+            model = Model(*read_backbone(str(name), shared=share_weights))
+    except KeyError as error:
+        raise HyplibError(f"The description of {name} is damaged: it lacks {error}. Restore it.") from error
+    if (folder / TRAINED_ON).is_file():
+        model.trained_on = np.load(folder / TRAINED_ON, allow_pickle=False)
+    return model.to(target)
 
 
 def _crc(tensor: torch.Tensor) -> str:

@@ -92,7 +92,7 @@ def read_weights(path: Path) -> Any:
         raise HyplibError(f"There is no weights file {path}. Download it, or correct the path.")
     try:
         if path.suffix.lower() == ".safetensors":
-            return load_file(path)
+            return {key: value.clone() for key, value in load_file(path).items()}  # or they would change with the file
         with torch.serialization.safe_globals([(_Note, name) for name in _NOTES]):
             contents = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
@@ -129,8 +129,13 @@ def _renamed(state: State, names: dict[str, str]) -> State:
     return {rename(key): value for key, value in state.items()}
 
 
+def _unwrapped(state: dict[Any, Any]) -> dict[str, Any]:
+    """Without what DistributedDataParallel and torch.compile add to the names."""
+    return {str(key).replace("_orig_mod.", "").removeprefix("module."): value for key, value in state.items()}
+
+
 def from_transformers(state: State, kind: str) -> State:
-    state = {key: value for key, value in state.items() if not key.endswith("position_ids")}
+    state = {key: value for key, value in _unwrapped(state).items() if not key.endswith("position_ids")}
     for key in [key for key in state if ".q_proj." in key]:
         parts = [key.replace("q_proj", f"{part}_proj") for part in "qkv"]
         if missing := [part for part in parts if part not in state]:
@@ -259,7 +264,7 @@ def from_clip_file(contents: Any, kind: str = "clip") -> State:
             contents = contents[wrapper]
     if not isinstance(contents, dict):
         raise HyplibError(f"Expected a state dict of CLIP weights, but the file holds a {type(contents).__name__}.")
-    state = {str(key).removeprefix("module."): value for key, value in contents.items()}
+    state = _unwrapped(contents)
     if any(key.startswith("text_model.") for key in state):
         return from_transformers(state, kind)
     # OpenAI's files note three sizes, and SmartCLIP's hold a mask network that retrieval does not use.

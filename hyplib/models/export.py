@@ -2,11 +2,13 @@
 
 import copy
 import json
+import re
+import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from textwrap import indent
 from typing import Any
 
+import numpy as np
 import torch
 from jinja2 import Template
 from safetensors.torch import save_file
@@ -15,6 +17,7 @@ from hyplib import __version__
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import atomic, write_json, writing
 from hyplib.models.blocks import merge_adapters
+from hyplib.models.checkpoint import EXPORTED_LIFT, TRAINED_ON
 from hyplib.models.conversion import State, config_to_transformers, misfits, to_transformers
 from hyplib.models.lift import DEPTH_LEAK, SIDE
 from hyplib.models.model import Model
@@ -133,11 +136,14 @@ def _adjustments(model: Model, format: str) -> str:
     return lowered + "\n".join(lines) + "\n\n"
 
 
-def _summary(value: Any) -> Any:
-    """`value` with long lists, such as a log of every step, reduced to their length."""
+def _public(value: Any) -> Any:
+    """`value` without the folders of any path, and with long lists, such as a log, reduced to their length."""
     if isinstance(value, dict):
-        return {key: _summary(item) for key, item in value.items()}
-    return f"{len(value)} entries" if isinstance(value, list) and len(value) > 8 else value
+        return {key: len(item) if key == "skipped_images" else _public(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return f"{len(value)} entries" if len(value) > 8 else list(map(_public, value))
+    is_line = isinstance(value, str) and "\n" not in value
+    return re.sub(r"(?:\b[A-Za-z]:)?[^:]*[/\\]", "", value) if is_line else value
 
 
 def _write_lift_and_card(model: Model, folder: Path, format: str) -> None:
@@ -145,8 +151,17 @@ def _write_lift_and_card(model: Model, folder: Path, format: str) -> None:
     terms = {"scale": lift.log_scale.exp(), "typical_norm": lift.typical_norm, "exponent": lift.exponent}
     sides = {side: {name: 1.0 if flat else x[i].item() for name, x in terms.items()} for side, i in SIDE.items()}
     radius = "scale * (norm(features) / typical_norm) ** exponent"
-    write_json(folder / "lift.json", {"kind": lift.kind, "curvature": model.curvature, "radius": radius, **sides})
-    facts = {"base_model": model.backbone.name, "lift": lift.kind, "training": _summary(model.history) or "none"}
+    backbone = model.backbone
+    inputs = {
+        "tokenizer": backbone.tokenizer.kind,
+        "tokenizer_options": backbone.config["text_cfg"].get("tokenizer_kwargs") or {},
+        "resize_tensor": backbone.image_reader.resize_tensor,
+    }
+    described = {"kind": lift.kind, "curvature": model.curvature, "radius": radius, **sides, "inputs": inputs}
+    write_json(folder / EXPORTED_LIFT, described)
+    np.save(folder / TRAINED_ON, model.trained_on)
+    base = backbone.name if backbone.downloadable else _public(backbone.name.rstrip("/\\"))
+    facts = {"base_model": base, "lift": lift.kind, "training": _public(model.history) or "none"}
     if lift.kind == "depth" or lift.projection:
         _save_weights({key: value.cpu() for key, value in lift.state_dict().items()}, folder / "lift.safetensors")
     card = Template(CARD, trim_blocks=True, keep_trailing_newline=True).render(
@@ -166,19 +181,30 @@ def _write_lift_and_card(model: Model, folder: Path, format: str) -> None:
 WRITERS = {"transformers": _write_transformers, "open_clip": _write_open_clip}
 
 
-def export(model: Model, folder: Path, format: str) -> None:
+def export(model: Model, folder: str | Path, format: str = "transformers") -> None:
     """Merge the model's adapters, in place, and write it into a new or empty folder for the library `format`."""
     if format not in WRITERS:
         raise unknown("format", format, WRITERS)
-    folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    folder = Path(folder).expanduser()
+    # Until an export is whole it has this folder, with the list of the files that have left it.
+    partial = folder / ".hyplib-partial"
+    listing = partial / ".files"
+    leftovers = {partial.name, *(listing.read_text("utf-8").splitlines() if listing.is_file() else ())}
+    if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - leftovers):
         raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
     if model.lift.own is not None:
         raise HyplibError("A lift of your own is code, which an export cannot hold. Share the folder and the class.")
     merge_adapters(model)
-    # A failure leaves the folder empty, for another try.
-    with writing(folder / "README.md"), TemporaryDirectory(dir=folder) as partial:
-        WRITERS[format](model, Path(partial))
-        _write_lift_and_card(model, Path(partial), format)
-        for file in list(Path(partial).iterdir()):
+    with writing(folder / "README.md"):
+        for name in leftovers - {partial.name}:
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        WRITERS[format](model, partial)
+        _write_lift_and_card(model, partial, format)
+        # The weights come last, so that the folder does not load before its lift is there.
+        files = sorted(partial.iterdir(), key=lambda file: file.name.endswith("model.safetensors"))
+        listing.write_text("\n".join(file.name for file in files), "utf-8")
+        for file in files:
             file.rename(folder / file.name)
+        shutil.rmtree(partial)

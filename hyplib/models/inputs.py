@@ -24,6 +24,7 @@ from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
 ImageSource = str | Path | Image.Image
 _PLAIN = re.compile(r"[\t\n -%'-~]*")  # printable ASCII, but for the & that starts an HTML entity
+_LONG_RUN = re.compile(r"([^\W\d_]{64}(?=[^\W\d_])|(?:[^\w\s]|_){64}(?=\S))")
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def bundled_tokenizer() -> Any:
 
 
 def _spaced(text: str) -> str:
-    """Byte-pair encoding takes quadratic time in a word's length, so far into a text long words are parted."""
-    return text[:1000] + re.sub(r"(\S{64})(?=\S)", r"\1 ", text[1000:])
+    """Byte-pair encoding takes quadratic time in a word's length, so a run of letters that is no word is parted."""
+    return _LONG_RUN.sub(r"\1 ", text)
 
 
 @lru_cache(maxsize=2**17)
@@ -164,10 +165,11 @@ class ImageReader:
     interpolation: str = "bicubic"
     # transformers resizes tensors and open_clip resizes PIL images, which round differently.
     resize_tensor: bool = False
+    colour_profiles = True  # a published protocol turns them off, since its reference code ignores them
 
     def __call__(self, source: ImageSource) -> Tensor:
         """(3, size, size) bytes. They become floats on the device, which quarters what workers must send."""
-        image: Any = open_image(source)
+        image: Any = open_image(source, self.colour_profiles)
         if self.resize_mode != "squash" and max(image.size) > 100 * min(image.size):
             # Enlarging a sliver before its centre is cut out would take gigabytes.
             image = transforms.center_crop(image, [min(side, 3 * min(image.size)) for side in image.size[::-1]])

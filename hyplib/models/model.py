@@ -2,11 +2,11 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -45,6 +45,7 @@ class Model(nn.Module):
         self.lift = Lift("euclidean", self.width)
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
+        self.trained_on = np.empty(0, np.uint64)  # marks of the photos and groups that it has trained on
         self.requires_grad_(False).eval()
 
     @property
@@ -115,19 +116,13 @@ class Model(nn.Module):
         return self.lift(self.image_features(images), "image")
 
     @torch.no_grad()
-    def encode_text(self, texts: Iterable[str] | str, overflow: str | None = None) -> Tensor:
-        """Texts -> (m, d). A text past the context is read in "windows" or "cut"; by default cut, with a warning."""
-        if overflow not in (None, "cut", "windows"):
+    def encode_text(self, texts: Iterable[str] | str, overflow: str = "windows") -> Tensor:
+        """Texts -> (m, d). A text past the context is read whole, in "windows", or else is "cut"."""
+        if overflow not in ("cut", "windows"):
             raise unknown("overflow", overflow, ("cut", "windows"))
         texts = [texts] if isinstance(texts, str) else list(texts)
         items = self.text.read(texts)
         too_long = [i for i, item in enumerate(items) if item.length > self.context_length]
-        if too_long and overflow is None:
-            advice = 'Pass overflow="windows" to read them whole, or overflow="cut" to accept this.'
-            warnings.warn(
-                f"{len(too_long)} of {len(texts)} texts were cut at {self.context_length} tokens. {advice}",
-                stacklevel=3,
-            )
         if overflow != "windows" or not too_long:
             return self.lift(self.encode_batches(self.cached_text, items), "text")
         pieces = [[text] for text in texts]

@@ -1,1 +1,5 @@
 """Results in, Plotly figures out."""
+
+from hyplib.plots import charts, disk
+
+__all__ = ["charts", "disk"]

@@ -11,9 +11,11 @@ from typing import Any
 
 from hyplib.data.formats import MULTIPLE_CHOICE
 from hyplib.data.images import image_problem
-from hyplib.data.readers import lacks_its_photos, merge_rows, read_rows
-from hyplib.data.records import Record
-from hyplib.data.splits import common_captions, first_copies, training_side
+from hyplib.data.readers import lacks_its_photos, merge_rows, passed_over, read_rows
+from hyplib.data.records import Record, placeholders
+from hyplib.data.rows import Table, as_file
+from hyplib.data.sides import require_groups_apart, require_known, select_split
+from hyplib.data.splits import first_copies
 from hyplib.errors import HyplibError
 from hyplib.runs.data import training_rows
 from hyplib.training.recipes import RECIPES
@@ -25,10 +27,10 @@ _SHOWN = 10
 
 
 def check(
-    path: str | Path, images: str | Path | None = None, token_lengths: TokenLengths | None = None, context: int = 77
+    path: Table, images: str | Path | None = None, token_lengths: TokenLengths | None = None, context: int = 77
 ) -> dict[str, Any]:
     """A report that is ready for JSON. Every photo is decoded. In a multiple-choice file, a record is a question."""
-    path = Path(path).expanduser()
+    path = as_file(path)
     name, rows, finder = read_rows(path, images)
     records = rows if name == MULTIPLE_CHOICE else merge_rows(path, rows)
     first_rows = {record.image: record.row for record in reversed(records)}
@@ -52,7 +54,7 @@ def check(
         **{field: len(found) for field, found in texts.items()},
         "without_caption": sum(not (record.captions or record.long_captions) for record in records),
         "chains": sum(len(record.chains) for record in records),
-        "groups": len({record.group for record in records} - {None}),
+        "groups": len({record.product for record in records} - {None}),
         "splits": dict(Counter(record.split for record in records if record.split)),
         "labels": dict(Counter(record.label for record in records if record.label)),
         "context": context,
@@ -61,7 +63,9 @@ def check(
             kind: [{"file": photo, "row": first_rows[photo], "cause": cause} for photo, cause in causes.items()]
             for kind, causes in problems.items()
         },
-        "common_captions": [] if name == MULTIPLE_CHOICE else common_captions(records),
+        "common_captions": [] if name == MULTIPLE_CHOICE else placeholders(records),
+        "split_problems": _split_problems(path, records),
+        "passed_over": "" if any(texts.values()) else passed_over(path),
         "recipes": [recipe for recipe, refusal in refusals.items() if not refusal],
         "refusals": {recipe: refusal for recipe, refusal in refusals.items() if refusal},
     }
@@ -76,16 +80,26 @@ def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
         return f"{recipe} needs an image in every row"
     try:
         with redirect_stderr(io.StringIO()):
-            training_rows(recipe, kind, kind.Settings(rows=None), training_side(path, records), path.name)
+            training_rows(recipe, kind, kind.Settings(), select_split(path, records, None, "train"), str(path))
     except HyplibError as error:
         return str(error)
     return None
 
 
+def _split_problems(path: Path, records: list[Record]) -> list[str]:
+    problems = []
+    for require in (require_known, require_groups_apart):
+        try:
+            require(path, records)
+        except HyplibError as error:
+            problems.append(str(error))
+    return problems
+
+
 def problem_counts(report: dict[str, Any]) -> list[str]:
     """What `--strict` fails on."""
-    kinds = {f"{kind} images": kind for kind in _PROBLEMS} | {"common captions": "common_captions"}
-    return [f"{name}: {len(report[kind]):,}" for name, kind in kinds.items() if report[kind]]
+    kinds = {f"{kind} images": kind for kind in _PROBLEMS} | {"placeholders": "common_captions"}
+    return [f"{name}: {len(report[kind]):,}" for name, kind in kinds.items() if report[kind]] + report["split_problems"]
 
 
 def _lengths(texts: list[str], token_lengths: TokenLengths | None, context: int) -> dict[str, float]:
@@ -122,8 +136,9 @@ def describe(report: dict[str, Any]) -> str:
             lines.append(f"  and {len(report[kind]) - _SHOWN:,} more, which --json lists")
     for one in report["common_captions"][:_SHOWN]:
         where = f", from row {one['row']} on" * bool(one["row"])
-        lines.append(f"Common caption: {one['images']:,} photos share {one['caption'][:60]!r}{where}")
+        lines.append(f"Placeholder: {one['images']:,} photos share {one['caption'][:60]!r}{where}")
+    lines += filter(None, [*report["split_problems"], report["passed_over"]])
     without = " without those images" * bool(report["missing"] or report["unreadable"])
     lines.append(f"Recipes it can feed{without}: {', '.join(report['recipes']) or 'none'}")
-    lines += [f"  {refusal}" for refusal in dict.fromkeys(report["refusals"].values())]
+    lines += [f"  {refusal}" for refusal in dict.fromkeys(report["refusals"].values()) if refusal not in lines]
     return "\n".join(lines)

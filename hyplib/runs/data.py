@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import math
-import random
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,16 @@ from hyplib.config import DRAWN_CHAINS, Benchmark, Config, Data, RecipeSettings,
 from hyplib.data import portraits, scenes
 from hyplib.data.images import image_digests, image_paths
 from hyplib.data.paths import absolute
-from hyplib.data.readers import read_records, read_source
-from hyplib.data.records import GuidedSet, Record
-from hyplib.data.splits import chosen_rows, say_common_captions
+from hyplib.data.readers import passed_over, read_records, read_source
+from hyplib.data.records import GuidedSet, Record, say_placeholders
+from hyplib.data.sides import chosen_rows
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import read_benchmark, read_items
 from hyplib.files import digest, read_json, say, write_json, writing
 from hyplib.models.checkpoint import RESUME
 from hyplib.runs.folder import RunFolder, run_folder
 from hyplib.source import package_code
+from hyplib.text.captions import is_placeholder
 from hyplib.training.own import load_own
 from hyplib.training.recipes import RECIPES, Contrastive
 
@@ -38,36 +38,30 @@ def recipe_named(name: str, config: Config) -> type[Contrastive]:
     return kind
 
 
+def _without_placeholders(record: Record) -> Record:
+    if not any(map(is_placeholder, record.captions + record.long_captions)):
+        return record
+    short, long = (tuple(filterfalse(is_placeholder, texts)) for texts in (record.captions, record.long_captions))
+    return replace(record, captions=short, long_captions=long)
+
+
 def training_rows(
     name: str, kind: type[Contrastive], settings: RecipeSettings, records: list[Record], path: str
 ) -> list[Record]:
-    rows = kind.usable(records)
+    rows = kind.usable(list(map(_without_placeholders, records)))
     if len(rows) < 2:
-        raise HyplibError(f"{name} needs at least two images with {kind.needs}, and {path} has {len(rows)}.")
+        cause = f"{name} needs at least two images with {kind.needs}, and {path} has {len(rows)}."
+        raise HyplibError(cause if rows else f"{cause} {passed_over(path)}".strip())
     if (left_out := len(records) - len({(row.image, row.row) for row in rows})) > 0:
         say(f"{name} leaves out {left_out} of {len(records)} images: it needs {kind.needs}.")
     rows = chosen_rows(rows, settings)
     first = rows[0]
-    one_group = all(row.image and (row.group or row.image) == (first.group or first.image) for row in rows)
+    one_group = all(row.image and (row.product or row.image) == (first.product or first.image) for row in rows)
     texts = first.captions, first.long_captions, first.chains
     if one_group or all((row.captions, row.long_captions, row.chains) == texts for row in rows):
         raise HyplibError(f"{name} has nothing to contrast. Give it two or more rows, of other groups and captions.")
-    say_common_captions(rows, path)
+    say_placeholders(rows, path)
     return rows
-
-
-def unused_captions(recipe: Contrastive) -> str:
-    """What training will not see of the captions, in words. Each epoch takes one for a photo, up to `variants`."""
-    settings, records = recipe.settings, recipe.records
-    per_epoch = math.ceil(len(records) / settings.batch_size)
-    epochs = settings.epochs if settings.steps is None else math.ceil(settings.steps / per_epoch)
-    draws = min(epochs, settings.variants or epochs)
-    most = max(max(len(record.captions), len(record.long_captions)) for record in records)
-    unused = [f"the first {draws} of a photo's {most} captions"] if 0 < draws < most else []
-    if draws < epochs and len({str(recipe.texts(records[0], 0, random.Random(seed))) for seed in range(8)}) > 1:
-        unused.append(f"{draws} draw of each perturbation or rewording")
-    fix = "Set variants to null for a fresh one each epoch." if draws < epochs else "Each epoch takes the next."
-    return f"{recipe.name} trains on only {' and '.join(unused)}. {fix}" if unused else ""
 
 
 def data_digests(items: Sequence[Any], read_photos: bool = True) -> dict[str, str]:
@@ -176,7 +170,7 @@ class RunData:
 
         def read() -> tuple[list[Record], set[str]]:
             need_images = not self.config.data.skip_unreadable
-            records = read_source(source, need_images=need_images, training=True, lone_chains=lone_chains, lost=lost)
+            records = read_source(source, "train", need_images=need_images, lone_chains=lone_chains, lost=lost)
             absent = {record.image for record in records if record.image in lost}
             if len(absent) == len(records):
                 fix = "Correct the paths, or name their folder as the data's `images`."
@@ -197,7 +191,8 @@ class RunData:
         def choose() -> list[Record]:
             records, absent = self.listed(recipe, settings)
             present = [record for record in records if record.image not in absent]
-            return training_rows(recipe, kind, settings, present, self.training_source(recipe, settings.data).path)
+            path = self.training_source(recipe, settings.data).under(self.root).path
+            return training_rows(recipe, kind, settings, present, path)
 
         self.used.add(choice := self.choice(recipe, settings))
         return self.once((choice, kind), choose)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from PIL import Image
 
-from hyplib.config import RECIPE_NAMES
+from hyplib.config import RECIPE_NAMES, Config
 from hyplib.data.images import image_digests
 from hyplib.data.records import Record
-from hyplib.data.splits import chosen_rows
+from hyplib.data.sides import chosen_rows
 from hyplib.files import digest
 
 if TYPE_CHECKING:
@@ -20,6 +20,22 @@ if TYPE_CHECKING:
     from hyplib.runs.store import Job
 
 _FIELDS = ("captions", "long_captions", "negative_captions", "objects", "absent_objects", "label", "split", "group")
+_PLAIN_DEFAULTS = {"variants": 1, "tuning": "lora", "layers": 2, "epochs": 4, "lr": 5e-3}
+_DEFAULTS = {"absence": {"variants": 1, "rows": 64, "epochs": 12, "score_weight": 0}}
+_DEFAULTS |= {recipe: {"variants": 1} for recipe in ("hyfl", "hanclip", "hierarchy")}
+
+
+def with_its_defaults(config: Config, old: dict[str, Any]) -> Config:
+    """The parameters as they were when they trained an old model: what they leave unsaid had other defaults then."""
+    recipe = old["settings"]["recipe"]
+    section = config.recipes.get(recipe) or getattr(config, recipe, None)
+    if section is None:
+        return config
+    defaults = _DEFAULTS.get(recipe, _PLAIN_DEFAULTS).items()
+    unsaid = {x: then for x, then in defaults if x not in section.model_fields_set and old["settings"].get(x) == then}
+    section = type(section).model_validate({x: getattr(section, x) for x in section.model_fields_set} | unsaid)
+    changed = {"recipes": config.recipes | {recipe: section}} if recipe in config.recipes else {recipe: section}
+    return config.model_copy(update=changed)
 
 
 def written_files(folder: Path) -> list[Path]:

@@ -29,7 +29,7 @@ class Lesson:
     """
 
     def __init__(self, recipe: Contrastive, teacher: Model, seed: int) -> None:
-        self.settings = recipe.Settings(stretch=recipe.settings.stretch, batch_size=BATCH_SIZE, steps=STEPS)
+        self.settings = recipe.Settings(stretch=recipe.settings.stretch, batch_size=BATCH_SIZE, steps=STEPS, variants=1)
         rows, seen = list[Record](), set[str]()
         self.recipe, self.teacher, self.seed = type(recipe)(self.settings, rows), teacher, seed
         # No two rows share a photo, a group or a caption, so that each has just one right answer.
@@ -38,7 +38,7 @@ class Lesson:
                 break
             if not image_problem(record.image, decode=True):
                 captions = map(normalised, self.recipe.texts(record, 0, random.Random(0)).values())
-                own = {record.group or image_digest(record.image), *captions}
+                own = {record.product or image_digest(record.image), *captions}
                 if seen.isdisjoint(own):
                     rows.append(record)
                     seen |= own
@@ -48,8 +48,8 @@ class Lesson:
         prepare_lift(self.student, self._batches)
 
     def batch(self, step: int) -> Batch:
-        rows = self._batches.rows(step)
-        return Batch([self.recipe.records[row].image for row in rows], self._batches.captions(rows, variant=0))
+        picks = self._batches.picks(step)
+        return Batch([self.recipe.records[row].image for row, _ in picks], self._batches.captions(picks))
 
     def train(self) -> list[dict[str, float]]:
         """Let the packaged loop take the steps, from the start and in float32, and return its log."""

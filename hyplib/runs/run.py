@@ -5,21 +5,22 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from IPython.display import display
 from plotly.offline import get_plotlyjs
 
-from hyplib.config import RECIPE_NAMES, Cell, Config, Study
-from hyplib.data.images import check_images, image_paths
+from hyplib.config import RECIPE_NAMES, Benchmark, Cell, Config, Study
+from hyplib.data.images import all_marks, check_images, image_paths
 from hyplib.data.paths import absolute
 from hyplib.data.readers import missing
 from hyplib.data.records import Record
-from hyplib.data.splits import shared_images
 from hyplib.errors import HyplibError
 from hyplib.evaluation import benchmark as scoring
 from hyplib.evaluation.statistics import Result, of_parts, parts_of
@@ -28,10 +29,20 @@ from hyplib.files import as_json, checksum, digest, read_json, say, verify, writ
 from hyplib.models import checkpoint
 from hyplib.models.devices import device_name, pick_device, uses_bf16
 from hyplib.models.model import Model
-from hyplib.parameters import explained, load_config
+from hyplib.parameters import explained, load_config, shipped
 from hyplib.runs import format1, results, tables, verdicts
-from hyplib.runs.data import RunData, unused_captions
-from hyplib.runs.folder import ENVIRONMENT, PARAMS, REPORT, RESULTS, as_yaml, describing, environment
+from hyplib.runs.data import RunData
+from hyplib.runs.folder import (
+    ENVIRONMENT,
+    PARAMS,
+    REPORT,
+    RESULTS,
+    RunFolder,
+    as_yaml,
+    describing,
+    environment,
+    run_folder,
+)
 from hyplib.runs.launch import launch
 from hyplib.runs.lesson import Lesson
 from hyplib.runs.pages import render
@@ -50,9 +61,13 @@ class Run:
     def __init__(self, config: Config) -> None:
         for benchmark in config.benchmarks.values():
             task_named(benchmark.task)
+        self.files = RunFolder(run_folder(config))
+        self.folder, self.store = self.files.path, Store(self.files, config.force, config.keep)
+        old = [main for main in self.store.mains() if "format1" in main.record and not config.force]
+        if config.keep or any(main.half_trained or "kept" in main.record for main in old):
+            for main in old:  # a changed default must not restart an old job
+                config = format1.with_its_defaults(config, main.record["format1"])
         self.config, self.data = config, RunData(config)
-        self.files, self.folder = self.data.folder, self.data.folder.path
-        self.store = Store(self.files, config.force, config.keep)
         self.launched = int(os.environ.get("WORLD_SIZE", 1)) > 1  # then each has its own GPU, whichever is named
         self.device = pick_device(config.device.partition(":")[0] if self.launched else config.device)
         self._loaded: dict[str, tuple[Any, Model]] = {}
@@ -134,6 +149,8 @@ class Run:
             raise HyplibError(f"trainer.tracker is {tracker}, which is not installed. Run: pip install {tracker}")
         if not recipe.skip_unreadable:
             self.data.once(("readable", id(rows)), lambda: check_images(image_paths(rows), SKIP))
+        if validation := self.data.validation(job.recipe):
+            scoring.count_trained(self._trained_on(job), validation, self._validation_items(validation))
         return recipe
 
     def check(self, job: Job) -> None:
@@ -188,8 +205,6 @@ class Run:
 
     def _student(self, job: Job, recipe: Contrastive, parents: list[Path]) -> Model:
         """The model that training starts from. The recipe is told of its past."""
-        if unused := unused_captions(recipe):
-            self.data.once(unused, lambda: say(unused))
         for parent in job.parents[:1]:
             recipe.earlier = self.data.rows(parent.recipe, parent.settings)
         lift = job.parents[0].own_lift() if parents else None
@@ -198,10 +213,13 @@ class Run:
             recipe.twin.text.stretch(job.settings.stretch)
         return self._load(parents[0] if parents else job.backbone, lift, shared=job.recipe in RECIPE_NAMES)
 
+    def _validation_items(self, benchmark: Benchmark) -> list[Any]:
+        return self.data.once(repr(benchmark), lambda: scoring.read_benchmark(benchmark, "validation"))
+
     def _validator(self, job: Job) -> Callable[[Model], dict[str, float]] | None:
         if (benchmark := self.data.validation(job.recipe)) is None:
             return None
-        items, headline = scoring.read_benchmark(benchmark), TASKS[benchmark.task].headline
+        items, headline = self._validation_items(benchmark), TASKS[benchmark.task].headline
 
         def validate(model: Model) -> dict[str, float]:
             metrics = scoring.evaluate(model, benchmark, items).metrics
@@ -294,7 +312,9 @@ class Run:
         job, backbone = cell_job(self.config, cell, seed), cell.backbone or self.config.backbone
         changes = cell.model_dump(include={"scorer", "overflow"}, exclude_none=True)
         benchmark, items = self.data.benchmark(name).model_copy(update=changes), self.items(name)
-        weights = self._fingerprint(backbone)
+        weights, trained = self._fingerprint(backbone), None
+        if job:  # before it trains, and also for a model of format 1, which does not remember its photos
+            trained = scoring.count_trained(self._trained_on(job), benchmark, items)
         folder = self.train(job) if job else self.folder / "cells" / f"pretrained-{weights[:10]}"
         weights += weights_digest(folder) if job else ""
         code = package_code([scoring.__name__, checkpoint.__name__])
@@ -307,8 +327,7 @@ class Run:
         if not path.is_file() and not others:
             model = self._kept("trained", weights, folder, job.own_lift()) if job else self.pretrained(backbone)
             result = scoring.evaluate(model, benchmark, items)
-            if job and TASKS[benchmark.task].reads != "guided" and benchmark.task != "text-retrieval":
-                result.protocol["shared_with_training"] = max(self._shared(one, name) for one in job.lineage)
+            result.protocol["shared_with_training"] = result.protocol["shared_with_training"] or trained
             parts = {metric: parts_of(values).tolist() for metric, values in result.values.items()}
             write_json(path, {"protocol": result.protocol, "parts": parts}, indent=None)
         stored = read_json(path if path.is_file() else others[-1])
@@ -316,13 +335,14 @@ class Run:
         values = {metric: of_parts(parts) for metric, parts in stored["parts"].items()}
         return Result(values, stored["protocol"] | ({"kept": True} if kept else {}))
 
-    def _shared(self, job: Job, name: str) -> int:
-        """How many of a benchmark's images the job trains on."""
-        rows = self.data.rows(job.recipe, job.settings)
-        shared = self.data.once(("shared", id(rows), name), lambda: shared_images(rows, self.items(name)))
-        if shared:
-            say(f"{len(shared)} images of {name} are also in {job.recipe}'s training data, such as {shared[0]}.")
-        return len(shared)
+    def _trained_on(self, job: Job) -> np.ndarray:
+        """What the job's model will remember of its rows, and of its parents'."""
+        found = [np.empty(0, np.uint64)]
+        for one in job.lineage:
+            if one.settings.steps != 0:
+                rows = self.data.rows(one.recipe, one.settings)
+                found.append(self.data.once(("marks", id(rows)), partial(all_marks, rows)))
+        return np.concatenate(found)
 
     # What a notebook shows, and keeps for the report
 
@@ -330,7 +350,10 @@ class Run:
     def is_quick(self) -> bool:
         """Claims about who wins are asserted only here, since on other data the answer may differ."""
         practical = {"name", "out", "force", "keep", "notebooks", "trainer", "ablations", "own_data"}
-        ours, quick = (config.model_dump(exclude=practical) for config in (self.config, Config()))
+        ours, quick = (
+            config.model_dump(exclude=practical)
+            for config in (self.config, load_config(shipped("params") / "quick.yaml"))
+        )
         return self.device.type == "cpu" and ours == quick
 
     def _keep(self, name: str, item: dict[str, Any]) -> None:

@@ -101,8 +101,7 @@ def describe_needs(config: Config) -> str:
     """What a dry run prints."""
     jobs, benchmarks, backbones = needs(run := Run(config))
     seeds = "for each seed" if len({job.seed for job in jobs}) < 2 else "over all seeds"
-    # Notebook 07 trains on its own data, with a control. Its example shop has one model more.
-    models = len(jobs) + (7 in config.notebooks) * (2 + (config.own_data.manifest is None))
+    models = len(jobs) + 2 * (7 in config.notebooks)  # that notebook trains on its own data, with a control
     lines = [
         f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.",
         f"Models {seeds}: {models}. Benchmarks: {', '.join(benchmarks) or 'none'}.",
@@ -185,7 +184,7 @@ def execute(source: Path, folder: RunFolder, parameters: dict[str, Any]) -> None
 def run_notebooks(config: Config) -> Path:
     """Execute the configuration's notebooks into its run folder, and return the report's path."""
     preflight(run := Run(config))
-    folder, numbers = run.files, chosen_notebooks(run)
+    config, folder, numbers = run.config, run.files, chosen_notebooks(run)
     del run
     release_memory()
     (folder.path / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models

@@ -17,6 +17,12 @@ _SPOKEN_START = re.compile(
     r"|(?:we|i) (?:can |also )*see |th(?:is|ese) (?:is|are) )",
     re.IGNORECASE,
 )
+_BLANK = re.compile(r"\W*+(?:n[/.]?a|nan|none|null|nil|unknown|undefined|tb[acd])\W*+|[-–—_.…?*/#\s]*+", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"\W*+(?:(?:no |missing )?(?:caption|description|title|text|alt text|image|photo|picture)(?: available| here)?"
+    r"|untitled|not available|missing|empty|blank|todo|placeholder|coming soon|lorem ipsum.*|x{2,}|0)\W*+",
+    re.IGNORECASE,
+)
 SPEECH_WORDS, SPOKEN_SENTENCE = 30, range(6, 25)
 LATER_WEIGHT = 1 / 3  # of all later windows together, beside the first: people say first what matters most
 PASSAGE = 40  # so many characters seldom recur by chance
@@ -54,6 +60,16 @@ def sentences(text: str) -> list[str]:
         else:
             found.append([piece])
     return [" ".join(pieces) for pieces in found] or [text]
+
+
+def is_blank(cell: str) -> bool:
+    """Whether a cell is what people and programs write in place of nothing."""
+    return bool(_BLANK.fullmatch(cell))
+
+
+def is_placeholder(caption: str) -> bool:
+    """Whether a caption plainly says nothing of its photo."""
+    return is_blank(caption) or bool(_PLACEHOLDER.fullmatch(caption))
 
 
 def normalised(caption: str) -> str:

@@ -17,6 +17,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from hyplib.data.records import placeholder_keys
 from hyplib.errors import HyplibError
 from hyplib.files import say
 from hyplib.models.devices import send
@@ -30,6 +31,7 @@ MOST_LISTED = 1000  # of the missing images, which may be half a million
 MOST_PARCELS = 128  # that one process holds in shared memory: the usual limit on file descriptors is 1,024
 SKIP = "To train without such photos, set data.skip_unreadable to true (in Python, skip_unreadable=True)."
 BLANK = Image.new("RGB", (8, 8))  # stands in for the photo of a chain that has none; its group_id is negative
+Pick = tuple[int, int]  # a row, and which variant of its captions
 
 
 @dataclass
@@ -82,8 +84,11 @@ class Batches(Dataset):
     def __init__(
         self, recipe: Contrastive, model: Model, teacher: Model, seed: int, rank: int = 0, processes: int = 1
     ) -> None:
-        settings, rows = recipe.settings, len(recipe.records)
-        self.recipe, self.seed = recipe, seed
+        self.recipe, self.seed, settings = recipe, seed, recipe.settings
+        self.placeholders = placeholder_keys(recipe.records)
+        # An epoch takes a photo once for each of its captions, unless `variants` says otherwise.
+        counts = [1 if settings.variants else max(1, len(x.captions), len(x.long_captions)) for x in recipe.records]
+        self.counts, self.starts, rows = np.array(counts), np.cumsum([0, *counts]), sum(counts)
         self.batch_size = settings.batch_size if settings.batch_size <= rows else rows - rows % processes
         if self.batch_size % processes or not self.batch_size:
             raise HyplibError(
@@ -95,7 +100,7 @@ class Batches(Dataset):
         parts = math.ceil(share / (settings.micro_batch_size or share))
         self.spots = np.array_split(np.arange(share) + rank * share, parts)  # each micro-batch's places in a batch
         self.per_step, self.steps_per_epoch = len(self.spots), math.ceil(rows / self.batch_size)
-        self.steps: int = settings.epochs * self.steps_per_epoch if settings.steps is None else settings.steps
+        self.steps: int = settings.total_steps(self.steps_per_epoch)
         self.read_text, self.read_teacher_text, self.read_image = model.text.read, teacher.text.read, model.image.read
         self.cache, self.cached_as = model.cache, ""
 
@@ -109,16 +114,19 @@ class Batches(Dataset):
     def __len__(self) -> int:
         return self.steps * self.per_step
 
-    def rows(self, index: int) -> list[int]:
+    def picks(self, index: int) -> list[Pick]:
         step, part = divmod(index, self.per_step)
         epoch, position = divmod(step, self.steps_per_epoch)
-        order = _order(self.seed, epoch, len(self.recipe.records))
-        return order.take(position * self.batch_size + self.spots[part], mode="wrap").tolist()  # fills the last batch
+        order = _order(self.seed, epoch, int(self.starts[-1]))
+        places = order.take(position * self.batch_size + self.spots[part], mode="wrap")  # fills the last batch
+        rows = self.starts.searchsorted(places, "right") - 1
+        draw = epoch % (self.recipe.settings.variants or epoch + 1)
+        variants = draw * self.counts[rows] + places - self.starts[rows]
+        return list(zip(rows.tolist(), variants.tolist(), strict=True))
 
     def __getitem__(self, index: int) -> MicroBatch | HyplibError:
-        epoch = index // self.per_step // self.steps_per_epoch
         try:
-            return self.load(self.rows(index), epoch % (self.recipe.settings.variants or epoch + 1))
+            return self.load(self.picks(index))
         except HyplibError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
 
@@ -139,20 +147,25 @@ class Batches(Dataset):
             f"{MOST_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
         )
 
-    def captions(self, rows: list[int], variant: int) -> dict[str, list[str]]:
+    def captions(self, picks: list[Pick]) -> dict[str, list[str]]:
         # Captions do not depend on the seed, so that runs which differ only in it share their cached features.
-        written = [self.recipe.texts(self.recipe.records[i], variant, random.Random(f"{i} {variant}")) for i in rows]
+        written = [self.recipe.texts(self.recipe.records[i], v, random.Random(f"{i} {v}")) for i, v in picks]
         return {role: [one[role] for one in written] for role in written[0]}
 
-    def load(self, rows: list[int], variant: int) -> MicroBatch:
+    def _caption_id(self, text: str, row: int) -> int:
+        key = normalised(text)
+        return stable_id(f"{key} {row}" if key in self.placeholders else key)
+
+    def load(self, picks: list[Pick]) -> MicroBatch:
         skipped: list[str] = []
-        found = [self._readable(row, skipped) for row in rows]
-        records = [self.recipe.records[row] for row, _ in found]
-        texts = self.captions([row for row, _ in found], variant)
-        ids = {f"{role}_id": [stable_id(normalised(text)) for text in column] for role, column in texts.items()}
+        found = [self._readable(row, skipped) for row, _ in picks]
+        rows = [row for row, _ in found]
+        records = [self.recipe.records[row] for row in rows]
+        texts = self.captions([(row, variant) for row, (_, variant) in zip(rows, picks, strict=True)])
+        ids = {f"{role}_id": list(map(self._caption_id, column, rows)) for role, column in texts.items()}
         ids["group_id"] = []
         for record, (row, image) in zip(records, found, strict=True):
-            ids["group_id"].append(stable_id(record.group or image.key) if record.image else ~row)
+            ids["group_id"].append(stable_id(record.product or image.key) if record.image else ~row)
         student = {role: self.read_text(texts[role]) for role in texts if role not in self.recipe.teacher_only}
         teacher = {role: self.read_teacher_text(texts[role]) for role in texts if role in self.recipe.teacher_roles}
         tensors = {name: torch.tensor(values) for name, values in ids.items()}

@@ -13,12 +13,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 from tqdm import tqdm
 
 from hyplib.config import RecipeSettings, Trainer
+from hyplib.data.images import all_marks
 from hyplib.errors import HyplibError
 from hyplib.models import checkpoint
 from hyplib.models.devices import device_name, seed_random, send, uses_bf16
@@ -112,6 +114,8 @@ def train(
     machine = {"device": device_name(model.device), "processes": accelerator.num_processes, "bf16": bf16}
     earlier = {"started_from": model.history} if model.history else {}
     model.history = described | progress.summary(recipe, model.context_length) | machine | earlier
+    if main and batches.steps:
+        model.trained_on = np.union1d(model.trained_on, all_marks(recipe.given))
     if main and folder:
         checkpoint.save(model, folder)
     meet()
@@ -153,9 +157,10 @@ def backward(
     # The loss of the whole batch, and its gradient with respect to the embeddings.
     for key, value in outputs.items():
         batch[key].requires_grad_(value.requires_grad)
+    batch["text"] = batch[recipe.main_role]
     terms, weights = recipe.terms(batch, model.lift), recipe.weights()
     for key, (own_loss, weight) in recipe.own_losses.items():
-        terms[key] = own_loss(batch | {"text": batch[recipe.main_role]}, model.lift.curvature)
+        terms[key] = own_loss(batch, model.lift.curvature)
         weights = weights | {key: weight}
     loss = torch.stack([weights[key] * term for key, term in terms.items()]).sum()
     loss.backward()

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from hyplib.config import IN_PYTHON, OwnLoss, Section
 from hyplib.errors import HyplibError, unknown
 from hyplib.models.backbones import tensor_digests
-from hyplib.source import is_library, own_code, package_code
+from hyplib.source import is_library, own_code, package_code, with_line
 
 _FILES: dict[Path, tuple[dict[str, str], dict[str, Any]]] = {}  # each file's code as it was run, and what it defined
 
@@ -45,7 +45,7 @@ def _run(file: Path, code: dict[str, str]) -> dict[str, Any]:
         with patch.object(sys, "dont_write_bytecode", True):  # bytecode would hide an edit within the same second
             return {key: value for key, value in runpy.run_path(str(file)).items() if callable(value)}
     except Exception as error:
-        raise HyplibError(f"{file} fails when it is imported: {type(error).__name__}: {error}") from error
+        raise HyplibError(f"{file} fails when it is imported: {with_line(error)}") from error
 
 
 def load_own(code: Any) -> Any:
@@ -73,8 +73,8 @@ def load_own_loss(name: str, loss: OwnLoss) -> Callable[[dict[str, Tensor], Tens
             return function(batch, curvature, **loss.settings).reshape(())
         except Exception as error:
             raise HyplibError(
-                f"Your loss {name} failed ({type(error).__name__}: {error}). It must return a tensor of one "
-                f"number, and its batch holds: {', '.join(batch)}."
+                f"Your loss {name} failed with {with_line(error)} It must return a tensor of one number, "
+                f"and its batch holds: {', '.join(batch)}."
             ) from error
 
     return term

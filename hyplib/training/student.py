@@ -63,7 +63,7 @@ def prepare_lift(model: Model, batches: Batches) -> None:
 
 def _calibrate(lift: Lift, model: Model, batches: Batches, fresh: bool, needs_slope: bool) -> None:
     """Measure on the first rows where a fresh lift starts, and the slope that sets a control's temperature."""
-    sample = batches.load(list(range(min(CALIBRATION_ROWS, len(batches.recipe.records)))), variant=0)
+    sample = batches.load([(row, 0) for row in range(min(CALIBRATION_ROWS, len(batches.recipe.records)))])
     images = model.encode_batches(model.cached_image, sample.images)
     texts = model.encode_batches(model.cached_text, sample.texts[batches.recipe.main_role])
     if fresh and lift.projection:

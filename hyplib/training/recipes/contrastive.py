@@ -50,6 +50,7 @@ class Contrastive:
 
     def __init__(self, settings: Any, records: Sequence[Record]) -> None:
         self.settings, self.records = settings, records
+        self.given = records  # the model remembers these, even if a recipe then does without their photos
         self.name = type(self).__name__.lower()
         self.skip_unreadable = False  # whether a photo that cannot be decoded gives its place to the next row
         self.missing: Sequence[str] = ()  # the photos whose rows were dropped beforehand

@@ -33,7 +33,9 @@ class Hierarchy(Contrastive):
 
     def __init__(self, settings: Any, records: Sequence[Record]) -> None:
         uses_photos = settings.contrast_weight or settings.cone_weight or settings.dimension or settings.losses
-        super().__init__(settings, records if uses_photos else [replace(record, image="") for record in records])
+        super().__init__(settings, records)
+        if not uses_photos:
+            self.records = [replace(record, image="") for record in records]
         if settings.contrast_weight and not any(record.image for record in records):
             warnings.warn("No chain has a photo, so the contrastive term is left out.", stacklevel=1)
         self.levels = [*(f"level_{i}" for i in range(1, max(len(r.chains[0]) for r in records))), "leaf"]

@@ -1,0 +1,57 @@
+"""With default settings, all that the user gives is used."""
+
+import pytest
+import torch
+from photos import album, table
+
+import hyplib
+from hyplib.config import AbsenceSettings
+from hyplib.parameters import load_config, validated
+from hyplib.runs.run import Run
+from hyplib.training.recipes import Contrastive
+
+THINGS = ("dog", "cat", "bus", "kite")
+SEEN = []
+
+
+class Watched(Contrastive):
+    def texts(self, record, variant, rng):
+        SEEN.append(texts := super().texts(record, variant, rng))
+        return texts
+
+
+def test_absence_trains_on_every_row(backbone, tmp_path):
+    photos = enumerate(album(tmp_path, 200))
+    rows = [{"image": photo.name, "caption": f"a {THINGS[i % 4]} {i}", "objects": THINGS[i % 4]} for i, photo in photos]
+    model = hyplib.train("absence", table(tmp_path / "m.csv", rows), backbone=backbone, out=tmp_path / "run", steps=1)
+    assert model.history["rows"] == 200
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_an_epoch_takes_every_caption(backbone, tmp_path, epochs):
+    photos = enumerate(album(tmp_path, 8))
+    rows = [{"image": photo.name, "caption": f"thing {i}, view {k}"} for i, photo in photos for k in range(i % 5 + 1)]
+    own = {"definition": Watched, "epochs": epochs, "batch_size": len(rows), "lift": "fixed"}
+    data = {"root": str(tmp_path), "train": table(tmp_path / "m.csv", rows).name}
+    SEEN.clear()
+    Run(validated({"backbone": backbone, "out": str(tmp_path / "run"), "data": data, "recipes": {"own": own}})).model(
+        "own"
+    )
+    assert sorted(texts["caption"] for texts in SEEN) == sorted([row["caption"] for row in rows] * epochs)
+
+
+def test_a_long_text_is_read_to_its_end(backbone, command, tmp_path):
+    model, texts = hyplib.load(backbone), [f"{'It is a fine day. ' * 30}There is a {thing}." for thing in THINGS]
+    assert len(model.encode_text(texts).unique(dim=0)) == 4
+    assert torch.allclose(*model.encode_text(texts[:2], overflow="cut"))
+    rows = [{"image": photo.name, "caption": text} for photo, text in zip(album(tmp_path, 4), texts, strict=True)]
+    path = table(tmp_path / "m.csv", rows)
+    assert hyplib.evaluate(model, "retrieval", path).protocol["truncated_percent"] == 0
+    assert "overflow: windows" in command("eval", backbone, "retrieval", path)[1]
+    for published in ({"overflow": "cut"}, {"protocol": "urban1k", "count": 4}):
+        assert hyplib.evaluate(model, "retrieval", path, **published).protocol["truncated_percent"] == 100
+
+
+def test_the_absence_recipe_is_by_default_the_one_that_the_readme_reports():
+    reported, default = load_config("photos").absence.model_dump(), AbsenceSettings().model_dump()
+    assert {name for name in default if default[name] != reported[name]} == {"rows", "variants"}
