@@ -17,7 +17,6 @@ from typer.core import TyperCommand
 import hyplib
 from hyplib.errors import HyplibError
 from hyplib.files import atomic, say, write_text
-from hyplib.source import users_line, with_line
 from hyplib.text.captions import PERTURBATIONS
 
 if TYPE_CHECKING:
@@ -86,18 +85,25 @@ def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callabl
 def run(
     params: Params,
     only: Annotated[str | None, Option(help="Notebook numbers, as in 02,03.")] = None,
+    study: Annotated[list[str] | None, Option(help="Run only this study of notebook 04. Repeatable.")] = None,
     overrides: Set = None,
     out: Out = None,
     force: Force = False,
     keep: Keep = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="List what is missing, and where to get it.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the inputs, and list what is missing.")] = False,
 ) -> None:
     """Execute the notebooks through Papermill, and write the run folder with its report."""
     chosen = [f"notebooks={json.dumps([part.strip().split('_')[0] for part in only.split(',')])}"] if only else []
+    if study:
+        chosen = ["notebooks=[4]", *chosen, f"ablations.only={json.dumps(study)}"]
     config = _config(params, [*(overrides or []), *chosen], out, force=force, keep=keep)
     from hyplib.runs import runner
 
-    print(runner.describe_needs(config) if dry_run else runner.run_notebooks(config))
+    if dry_run:
+        print(runner.describe_needs(config))
+    else:
+        report = runner.run_notebooks(config)
+        print(*runner.published_tables(report.parent), report, sep="\n\n")
 
 
 @app.command(cls=_Listing)
@@ -357,6 +363,8 @@ def main() -> None:
     except (HyplibError, OSError) as error:
         sys.exit(f"Error: {error}")
     except Exception as error:
+        from hyplib.user_code import users_line, with_line
+
         if not users_line(error):  # then the fault is hyplib's, and a traceback helps to report it
             raise
         sys.exit(f"Error: your code failed with {with_line(error)}")

@@ -33,6 +33,17 @@ LiftName = Annotated[Literal["lossless", "paper", "fixed"], _OR_OWN, _BY_NAME]
 ScorerName = Literal["plain", "clauses", "entailment", "words", "gromov"]
 
 
+def laid_over(section: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A name with dots, such as losses.spread.weight, changes one value inside another."""
+    for name, value in settings.items():
+        outer, dot, inner = name.partition(".")
+        if dot:
+            held = section.get(outer) or {}
+            value = laid_over(dict(held) if isinstance(held, dict | BaseModel) else {"function": held}, {inner: value})
+        section = section | {outer: value}
+    return section
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -66,6 +77,7 @@ class Source(Section):
 
 class Benchmark(Source):
     task: str
+    partial: bool = False  # score the rows whose photos are there, and say that it is not the whole set
     gallery: str | None = None  # a sketch set's list of photos
     captions: Count | None = None  # use only the first captions of each image
     perturbations: list[Perturbation] = []
@@ -75,6 +87,7 @@ class Benchmark(Source):
     overflow: Literal["cut", "windows"] | None = None  # None: windows, but cut under a published protocol
     allow_trained: bool = False  # score a model on photos that it trained on
     prompts: list[str] | None = None  # for classification, each with {}; by default OpenAI's 80
+    metrics: dict[Name, Code] = {}  # the user's own: functions of (model, items)
     show: list[str] | None = None  # the metrics that tables show; files hold them all
 
 
@@ -340,6 +353,7 @@ QUICK_BENCHMARKS = {
 class Ablations(Section):
     seeds: list[Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=1)  # None: `seed` alone
     studies: dict[Name, Study] = Field(default=QUICK_STUDIES, validate_default=True)  # type: ignore[assignment]
+    only: list[str] | None = None  # the studies to run; None for all
     other_runs: list[str] = []  # run folders to tabulate beside this one
 
 
@@ -361,6 +375,7 @@ class Config(Section):
     force: bool = False
     keep: bool = False  # accept stored work that differs only in its code
     notebooks: list[Annotated[int, Field(ge=1, le=8)]] = [1, 2, 3, 4, 5, 6, 7, 8]
+    figure_formats: list[Literal["svg", "pdf", "png"]] = []  # written beside each figure's page; needs a Chrome
     data: Data = Data()
     benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
     hyfl: HyFLSettings = HyFLSettings()
@@ -386,7 +401,7 @@ class Config(Section):
 
     def recipe(self, name: str, settings: dict[str, Any] | None = None) -> RecipeSettings:
         """A recipe's section with `settings` laid over it."""
-        return RECIPE_SETTINGS[name].model_validate(getattr(self, name).model_dump() | (settings or {}))
+        return RECIPE_SETTINGS[name].model_validate(laid_over(dict(getattr(self, name)), settings or {}))
 
 
 RECIPE_SETTINGS = {name: type(value) for name, value in Config() if isinstance(value, RecipeSettings)}

@@ -166,6 +166,9 @@ def validated(values: dict[str, Any]) -> Config:
                     f"{chain[-1]}.start_from is {start!r}. Name another recipe, or give a folder as backbone."
                 )
             chain.append(start)
+    for name in config.ablations.only or ():
+        if name not in config.ablations.studies:
+            raise unknown("study", name, config.ablations.studies)
     for name, study in config.ablations.studies.items():
         for benchmark in study.benchmarks:
             if benchmark not in config.all_benchmarks:

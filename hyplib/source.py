@@ -2,7 +2,6 @@
 
 import ast
 import sys
-import traceback
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -97,16 +96,3 @@ def own_code(script: Path) -> dict[str, str]:
                 places = ((_module_file(".".join(parts[:length]), folder), folder) for folder in folders)
                 waiting += [(helper, folder) for helper, folder in places if helper][:1]
     return found | package_code(modules)
-
-
-def users_line(error: BaseException) -> str:
-    """The innermost line of the user's own code that led to an error, if there is one."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.line and not (is_library(frame.filename) or Path(frame.filename).is_relative_to(PACKAGE)):
-            return f"{frame.filename}, line {frame.lineno}: {frame.line}"
-    return ""
-
-
-def with_line(error: BaseException) -> str:
-    line = users_line(error)
-    return f"{type(error).__name__}: {error}" + (f"\n  {line}\n" if line else ".")

@@ -39,6 +39,7 @@ LAYOUTS = {
     "negbench-retrieval": _at("negbench/COCO_val_retrieval.csv", "coco/val2017"),
     "negbench-negated-retrieval": _at(_NEGATED, "coco/val2017"),
     "sugarcrepe-replace": _at("sugarcrepe", "coco/val2017"),
+    "hierarcaps": _at("hierarcaps/hierarcaps_test.csv"),
     "fashioniq": _at("fashioniq"),
     "cirr": _at("cirr/captions/cap.rc2.val.json", "cirr/img_raw"),
     "circo": _at("circo/annotations/val.json"),
@@ -114,7 +115,7 @@ def write_layouts(root: Path, n: int = 8) -> None:
     SugarCrepe n in each of its files.
     """
     out = _Writer(Path(root))
-    for write in (_long_captions, _coco, _flickr_and_karpathy, _classes, _ccneg, _composed, _sketches):
+    for write in (_long_captions, _coco, _flickr_and_karpathy, _classes, _ccneg, _composed, _sketches, _hierarcaps):
         write(out, n)
 
 
@@ -283,3 +284,15 @@ def _sketches(out: _Writer, n: int) -> None:
                 (photo,) = out.photos(f"{listing.partition('/')[0]}/{place}/{{}}.{suffix}", 1)
                 lines.append(f"{place}/{photo.path.name} {position % 2}")
             out.lines(listing, lines)
+
+
+def _hierarcaps(out: _Writer, n: int) -> None:
+    rows = [
+        [
+            p.number,
+            f"thing => {p.thing()} => a {p.thing()} outside => {p.caption()}",
+            f"http://example.org/{p.path.name}",
+        ]
+        for p in out.photos("hierarcaps/test_imgs/COCO_val2014_{:012}.jpg", n)
+    ]
+    out.csv("hierarcaps/hierarcaps_test.csv", "id captions image_url", rows)

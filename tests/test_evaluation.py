@@ -190,7 +190,7 @@ def test_classification_equals_scikit_learn():
     model, labels = Lookup(), list("abcdefg")
     records = [Record(f"i{i}", label=labels[i % 7]) for i in range(50)]
     found = metrics(model, "classification", records, prompts=["a {}", "the {}"])
-    classes, prompts = class_embeddings(model, labels, ["a {}", "the {}"])
+    classes, prompts = class_embeddings(model, class_names(labels), ["a {}", "the {}"])
     scores = model.similarity(model.encode_image([record.image for record in records]), classes)
     for k in (1, 5):
         assert found[f"top{k}"] == pytest.approx(100 * top_k_accuracy_score(np.arange(50) % 7, scores, k=k))
@@ -307,3 +307,34 @@ def test_a_protocol_checks_its_count_and_a_score_carries_its_conditions(backbone
 def test_data_that_cannot_serve_a_task_is_refused_when_it_is_read(scenes, task, lack):
     with pytest.raises(HyplibError, match=f"9 of 9 images have no .*{lack}"):
         read_benchmark(Benchmark(task=task, path=str(scenes / "negated.jsonl")))
+
+
+def test_a_protocol_credits_one_of_two_equal_texts_as_a_stable_sort_does():
+    model, captions = Lookup(), [f"t{i % 7}" for i in range(30)]
+    records = [Record(f"i{i}", (caption,)) for i, caption in enumerate(captions)]
+    order = np.argsort(-model.scores([record.image for record in records], captions), axis=1, kind="stable")
+    found = metrics(model, "retrieval", records, protocol="urban1k")
+    for k in (1, 5, 10):
+        assert found[f"i2t_r{k}"] == pytest.approx(100 * (order[:, :k] == np.arange(30)[:, None]).any(1).mean())
+    assert found["i2t_r5"] > 0
+
+
+def test_imagenets_two_missiles_share_one_credit_and_a_collapsed_model_gets_none():
+    labels = {"n03773504": "missile", "n04008634": "missile", "n01440764": "tench"}
+    vectors = {"missile": torch.eye(8)[0], "tench": torch.eye(8)[1]}
+    records, options = (
+        [Record(name, label=label) for label, name in labels.items()],
+        {"protocol": "imagenet", "prompts": ["{}"]},
+    )
+    assert metrics(Lookup(vectors), "classification", records, **options)["top1"] == pytest.approx(200 / 3)
+    assert metrics(Lookup(dict.fromkeys(vectors, torch.ones(8))), "classification", records, **options)["top1"] == 0
+
+
+def test_a_protocol_spells_its_classes_as_its_reference_does():
+    records = [Record(f"i{i}", label=label) for i, label in enumerate(["cra", "oak_tree", "Pine Tree"])]
+    for protocol, expected in (
+        ("cifar100", {"crab", "oak_tree", "pine_tree"}),
+        (None, {"cra", "oak tree", "Pine Tree"}),
+    ):
+        metrics(model := Lookup(), "classification", records, protocol=protocol, prompts=["{}"])
+        assert model.vectors.keys() - {record.image for record in records} == expected

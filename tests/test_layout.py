@@ -16,8 +16,8 @@ from hyplib.parameters import shipped
 
 PACKAGE = Path(hyplib.__file__).parent
 # Each may import only from those before it.
-ORDER = """errors files source config parameters geometry text data losses models evaluation training runs plots
-    search notebook api __init__ cli __main__""".split()  # noqa: SIM905
+ORDER = """errors files source config parameters user_code geometry text data losses models evaluation training runs
+    plots search notebook api __init__ cli __main__""".split()  # noqa: SIM905
 
 
 def imported(source):

@@ -261,4 +261,4 @@ def test_tables_name_their_settings_and_say_when_they_are_out_of_date(make_run, 
     assert not any("out of date" in text.lower().replace("_", " ") for text in exported())
     edit_rows(own_scenes / "test.jsonl", lambda _, row: {"caption": f"Now {row['caption']}"})
     csv, markdown, latex = exported()
-    assert "out_of_date" in csv and "OUT OF DATE" in markdown and "\n\\textbf{Out of date.}" in latex
+    assert "out_of_date" in csv and "OUT OF DATE" in markdown and "OUT OF DATE" in latex.partition("\\caption")[2]

@@ -1,5 +1,6 @@
 """The published evaluation protocols: which rows of each set count, and how many there are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -9,6 +10,13 @@ class Protocol:
     split: str | None
     captions: int | None  # keep the first so many captions of each image
     source: str
+    class_name: Callable[[str], str] | None = None  # a label as the reference code puts it into its prompts
+
+
+def _cifar_name(label: str) -> str:
+    """torchvision's names, with their underscores. The hub's copy of CIFAR-100 has `cra` for crab."""
+    name = label.lower().replace(" ", "_")
+    return "crab" if name == "cra" else name
 
 
 _SHAREGPT4V = "https://huggingface.co/datasets/Lin-Chen/ShareGPT4V, with images from COCO, LLaVA and SA-1B"
@@ -31,8 +39,8 @@ PROTOCOLS: dict[str, Protocol] = {
     "flickr30k": Protocol(31_783, None, 5, "https://shannon.cs.illinois.edu/DenotationGraph"),
     "coco-karpathy": Protocol(5000, "test", 5, f"{_KARPATHY}, with COCO val2014"),
     "flickr30k-karpathy": Protocol(1000, "test", 5, f"{_KARPATHY}, with the Flickr30k images"),
-    "cifar10": Protocol(10_000, None, None, _CIFAR),
-    "cifar100": Protocol(10_000, None, None, _CIFAR),
+    "cifar10": Protocol(10_000, None, None, _CIFAR, _cifar_name),
+    "cifar100": Protocol(10_000, None, None, _CIFAR, _cifar_name),
     "imagenet": Protocol(50_000, None, None, "https://image-net.org (ILSVRC2012 validation, in WordNet id folders)"),
     "ccneg-train": Protocol(188_246, "train", None, _CCNEG),
     "ccneg-test": Protocol(40_000, "test", None, _CCNEG),
@@ -43,6 +51,7 @@ PROTOCOLS: dict[str, Protocol] = {
     "sugarcrepe-replace": Protocol(
         3846, "replace_att,replace_obj,replace_rel", None, "https://github.com/RAIVNLab/sugar-crepe, with COCO val2017"
     ),
+    "hierarcaps": Protocol(1000, None, None, "https://github.com/TAU-VAILab/hierarcaps"),
     "fashioniq": Protocol(6016, None, None, "https://github.com/XiaoxiaoGuo/fashion-iq"),
     "cirr": Protocol(4181, None, None, "https://github.com/Cuberick-Orion/CIRR, with the NLVR2 images"),
     "circo": Protocol(220, None, None, "https://github.com/miccunifi/CIRCO, with COCO unlabeled2017"),

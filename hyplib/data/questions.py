@@ -1,5 +1,6 @@
 """Reads choices among captions: NegBench multiple choice, SugarCrepe, and captions against their negatives."""
 
+from itertools import chain
 from pathlib import Path
 
 from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE
@@ -17,6 +18,7 @@ def read_questions(
     split: str | None = None,
     use: str | None = None,
     held_back: int | None = None,
+    need_images: bool = True,
 ) -> list[Question]:
     """Read questions, each with its true option first. In a SugarCrepe folder, `split` names the files to read."""
     path = as_file(path)
@@ -24,7 +26,8 @@ def read_questions(
         wanted = split_names(split) or set(files)
         if absent := sorted(wanted - set(files)):
             raise mistake(path, 0, unknown("SugarCrepe file", absent[0], files))
-        return [question for stem in sorted(wanted) for question in read_questions(files[stem], images)]
+        parts = (read_questions(files[stem], images, need_images=need_images) for stem in sorted(wanted))
+        return list(chain.from_iterable(parts))
 
     name, rows, finder = read_rows(path, images, held_back)
     rows = select_split(path, rows, split, use)
@@ -43,5 +46,6 @@ def read_questions(
         for position, negative in enumerate(row.negative_captions):
             options = (row.captions[position if paired else 0], negative)
             questions.append(Question(row.image, options, path.stem if name == SUGARCREPE else None))
-    finder.require(rows)
+    if need_images:
+        finder.require(rows)
     return questions

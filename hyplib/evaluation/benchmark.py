@@ -1,26 +1,31 @@
 """One model on one benchmark."""
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any
 
 import numpy as np
+import torch
 
 from hyplib.config import Benchmark
 from hyplib.data.guided import read_guided
-from hyplib.data.images import check_images, image_paths, marks
+from hyplib.data.images import check_images, file_sizes, image_paths, marks
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import choice_of, protocol_of, read_records, read_source, require, require_count
 from hyplib.data.records import GuidedSet, say_placeholders
 from hyplib.errors import HyplibError
 from hyplib.evaluation.scorers import Scorer
-from hyplib.evaluation.statistics import Result
+from hyplib.evaluation.statistics import Result, Values, by_image
 from hyplib.evaluation.tasks import TASKS, check_records, task_named
 from hyplib.models.model import Model
+from hyplib.user_code import load_own, with_line
 
 
 def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
     """Records, questions or guided sets, as many as the benchmark's protocol demands."""
     kind = task_named(benchmark.task).reads
+    if benchmark.partial and kind != "guided":
+        return _present_items(benchmark, use)
     if kind == "records":
         return read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
     require(benchmark)
@@ -35,6 +40,21 @@ def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
     return questions[: benchmark.limit]
 
 
+def _present_items(benchmark: Benchmark, use: str) -> list[Any]:
+    require(benchmark)
+    options: dict[str, Any] = choice_of(benchmark, use) | {"need_images": False}
+    if task_named(benchmark.task).reads == "records":
+        items: list[Any] = read_records(benchmark.path, benchmark.images, also=benchmark.also or (), **options)
+    else:
+        items = read_questions(benchmark.path, benchmark.images, **options)
+    if len(items) > (benchmark.count or protocol_of(benchmark).count or len(items)):
+        require_count(benchmark, len(items))
+    there = file_sizes(image_paths(items))
+    if not there:
+        raise HyplibError(f"{benchmark.path}: none of its photos is there, such as {items[0].image}. Set its `images`.")
+    return [item for item in items if item.image in there][: benchmark.limit]
+
+
 def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
     task = task_named(benchmark.task)
     others = ("clauses", "entailment") if task.any_scorer else task.own_scorers
@@ -43,6 +63,10 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
         raise HyplibError(f"The task {benchmark.task} has only the {offered} scorer. Leave the scorer out.")
     if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
+    if benchmark.metrics and task.reads == "guided":
+        raise HyplibError(f"The task {benchmark.task} takes no metric of your own. Leave `metrics` out.")
+    for metric in benchmark.metrics.values():
+        load_own(metric)
     items = read_items(benchmark, use)
     if task.reads == "records":
         check_records(items, benchmark)
@@ -69,6 +93,33 @@ def count_trained(trained_on: np.ndarray, benchmark: Benchmark, items: list[Any]
     return len(seen)
 
 
+def _departure(benchmark: Benchmark, overflow: str, items: list[Any]) -> str | None:
+    """Why a score cannot be compared with those that are published under the benchmark's protocol."""
+    if not benchmark.protocol:
+        return "only the rows whose photos are there" if benchmark.partial else None
+    count = sum(len(item.queries) if isinstance(item, GuidedSet) else 1 for item in items)
+    if (whole := protocol_of(benchmark).count) not in (None, count):
+        return f"{count:,} of its {whole:,} rows"
+    changed = [key for key in ("also", "held_back", "split", "captions", "prompts") if getattr(benchmark, key)]
+    changed += ["scorer"] * (benchmark.scorer != "plain") + ["overflow"] * (overflow != "cut")
+    return f"another {' and '.join(changed)} than its protocol's" if changed else None
+
+
+def _own_metric(name: str, function: Callable[..., Any], model: Model, items: list[Any], result: Result) -> Values:
+    if name in result.values:
+        raise HyplibError(f"The task has a metric {name} already. Give yours another name.")
+    try:
+        with torch.no_grad():
+            outcomes = torch.as_tensor(function(model, items)).cpu().double().numpy()
+    except Exception as error:
+        raise HyplibError(f"Your metric {name} failed with {with_line(error)}") from error
+    if outcomes.shape != (len(items),) or not ((outcomes >= 0) & (outcomes <= 1)).all():
+        raise HyplibError(f"Your metric {name} must give a number from 0 to 1 for each of the {len(items):,} items.")
+    photos: dict[str, int] = {}
+    owners = [photos.setdefault(item.image, len(photos)) for item in items]
+    return by_image(outcomes, owners, len(photos))
+
+
 def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None) -> Result:
     """Score `model`. `items` spares reading the benchmark again."""
     items = read_benchmark(benchmark) if items is None else items
@@ -85,14 +136,16 @@ def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None)
         result = task_named(benchmark.task).run(scorer, items, settings)
     finally:
         model.image.read = reader
-    changes = benchmark.model_dump(include={"count", "limit", "also", "held_back", "split", "captions", "prompts"})
-    unchanged = not any(changes.values()) and (benchmark.scorer, overflow) == ("plain", "cut")
-    result.protocol |= {"task": benchmark.task, "published_protocol": benchmark.protocol if unchanged else None}
-    result.protocol["shared_with_training"] = trained
+    for name, metric in benchmark.metrics.items():
+        result.values[name] = _own_metric(name, load_own(metric), model, items, result)
+    departure = _departure(benchmark, overflow, items)
+    result.protocol |= {"task": benchmark.task, "published_protocol": None if departure else benchmark.protocol}
+    result.protocol |= {"not_comparable": departure, "shared_with_training": trained}
     if benchmark.calibration:
         result.protocol["calibration_source"] = benchmark.calibration
     return result
 
 
 def headline_metrics(benchmark: Benchmark) -> list[str]:
-    return benchmark.show or [*TASKS[benchmark.task].headline, *(f"{name}_r1" for name in benchmark.perturbations)]
+    perturbed = (f"{name}_r1" for name in benchmark.perturbations)
+    return benchmark.show or [*TASKS[benchmark.task].headline, *perturbed, *benchmark.metrics]

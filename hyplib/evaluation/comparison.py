@@ -9,6 +9,7 @@ from hyplib.evaluation.statistics import Result, difference_interval, score_inte
 
 PROTOCOL_COLUMNS = (
     *("gallery", "context_length", "truncated_percent", "scorer", "overflow", "calibration", "shared_with_training"),
+    "not_comparable",
 )
 DIFFERENCE_COLUMNS = ("difference", "difference_low", "difference_high", "verdict")
 

@@ -10,6 +10,13 @@ _BENCHMARKS = {
     "pairs": "true against false caption",
     "mcq": "multiple choice",
     "hierarchy": "walks to the root",
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "imagenet": "ImageNet",
+    "voc-mcq": "VOC multiple choice",
+    "coco": "COCO",
+    "flickr30k": "Flickr30k",
+    "urban1k": "Urban1k",
 }
 _PERTURBATIONS = {
     "drop30": "30% of the words dropped",

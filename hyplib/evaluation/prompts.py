@@ -22,12 +22,12 @@ def class_names(labels: Sequence[str]) -> list[str]:
 
 
 @torch.no_grad()
-def class_embeddings(model: Model, labels: Sequence[str], forms: Sequence[str] | None) -> tuple[Tensor, list[str]]:
-    """One embedding for each label, and the prompts behind them. Prompts are averaged before the lift."""
+def class_embeddings(model: Model, names: Sequence[str], forms: Sequence[str] | None) -> tuple[Tensor, list[str]]:
+    """One embedding for each class, and the prompts behind them. Prompts are averaged before the lift."""
     forms = forms or [template("{}") for template in OPENAI_IMAGENET_TEMPLATES]
     if lacking := [form for form in forms if "{}" not in form]:
         raise HyplibError(f"The prompt {lacking[0]!r} needs {{}} where the class name goes.")
-    prompts = [form.replace("{}", name) for name in class_names(labels) for form in forms]
-    features = model.text_features(prompts).unflatten(0, (len(labels), len(forms)))
+    prompts = [form.replace("{}", name) for name in names for form in forms]
+    features = model.text_features(prompts).unflatten(0, (len(names), len(forms)))
     direction = F.normalize(F.normalize(features, dim=-1).mean(1), dim=-1)
     return model.lift(direction * features.norm(dim=-1).mean(1, keepdim=True), "text"), prompts

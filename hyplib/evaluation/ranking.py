@@ -1,6 +1,7 @@
 """Ranks from scores, a block at a time. A tie or a NaN always counts against the right answer."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -36,6 +37,29 @@ class Products:
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
         return paired_products(self.queries, self.gallery, rows, columns)
+
+
+class FirstCopyWins:
+    """Scores in which a text loses narrowly to each earlier text that equals it.
+
+    A benchmark's reference code sorts its scores, and so credits one of two equal texts. Other ties stay wrong.
+    """
+
+    def __init__(self, scores: Scores, texts: Sequence[str]) -> None:
+        seen, copies = Counter[str](), []
+        for text in texts:
+            copies.append(seen[text])
+            seen[text] += 1
+        self.scores, self.shape, self.copies = scores, scores.shape, torch.tensor(copies)
+
+    def _lowered(self, scores: Tensor, copies: Tensor) -> Tensor:
+        return scores - 4 * TIE * copies.to(scores.device) * scores.abs().clamp_min(1)
+
+    def block(self, rows: slice, columns: slice) -> Tensor:
+        return self._lowered(self.scores.block(rows, columns), self.copies[rows, None])
+
+    def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self._lowered(self.scores.pairs(rows, columns), self.copies[rows.cpu()])
 
 
 def to_beat(scores: Tensor) -> Tensor:

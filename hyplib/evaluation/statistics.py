@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Values = NDArray[np.float64]
+NO_VERDICT = "no verdict"  # on a model that has hardly trained
 RESAMPLES = 2000
 Z = 1.96  # standard deviations that hold 95%
 

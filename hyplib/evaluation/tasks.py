@@ -13,12 +13,19 @@ import torch
 
 from hyplib.config import Benchmark
 from hyplib.data.denials import can_negate, negative
-from hyplib.data.readers import passed_over
+from hyplib.data.readers import passed_over, protocol_of
 from hyplib.data.records import GuidedSet, Question, Record, match_ids, placeholder_keys, placeholders
 from hyplib.errors import HyplibError, listed, unknown
 from hyplib.evaluation.hierarchy import Landscape, chain_metrics, cone_metrics
-from hyplib.evaluation.prompts import class_embeddings
-from hyplib.evaluation.ranking import average_precision, first_hit_ranks, target_positions, to_beat
+from hyplib.evaluation.prompts import class_embeddings, class_names
+from hyplib.evaluation.ranking import (
+    FirstCopyWins,
+    Scores,
+    average_precision,
+    first_hit_ranks,
+    target_positions,
+    to_beat,
+)
 from hyplib.evaluation.scorers import Scorer, plain_scores
 from hyplib.evaluation.statistics import Result, by_image, relative_drop, weighted_sum
 from hyplib.text.captions import is_placeholder, normalised, perturb
@@ -84,13 +91,17 @@ def _right_pairs(records: Sequence[Record], texts: list[str], owners: list[int],
     return captions, groups[owners], (captions, groups)
 
 
+def _as_published(scores: Scores, texts: Sequence[str], benchmark: Benchmark) -> Scores:
+    return FirstCopyWins(scores, list(map(normalised, texts))) if benchmark.protocol else scores
+
+
 def retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     texts, owners = owned_captions(records, benchmark)
     images = [record.image for record in records]
     right = _right_pairs(records, texts, owners, strict=benchmark.protocol is not None)
 
     def recalls(queries: list[str]) -> dict[str, Any]:
-        t2i, i2t = first_hit_ranks(scorer.ranking(queries, images), *right)
+        t2i, i2t = first_hit_ranks(_as_published(scorer.ranking(queries, images), queries, benchmark), *right)
         values = {f"i2t_r{k}": by_image(i2t < k, range(len(images)), len(images)) for k in (1, 5, 10)}
         values |= {f"t2i_r{k}": by_image(t2i < k, owners, len(images)) for k in (1, 5, 10)}
         both = weighted_sum([values["i2t_r1"], values["t2i_r1"]], 0.5)
@@ -165,12 +176,15 @@ def negation_pairs(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
 def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     spellings = {normalised(label): label for label in sorted({str(record.label) for record in records})}
     labels = {label: i for i, label in enumerate(spellings)}  # "Cat" and "cat" would tie, and both be wrong
-    embedded, prompts = class_embeddings(scorer.model, list(spellings.values()), benchmark.prompts)
+    spelt = protocol_of(benchmark).class_name
+    names = list(map(spelt, spellings.values())) if spelt else class_names(list(spellings.values()))
+    embedded, prompts = class_embeddings(scorer.model, names, benchmark.prompts)
     images = [record.image for record in records]
-    scores = plain_scores(scorer.model.lift, embedded, scorer.model.encode_image(images))
-    _, ranks = first_hit_ranks(
-        scores, torch.tensor([labels[normalised(str(r.label))] for r in records]), torch.arange(len(records))
+    scores = _as_published(
+        plain_scores(scorer.model.lift, embedded, scorer.model.encode_image(images)), names, benchmark
     )
+    right = torch.tensor([labels[normalised(str(record.label))] for record in records])
+    _, ranks = first_hit_ranks(scores, right, torch.arange(len(records)))
     values = {f"top{k}": 100.0 * (ranks < k).double().numpy() for k in (1, 5)}
     return Result(values, scorer.protocol(prompts, images) | {"classes": len(labels)})
 
@@ -211,8 +225,9 @@ def hierarchy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
     chains = [[number[text] for text in chain] for record in records for chain in record.chains]
     owners = [i for i, record in enumerate(records) for _ in record.chains]
     leaves = [chain[-1] for chain in chains]
-    right = _right_pairs(records, [texts[i] for i in leaves], owners, strict=benchmark.protocol is not None)
-    t2i, i2t = first_hit_ranks(plain_scores(landscape.lift, landscape.texts[leaves], landscape.images), *right)
+    worded, scores = [texts[i] for i in leaves], plain_scores(landscape.lift, landscape.texts[leaves], landscape.images)
+    right = _right_pairs(records, worded, owners, strict=benchmark.protocol is not None)
+    t2i, i2t = first_hit_ranks(_as_published(scores, worded, benchmark), *right)
     both = by_image(i2t < 1, range(len(images)), len(images)), by_image(t2i < 1, owners, len(images))
     values = {"leaf_r1": weighted_sum(both, 0.5), "leaf_i2t_r1": both[0], "leaf_t2i_r1": both[1]}
     values |= cone_metrics(landscape, chains, owners) if scorer.model.lift.kind == "depth" else {}

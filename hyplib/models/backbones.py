@@ -281,14 +281,18 @@ def _open_clip_reader(arch: str, config: dict[str, Any], stated: dict[str, Any])
     )
 
 
+def _require_file(arch: str, tag: str) -> None:
+    if not Path(tag).suffix and not Path(tag).exists():
+        raise unknown(f"tag of {arch}", tag, ["random", *pretrained.list_pretrained_tags_by_model(arch)])
+
+
 def _open_clip_weights(arch: str, tag: str, config: dict[str, Any]) -> State:
     """`tag` is random, or a file."""
     if tag == "random":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return dict(_construct(config).state_dict())
-    if not Path(tag).suffix and not Path(tag).exists():
-        raise unknown(f"tag of {arch}", tag, ["random", *pretrained.list_pretrained_tags_by_model(arch)])
+    _require_file(arch, tag)
     contents = read_weights(Path(tag).expanduser())
     return from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
 
@@ -322,6 +326,16 @@ def _from_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple
     with _downloading(f"The tokenizer {source}"):
         tokenizer = Tokenizer.load("open_clip" if source else "clip", source, **text.get("tokenizer_kwargs") or {})
     return Backbone(name, config, tokenizer, reader, bool(published), commit), state
+
+
+def check_name(name: str) -> None:
+    """Refuse a name that cannot load, as far as that shows without a download."""
+    if parts := split_name(name):
+        arch, tag = parts
+        _architecture(arch)
+        if not pretrained.get_pretrained_cfg(arch, tag) and tag != "random":
+            _require_file(arch, tag)
+            _require_stated(arch, Path(tag).expanduser())
 
 
 def split_name(name: str) -> tuple[str, str] | None:

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,12 +40,12 @@ def difference_forest(lines: pd.DataFrame, title: str, most: int = 4) -> go.Figu
     panels, order = list(lines.groupby(["benchmark", "metric"], sort=False))[:most], lines.row.unique()
     height = 40 + len(order) * (8 + 13 * max(row.count("<br>") + 1 for row in order))
     figure = make_subplots(len(panels), 1, shared_xaxes=True, vertical_spacing=40 / (height * len(panels)))
-    colours, seen = {"higher": COLOURS[0], "lower": COLOURS[1], "no clear difference": COLOURS[6]}, set()
+    colours, seen = {"higher": COLOURS[0], "lower": COLOURS[1]}, set()
     for number, (key, panel) in enumerate(panels, 1):
         for verdict, own in panel.groupby("verdict"):
             errors = {"array": own.difference_high - own.difference, "arrayminus": own.difference - own.difference_low}
             trace = {"name": verdict, "legendgroup": verdict, "showlegend": verdict not in seen, "mode": "markers"}
-            trace |= {"x": own.difference.round(2), "y": own.row, "marker_color": colours[verdict]}
+            trace |= {"x": own.difference.round(2), "y": own.row, "marker_color": colours.get(verdict, COLOURS[6])}
             figure.add_scatter(**trace, error_x=errors | {"width": 3}, row=number, col=1)
             seen.add(verdict)
         corner = {"x": 1, "y": 1, "xref": "x domain", "yref": "y domain", "xanchor": "right", "yanchor": "bottom"}
@@ -53,6 +56,40 @@ def difference_forest(lines: pd.DataFrame, title: str, most: int = 4) -> go.Figu
     legend = {"yref": "container", "xref": "container", "y": 0, "yanchor": "bottom"}
     styled(figure, title, 160 + height * len(panels))
     return figure.update_layout(legend=legend, showlegend=True)
+
+
+def sweep_curve(lines: pd.DataFrame, sweep: Mapping[str, Sequence[Any]], title: str, most: int = 4) -> go.Figure | None:
+    """The first `most` shown scores against a study's first swept number, if it has one.
+
+    Each combination of the other swept settings has a curve of its own.
+    """
+    numeric = [key for key, values in sweep.items() if len(values) > 1 and None not in map(_number, values)]
+    if not numeric:
+        return None
+    swept, lines = numeric[0], lines[lines.shown]
+    curves: dict[str, dict[str, float]] = {}
+    for values in product(*sweep.values()):
+        parts = {key: f"{key}={value}" for key, value in zip(sweep, values, strict=True)}
+        others = ", ".join(part for key, part in parts.items() if key != swept)
+        curves.setdefault(others, {})[", ".join(parts.values())] = float(values[list(sweep).index(swept)])
+    figure = go.Figure()
+    for score, panel in list(lines.groupby(["benchmark", "metric"], sort=False))[:most]:
+        for others, places in curves.items():
+            own = panel.assign(x=panel.model.map(places)).dropna(subset="x").sort_values("x")
+            errors = {"array": own.high - own.value, "arrayminus": own.value - own.low, "thickness": 1, "width": 3}
+            name = plain(", ".join(filter(None, [score_name(*score), others])), 48)
+            figure.add_scatter(x=own.x, y=own.value.round(2), error_y=errors, name=name, mode="lines+markers")
+    ticks = sorted(map(float, sweep[swept]))
+    axis = {"title": plain(swept), "type": "log" if 0 < 20 * ticks[0] <= ticks[-1] else "linear", "tickvals": ticks}
+    legend = {"yref": "container", "y": 0, "yanchor": "bottom"}
+    styled(figure, title, 400 + 20 * len(figure.data))
+    return figure.update_layout(xaxis=axis, yaxis_title="score (%)", legend=legend, showlegend=True)
+
+
+def _number(value: Any) -> float | None:
+    with suppress(TypeError, ValueError):  # YAML reads 1e-5 as a string
+        return None if isinstance(value, bool) else float(value)
+    return None
 
 
 def training_curves(log: Sequence[Mapping[str, float]], title: str) -> go.Figure:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from hyplib.config import DRAWN_CHAINS, Benchmark, Config, Data, RecipeSettings,
 from hyplib.data import portraits, scenes
 from hyplib.data.images import image_digests, image_paths
 from hyplib.data.paths import absolute
-from hyplib.data.readers import passed_over, read_records, read_source
+from hyplib.data.readers import missing, passed_over, read_records, read_source
 from hyplib.data.records import GuidedSet, Record, say_placeholders
 from hyplib.data.sides import chosen_rows
 from hyplib.errors import HyplibError, unknown
@@ -23,8 +24,9 @@ from hyplib.models.checkpoint import RESUME
 from hyplib.runs.folder import RunFolder, run_folder
 from hyplib.source import package_code
 from hyplib.text.captions import is_placeholder
-from hyplib.training.own import load_own
+from hyplib.training.own import code_of
 from hyplib.training.recipes import RECIPES, Contrastive
+from hyplib.user_code import load_own
 
 KEEP_OR_FORCE = "To go on with it, pass --keep; to start again, --force (in Python, keep=True or force=True)."
 
@@ -135,6 +137,12 @@ class RunData:
             raise unknown("benchmark", name, known)
         return self.located(known[name])
 
+    def lacking(self, name: str) -> list[str]:
+        """Why a benchmark cannot be scored here, if its files are not there."""
+        if self.config.data.root is None or name not in self.config.benchmarks:
+            return []
+        return missing(self.benchmark(name))
+
     def items(self, name: str) -> list[Any]:
         self.used.add(json.dumps(["benchmark", name]))
         return self.once(("items", name), lambda: (read_benchmark if self.draws else read_items)(self.benchmark(name)))
@@ -211,6 +219,9 @@ class RunData:
             found = data_digests(self.items(*names), read_photos=benchmark.task != "text-retrieval")
             if benchmark.calibration:
                 found["calibration"] = data_digests(read_records(benchmark.calibration))["photos"]
-            return found | {"settings": digest(benchmark.model_dump(exclude={"show", "also", *benchmark.paths()}))}
+            for name, metric in benchmark.metrics.items():
+                found[f"metric {name}"] = digest({x: y or uuid.uuid4().hex for x, y in code_of(metric, name).items()})
+            unkeyed = {"show", "also", "metrics", *benchmark.paths()}
+            return found | {"settings": digest(benchmark.model_dump(exclude=unkeyed))}
 
         return self.once(asked, identify)

@@ -15,7 +15,7 @@ from filelock import FileLock, SoftFileLease, Timeout
 from hyplib import __version__
 from hyplib.config import Config, Source
 from hyplib.errors import HyplibError
-from hyplib.files import FORMAT, digest, write_text, writing
+from hyplib.files import FORMAT, atomic, digest, write_text, writing
 from hyplib.runs import format1
 
 PARAMS, ENVIRONMENT, RESULTS, REPORT = "params.yaml", "environment.json", "results.json", "report.html"
@@ -97,13 +97,15 @@ class RunFolder:
         if checksum not in (written := self._written()) or not (self.path / CHECKSUMS).is_file():
             write_text(self.path / CHECKSUMS, "\n".join([*written, checksum]) + "\n")
 
-    def write(self, name: str, text: str) -> None:
-        checksum = digest(text.splitlines())
+    def write(self, name: str, contents: str | bytes) -> None:
+        data = contents.encode(errors="surrogateescape") if isinstance(contents, str) else contents
+        checksum = digest(data.decode(errors="surrogateescape").splitlines())
         if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
             with self.lock("files"):
                 self.require_own(name)
                 self._note(checksum)  # first, so that a kill cannot make the file a stranger's
-                write_text(self.path / name, text)
+                with atomic(self.path / name) as partial:
+                    partial.write_bytes(data)
 
     def subfolder(self, name: str) -> Path:
         """A folder of generated files, any of which may be replaced."""

@@ -21,6 +21,13 @@ def thumbnail(path: str) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def drawn(figure: Any, format: str) -> bytes:
+    try:
+        return figure.to_image(format, width=900)
+    except (ValueError, RuntimeError) as error:  # Plotly's message says how to get what it lacks
+        raise HyplibError(f"figure_formats needs kaleido and a Chrome: {' '.join(str(error).split())}") from None
+
+
 def render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("hyplib"), autoescape=True, undefined=StrictUndefined, trim_blocks=True

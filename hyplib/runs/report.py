@@ -26,7 +26,8 @@ def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
         return item | {"html": drawn, "caption": item["caption"] or title}
     if item["kind"] == "table":
         lines = lines_of(item)
-        return item | {"tables": tables.in_words(lines), "protocol": tables.protocol(lines)}
+        shown = {"tables": tables.in_words(lines), "published": tables.beside_published(lines)}
+        return item | shown | {"protocol": tables.protocol(lines)}
     return item
 
 

@@ -1,6 +1,8 @@
 """results.json: the figures, tables and findings that notebooks have shown, each with what it was made from."""
 
 import io
+import re
+from collections.abc import Sequence
 from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,8 @@ from hyplib.runs.folder import RESULTS, RunFolder
 from hyplib.runs.store import weights_digest
 from hyplib.source import package_code
 
-TOOLBAR = {"displaylogo": False, "showSendToCloud": False}  # that button would upload a figure's data
+TOOLBAR: dict[str, Any] = {"displaylogo": False, "showSendToCloud": False}  # that button would upload a figure's data
+TOOLBAR |= {"toImageButtonOptions": {"format": "svg"}}
 Item = dict[str, Any]
 
 
@@ -38,8 +41,8 @@ def stored_tables(folder: str | Path) -> dict[str, pd.DataFrame]:
 
 def _export(folder: RunFolder, name: str, item: Item) -> None:
     if "lines" in item:
-        for suffix, text in tables.exported(lines_of(item)).items():
-            folder.write(f"tables/{name}.{suffix}", text)
+        for ending, text in tables.exported(lines_of(item), item["caption"]).items():
+            folder.write(f"tables/{name}{ending}", text)
 
 
 def keep(folder: RunFolder, name: str, item: Item) -> None:
@@ -49,11 +52,12 @@ def keep(folder: RunFolder, name: str, item: Item) -> None:
         folder.write(RESULTS, as_json({"items": stored_items(folder.path) | {name: item}}))
 
 
-def forget(folder: RunFolder, notebook: int) -> None:
-    """Drop a notebook's results before it runs again, so that none outlives the cell that made it."""
+def forget(folder: RunFolder, notebook: int, studies: Sequence[str] | None = None) -> None:
+    """Drop a notebook's results, or some `studies`', before it runs again, so that none outlives its cell."""
+    which = f"({'|'.join(map(re.escape, studies))})(_differences|_curve|_finding)?" if studies else ".*"
     with folder.lock("results"):
         items = stored_items(folder.path)
-        for name in [name for name in items if name.startswith(f"{notebook:02}_")]:
+        for name in [name for name in items if re.fullmatch(f"{notebook:02}_{which}", name)]:
             _export(folder, name, items.pop(name) | {"out_of_date": ["notebook cells"]})
         folder.write(RESULTS, as_json({"items": items}))
 

@@ -45,10 +45,10 @@ from hyplib.runs.folder import (
 )
 from hyplib.runs.launch import launch
 from hyplib.runs.lesson import Lesson
-from hyplib.runs.pages import render
+from hyplib.runs.pages import drawn, render
 from hyplib.runs.report import write_report
 from hyplib.runs.store import RECORD, Job, Store, Stored, Wanted, weights_digest
-from hyplib.runs.studies import cell_job, run_study, unusual_settings
+from hyplib.runs.studies import cell_job, is_chosen, present_benchmarks, run_study, unusual_settings
 from hyplib.source import package_code
 from hyplib.training import loop
 from hyplib.training.batches import SKIP
@@ -150,7 +150,7 @@ class Run:
         if not recipe.skip_unreadable:
             self.data.once(("readable", id(rows)), lambda: check_images(image_paths(rows), SKIP))
         if validation := self.data.validation(job.recipe):
-            scoring.count_trained(self._trained_on(job), validation, self._validation_items(validation))
+            scoring.count_trained(self.trained_on(job), validation, self._validation_items(validation))
         return recipe
 
     def check(self, job: Job) -> None:
@@ -272,7 +272,10 @@ class Run:
 
     def log(self, recipe: str, **settings: Any) -> list[dict[str, float]]:
         """That model's training log, a row a step, without loading its weights."""
-        return read_json(self.train(self.job(recipe, **settings)) / checkpoint.DESCRIPTION)["history"].get("log", [])
+        return self.history(self.job(recipe, **settings)).get("log", [])
+
+    def history(self, job: Job) -> dict[str, Any]:
+        return read_json(self.train(job) / checkpoint.DESCRIPTION)["history"]
 
     def lesson(self, recipe: str) -> Lesson:
         """A model that is ready for a recipe's first steps, to take by hand."""
@@ -314,7 +317,7 @@ class Run:
         benchmark, items = self.data.benchmark(name).model_copy(update=changes), self.items(name)
         weights, trained = self._fingerprint(backbone), None
         if job:  # before it trains, and also for a model of format 1, which does not remember its photos
-            trained = scoring.count_trained(self._trained_on(job), benchmark, items)
+            trained = scoring.count_trained(self.trained_on(job), benchmark, items)
         folder = self.train(job) if job else self.folder / "cells" / f"pretrained-{weights[:10]}"
         weights += weights_digest(folder) if job else ""
         code = package_code([scoring.__name__, checkpoint.__name__])
@@ -335,7 +338,7 @@ class Run:
         values = {metric: of_parts(parts) for metric, parts in stored["parts"].items()}
         return Result(values, stored["protocol"] | ({"kept": True} if kept else {}))
 
-    def _trained_on(self, job: Job) -> np.ndarray:
+    def trained_on(self, job: Job) -> np.ndarray:
         """What the job's model will remember of its rows, and of its parents'."""
         found = [np.empty(0, np.uint64)]
         for one in job.lineage:
@@ -349,12 +352,18 @@ class Run:
     @property
     def is_quick(self) -> bool:
         """Claims about who wins are asserted only here, since on other data the answer may differ."""
-        practical = {"name", "out", "force", "keep", "notebooks", "trainer", "ablations", "own_data"}
+        practical = {"name", "out", "figure_formats", "force", "keep", "notebooks", "trainer", "ablations", "own_data"}
         ours, quick = (
             config.model_dump(exclude=practical)
             for config in (self.config, load_config(shipped("params") / "quick.yaml"))
         )
         return self.device.type == "cpu" and ours == quick
+
+    @property
+    def studies(self) -> dict[str, Study]:
+        """Those of the parameters that are chosen, and have a benchmark whose files are there."""
+        studies = self.config.ablations.studies.items()
+        return {name: x for name, x in studies if is_chosen(self.config, name) and present_benchmarks(self, x)}
 
     def _keep(self, name: str, item: dict[str, Any]) -> None:
         data = {asked: self.data.digests(asked) for asked in sorted(self.data.used)}
@@ -367,6 +376,8 @@ class Run:
         self.files.write(f"figures/{name}.html", page)
         if not (script := self.folder / "figures" / "plotly.min.js").exists():
             write_text(script, get_plotlyjs())
+        for format in self.config.figure_formats:
+            self.files.write(f"figures/{name}.{format}", drawn(figure, format))
         self._keep(name, {"kind": "figure", "caption": caption})
         figure.show()
 
@@ -381,6 +392,8 @@ class Run:
         self._keep(name, {"kind": "table", "caption": question, "lines": json.loads(lines.to_json(orient="records"))})
         for table in tables.in_words(lines):
             self.display(table)
+        if len(published := tables.beside_published(lines)):
+            self.display(published)
         print(tables.protocol(lines))
         return lines
 

@@ -5,28 +5,32 @@ import logging
 import os
 import shlex
 import time
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
+import plotly.graph_objects as go
 from papermill.exceptions import PapermillExecutionError
 
 from hyplib.config import Config
 from hyplib.data.readers import missing, read_records
 from hyplib.errors import HyplibError
-from hyplib.evaluation.benchmark import read_benchmark
+from hyplib.evaluation.benchmark import count_trained
 from hyplib.files import digest, say
-from hyplib.models.backbones import split_name
+from hyplib.models.backbones import check_name, split_name
 from hyplib.models.devices import release_memory
 from hyplib.parameters import NOTEBOOKS, shipped
+from hyplib.runs import tables
 from hyplib.runs.check import check
 from hyplib.runs.folder import ENVIRONMENT, PARAMS, REPORT, RESULTS, RunFolder, as_yaml
+from hyplib.runs.pages import drawn
 from hyplib.runs.report import write_report
-from hyplib.runs.results import forget
+from hyplib.runs.results import forget, stored_tables
 from hyplib.runs.run import Run
-from hyplib.runs.store import Job, one_attempt
-from hyplib.runs.studies import cell_job, grid_cells, grid_seeds, published_figures
+from hyplib.runs.store import RECORD, Job, one_attempt
+from hyplib.runs.studies import cell_job, grid_cells, grid_seeds, is_chosen, present_benchmarks, published_figures
 
 # glibc hands each large tensor back to the system when it is freed. Keeping them makes a processor a fifth faster.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "400000000"}
@@ -65,9 +69,12 @@ def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
             jobs += [run.job("hierarchy", seed=seed, **row) for row in with_chains["models"] for seed in seeds]
             benchmarks.append("hierarchy")
     backbones = [config.backbone] if set(config.notebooks) - {1, 4} else []
+    studies = run.studies if 4 in config.notebooks else {}
     for name, row, seed in grid_cells(config) if 4 in config.notebooks else ():
-        cell = config.ablations.studies[name].rows()[row]
-        benchmarks += config.ablations.studies[name].benchmarks
+        if not (study := studies.get(name)):
+            continue
+        cell = study.rows()[row]
+        benchmarks += present_benchmarks(run, study)
         backbones.append(cell.backbone or config.backbone)
         jobs += filter(None, [cell_job(config, cell, seed)])
         if cell.published:
@@ -94,11 +101,21 @@ def missing_inputs(run: Run) -> list[str]:
         sources += [config.data.validation] if jobs and config.data.validation else []
         located = [*map(run.data.located, sources), *map(run.data.benchmark, benchmarks)]
         lacking += [line for source in located for line in missing(source)]
+    if config.notebooks == [4] and not run.studies:  # then there is nothing to score
+        lacking += left_out(run)
     return list(dict.fromkeys(lacking))
 
 
+def left_out(run: Run) -> list[str]:
+    """The studies' benchmarks that will not be scored, and where to get them."""
+    config = run.config
+    studies = [x for name, x in config.ablations.studies.items() if 4 in config.notebooks and is_chosen(config, name)]
+    names = dict.fromkeys(name for study in studies for name in study.benchmarks)
+    return [f"{name} is left out: {line}" for name in names for line in run.data.lacking(name)[:1]]
+
+
 def describe_needs(config: Config) -> str:
-    """What a dry run prints."""
+    """What a dry run prints. If no file is missing, it refuses what the run would, and it writes nothing."""
     jobs, benchmarks, backbones = needs(run := Run(config))
     seeds = "for each seed" if len({job.seed for job in jobs}) < 2 else "over all seeds"
     models = len(jobs) + 2 * (7 in config.notebooks)  # that notebook trains on its own data, with a control
@@ -106,7 +123,12 @@ def describe_needs(config: Config) -> str:
         f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.",
         f"Models {seeds}: {models}. Benchmarks: {', '.join(benchmarks) or 'none'}.",
     ]
-    return "\n".join(lines + (missing_inputs(run) or ["No file is missing."]))
+    if lacking := missing_inputs(run):
+        return "\n".join(dict.fromkeys(lines + lacking + left_out(run)))
+    with TemporaryDirectory() as elsewhere:  # for the generated scenes
+        check_inputs(Run(run.config.model_copy(update={"out": elsewhere})))
+    check_folder(run, with_models=config.data.root is not None and any(run.folder.rglob(RECORD)))
+    return "\n".join(lines + (left_out(run) or ["No file is missing."]))
 
 
 def weights_source(file: str) -> str:
@@ -122,18 +144,28 @@ def weights_source(file: str) -> str:
     return found[0] if found else "get it from its authors; docs/reproducing.md names them"
 
 
-def preflight(run: Run) -> None:
-    if lacking := missing_inputs(run):
-        raise HyplibError("\n".join([*lacking, "Data paths start at data.root: set it with --set data.root=FOLDER."]))
-    jobs, benchmarks, backbones = needs(run)
+def check_folder(run: Run, with_models: bool = True) -> None:
     notebooks = [f"notebooks/{NOTEBOOKS[number]}" for number in chosen_notebooks(run)]
     run.files.require_own(PARAMS, ENVIRONMENT, RESULTS, REPORT, *notebooks)
     if 7 in run.config.notebooks:
         run.files.require_own("own_data")
-    for job in jobs:
+    for job in needs(run)[0] if with_models else ():
         run.check(job)
-    for validation in filter(None, map(run.data.validation, {job.recipe for job in jobs})):
-        read_benchmark(validation)
+
+
+def check_inputs(run: Run) -> None:
+    """Refuse all that can be known without the weights."""
+    jobs, benchmarks, backbones = needs(run)
+    for name in backbones:
+        check_name(name)
+    for job in jobs:
+        run.recipe(job)
+    for study in run.studies.values() if 4 in run.config.notebooks else ():
+        for cell, name in product(study.rows().values(), present_benchmarks(run, study)):
+            if trained := cell_job(run.config, cell, run.config.seed):
+                count_trained(run.trained_on(trained), run.data.benchmark(name), run.items(name))
+    for format in run.config.figure_formats[:1]:
+        drawn(go.Figure(), format)
     for name in benchmarks:
         if calibration := run.data.benchmark(name).calibration:
             read_records(calibration)
@@ -147,7 +179,17 @@ def preflight(run: Run) -> None:
             raise HyplibError(
                 f"{len(bad)} images of {own.manifest} are missing or unreadable. {fix}`{listing}` lists them."
             )
-    for name in backbones:
+
+
+def preflight(run: Run) -> None:
+    if lacking := missing_inputs(run):
+        raise HyplibError("\n".join([*lacking, "Data paths start at data.root: set it with --set data.root=FOLDER."]))
+    check_folder(run, with_models=False)
+    check_inputs(run)
+    check_folder(run)
+    for line in left_out(run):
+        say(line)
+    for name in needs(run)[2]:
         run.pretrained(name)
     run.record()
 
@@ -195,9 +237,16 @@ def run_notebooks(config: Config) -> Path:
         with one_attempt(config, "run"):
             for number in numbers:
                 source, started = notebook_path(number, folder.path), time.perf_counter()
-                forget(folder, number)
+                forget(folder, number, config.ablations.only if number == 4 else None)
                 execute(source, folder, parameters | {"keep": config.keep})
                 say(f"{source.name} took {time.perf_counter() - started:.0f} s")
     finally:
         report = write_report(folder.path)
     return report
+
+
+def published_tables(folder: Path) -> list[str]:
+    """For a terminal: a run's scores beside the published figures, where there are any."""
+    stored = stored_tables(folder).values() if (folder / RESULTS).is_file() else ()
+    found = [tables.beside_published(lines) for lines in stored if "out_of_date" not in lines]
+    return [table.to_string() for table in found if len(table)]

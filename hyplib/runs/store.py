@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from hyplib.config import RECIPE_NAMES, Config, RecipeSettings, is_own
+from hyplib.config import RECIPE_NAMES, Config, RecipeSettings, is_own, laid_over
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import FORMAT, checksum, digest, read_json, say, write_json, writing
 from hyplib.models.checkpoint import DESCRIPTION, RESUME, WEIGHTS, read_resume
@@ -49,7 +49,7 @@ class Job:
         section = dict(config.recipes.get(recipe) or getattr(config, recipe))
         section.pop("definition", None)
         with explained(recipe):
-            chosen = kind.Settings.model_validate(section | settings)
+            chosen = kind.Settings.model_validate(laid_over(section, settings))
         if chosen.start_from not in (None, *RECIPE_NAMES):
             raise unknown("start_from", str(chosen.start_from), RECIPE_NAMES)
         return Job(recipe, chosen, config.seed if seed is None else seed, backbone or config.backbone, config)

@@ -1,16 +1,17 @@
 """From a study, which is a grid of models and benchmarks, to a table with intervals."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from hyplib.config import Cell, Config, Study
-from hyplib.errors import unknown
+from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import headline_metrics
 from hyplib.evaluation.comparison import compared
-from hyplib.evaluation.statistics import Result
+from hyplib.evaluation.statistics import NO_VERDICT, Result
 from hyplib.runs import tables
 from hyplib.runs.store import Job
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from hyplib.runs.run import Run
 
 
+@cache
 def published_figures(model: str) -> pd.DataFrame:
     figures = pd.read_csv(str(files("hyplib.evaluation") / "published.csv"))
     if model not in set(figures.model):
@@ -34,9 +36,13 @@ def _seeds_of(cell: Cell, seeds: Sequence[int]) -> Sequence[int]:
     return seeds[:1] if untrained else seeds
 
 
+def is_chosen(config: Config, study: str) -> bool:
+    return config.ablations.only is None or study in config.ablations.only
+
+
 def grid_cells(config: Config) -> list[tuple[str, str, int]]:
     """Each (study, row, seed) of the grid, in the order that a job array numbers them."""
-    studies = config.ablations.studies.items()
+    studies = [(name, study) for name, study in config.ablations.studies.items() if is_chosen(config, name)]
     seeds = grid_seeds(config)
     return [
         (name, row, seed)
@@ -64,10 +70,34 @@ def unusual_settings(run: "Run", jobs: Sequence[Job]) -> str:
     return "\n".join(dict.fromkeys(found))
 
 
+def present_benchmarks(run: "Run", study: Study) -> list[str]:
+    return [name for name in study.benchmarks if not run.data.lacking(name)]
+
+
+def shortfall(run: "Run", job: Job) -> str | None:
+    """Why a model has trained so much less than its settings are meant for that it says nothing of its method."""
+    settings, history = job.settings, run.history(job)
+    if 0 < history["step"] < settings.warmup_steps:
+        return f"it took only {history['step']:,} of its {settings.warmup_steps:,} warm-up steps"
+    if history["step"] and history["rows"] < (settings.rows or 0) / 10:
+        return f"it had only {history['rows']:,} of its {settings.rows:,} rows"
+    return None
+
+
 def run_cell(run: "Run", study: Study, row: str, seed: int) -> dict[str, Result]:
-    for name in study.benchmarks:  # a mistake in any of them is found before training
+    if not (names := present_benchmarks(run, study)):
+        raise HyplibError("\n".join(line for name in study.benchmarks for line in run.data.lacking(name)))
+    for name in names:  # a mistake in any of them is found before training
         run.items(name)
-    return {name: run.score(study.rows()[row], seed, name) for name in study.benchmarks}
+    return {name: run.score(study.rows()[row], seed, name) for name in names}
+
+
+def _cited(cell: Cell, protocol: str | None, metric: str) -> dict[str, Any]:
+    figures = published_figures(cell.published) if cell.published else pd.DataFrame(columns=["protocol", "metric"])
+    found = figures[(figures.protocol == protocol) & (figures.metric == metric)]
+    if found.empty:
+        return {"published": None, "published_model": None}
+    return {"published": found.value.iloc[0], "published_model": cell.published}
 
 
 def run_study(run: "Run", study: Study, seeds: Sequence[int]) -> pd.DataFrame:
@@ -79,18 +109,19 @@ def run_study(run: "Run", study: Study, seeds: Sequence[int]) -> pd.DataFrame:
             run.check(job)
     results: dict[str | None, list[dict[str, Result]]]
     results = {row: [run_cell(run, study, row, seed) for seed in _seeds_of(cell, seeds)] for row, cell in cells.items()}
+    short: dict[str | None, str | None] = {row: shortfall(run, some[0]) for row, some in jobs.items() if some}
+    present = present_benchmarks(run, study)
+    left_out = ", ".join(name for name in study.benchmarks if name not in present) or None
     for row, cell in cells.items():
         against = None if (first := cell.against or next(iter(cells))) == row else first
-        settings = unusual_settings(run, jobs[row])
-        for name in study.benchmarks:
+        origin: dict[str, Any] = {"against": against, "settings": unusual_settings(run, jobs[row][:1])}
+        origin |= {"shortfall": short.get(row), "left_out": left_out}
+        for name in present:
             own, baseline = ([found[name] for found in results.get(label, [])] for label in (row, against))
-            origin = {"settings": settings, "kept": any("kept" in result.protocol for result in own)}
-            published = {}
-            if cell.published:
-                figures = published_figures(cell.published).set_index("metric")
-                published = figures.value[figures.protocol == own[0].protocol["published_protocol"]].to_dict()
-            for line in compared(own, baseline, headline_metrics(run.config.all_benchmarks[name])):
-                cited = published.get(line["metric"])
-                origin |= {"published": cited, "published_model": None if cited is None else cell.published}
-                lines.append({"model": row, "benchmark": name, **line, "against": against, **origin})
+            benchmark, origin["kept"] = run.config.all_benchmarks[name], any("kept" in x.protocol for x in own)
+            for line in compared(own, baseline, headline_metrics(benchmark)):
+                if baseline and (short.get(row) or short.get(against)):
+                    line["verdict"] = NO_VERDICT
+                cited = _cited(cell, benchmark.protocol, line["metric"])
+                lines.append({"model": row, "benchmark": name, **line, **origin, **cited})
     return pd.DataFrame(lines)

@@ -7,7 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from hyplib.evaluation.names import benchmark_name, metric_name
+from hyplib.evaluation.names import benchmark_name, direction, metric_name, score_name
+
+_LATEX = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
+_LATEX = {mark: f"\\text{name}{{}}" for mark, name in _LATEX.items()}
 
 
 def _pivot(lines: pd.DataFrame, rows: pd.Series, cells: list[str]) -> pd.DataFrame:
@@ -28,10 +31,33 @@ def scores(lines: pd.DataFrame) -> pd.DataFrame:
         for line in lines.to_dict("records")
     ]
     table = _pivot(lines, lines.model, cells)
-    if "published" in lines and len(cited := lines[lines.published.notna()]):
-        published = _pivot(cited, "published: " + cited.published_model, [f"{value:.2f}" for value in cited.published])
-        table = pd.concat([table, published]).fillna("")
+    if len(cited := _cited(lines)):
+        table = pd.concat([table, _pivot(cited, "published: " + cited.published_model, _figures(cited))]).fillna("")
     return table
+
+
+def _cited(lines: pd.DataFrame) -> pd.DataFrame:
+    lines = lines.reindex(columns=lines.columns.union(["published", "not_comparable"], sort=False))
+    return lines[lines.shown & lines.published.notna()]
+
+
+def _figures(cited: pd.DataFrame) -> list[str]:
+    return [
+        f"{x.published:.2f}" + ("" if pd.isna(x.not_comparable) else " (not comparable)") for x in cited.itertuples()
+    ]
+
+
+def beside_published(lines: pd.DataFrame) -> pd.DataFrame:
+    """A row for each score that has a published figure, and for each model ours, that figure and the difference."""
+    columns: dict[tuple[str, str], dict[str, str]] = {}
+    for line in _cited(lines).itertuples():
+        cells = {"ours": f"{line.value:.2f}", "published": f"{line.published:.2f}"}
+        cells["difference"] = f"{line.value - line.published:+.2f}"
+        if pd.notna(line.not_comparable):
+            cells["difference"] = f"not comparable: {line.not_comparable}"
+        for kind, cell in cells.items():
+            columns.setdefault((line.model, kind), {})[score_name(line.benchmark, line.metric)] = cell
+    return pd.DataFrame(columns).fillna("")
 
 
 def difference_text(line: Any, unit: str = "") -> str:
@@ -47,12 +73,13 @@ def differences(lines: pd.DataFrame) -> pd.DataFrame:
 
 def in_words(lines: pd.DataFrame) -> list[pd.DataFrame]:
     """The scores and, if there are any, the differences, with benchmarks and metrics spelt out above them."""
+    return [_spelt_out(table, lines) for table in filter(len, (scores(lines), differences(lines)))]
+
+
+def _spelt_out(table: pd.DataFrame, lines: pd.DataFrame) -> pd.DataFrame:
     pairs = zip(lines.benchmark, lines.metric, strict=True)
     names = {f"{benchmark} {metric}": (benchmark_name(benchmark), metric_name(metric)) for benchmark, metric in pairs}
-    return [
-        table.rename_axis(index=None).set_axis(pd.MultiIndex.from_tuples(table.columns.map(names)), axis=1)
-        for table in filter(len, (scores(lines), differences(lines)))
-    ]
+    return table.rename_axis(index=None).set_axis(pd.MultiIndex.from_tuples(table.columns.map(names)), axis=1)
 
 
 def setting(name: str, value: Any) -> str:
@@ -71,6 +98,10 @@ def _trained_with(lines: pd.DataFrame) -> str:
     return f" Settings of {'; of '.join(said)}." if said else ""
 
 
+def _given(lines: pd.DataFrame, column: str) -> list[str]:
+    return list(lines[column].dropna().unique()) if column in lines else []
+
+
 def protocol(lines: pd.DataFrame) -> str:
     """The conditions behind a table, in a line."""
     notes = []
@@ -84,8 +115,12 @@ def protocol(lines: pd.DataFrame) -> str:
         note += "".join(f", clauses calibrated on {bank}" for bank in group.calibration.dropna().unique())
         if shared := int(pd.to_numeric(group.shared_with_training).fillna(0).max()):
             note += f", {shared} images ALSO IN TRAINING"
+        note += "".join(f", NOT AS PUBLISHED ({why})" for why in _given(group, "not_comparable"))
         notes.append(note)
     said = f"{'; '.join(notes)}. Seeds: {lines.seeds.max()}."
+    said += "".join(f" Not scored, since their files are not there: {names}." for names in _given(lines, "left_out"))
+    for row, own in lines.groupby("model", sort=False):
+        said += "".join(f" “{row}” gets no verdict: {why}." for why in _given(own, "shortfall"))
     if "kept" in lines and lines.kept.any():
         said += " Some of this was made by other code, and accepted with --keep."
     if "out_of_date" in lines:
@@ -104,10 +139,32 @@ def _markdown(text: Any) -> str:
     return re.sub(r"([\\|*`$]|(?<!\w)_|\](?=\())", r"\\\1", text)
 
 
-def to_latex(table: pd.DataFrame) -> str:
-    """A row's name stands in braces, or a bracket at its start would be read as an option of the line before."""
-    style = table.rename_axis(index=None).style.format(escape="latex").format_index("{{{}}}", escape="latex")
-    return style.format_index(escape="latex", axis=1).to_latex(hrules=True, column_format="l" + "r" * table.shape[1])
+def _latex(text: str) -> str:
+    escaped = re.sub(r"[\\~^<>|&%$#_{}]", lambda found: _LATEX.get(found[0], f"\\{found[0]}"), " ".join(text.split()))
+    return escaped.replace("′", "$'$")
+
+
+def _paper_scores(lines: pd.DataFrame) -> pd.DataFrame:
+    """Mean ± standard deviation over seeds, with each column's best in bold."""
+    lines, cells = lines[lines.shown], []
+    for line in lines.itertuples():
+        sign, rivals = (
+            direction(line.metric),
+            lines[(lines.benchmark == line.benchmark) & (lines.metric == line.metric)],
+        )
+        is_best = sign and len(rivals) > 1 and round(sign * line.value, 1) == round((sign * rivals.value).max(), 1)
+        value = f"\\mathbf{{{line.value:.1f}}}" if is_best else f"{line.value:.1f}"
+        cells.append(f"${value} \\pm {line.seed_sd:.1f}$" if line.seeds > 1 else f"${value}$")
+    return pd.concat([_pivot(lines, lines.model, cells), scores(lines).iloc[lines.model.nunique() :]])
+
+
+def to_latex(table: pd.DataFrame, caption: str) -> str:
+    """A float of cells that are LaTeX already. It needs booktabs and graphicx, and shrinks to fit the line."""
+    # A row's name stands in braces, or a bracket at its start would be read as an option of the line before.
+    style = table.style.format_index(lambda name: f"{{{_latex(name)}}}").format_index(_latex, axis=1)
+    body = style.to_latex(hrules=True, column_format="l" + "c" * table.shape[1], multicol_align="c")
+    fitted = f"\\resizebox{{\\ifdim\\width>\\linewidth\\linewidth\\else\\width\\fi}}{{!}}{{%\n{body.rstrip()}}}"
+    return f"\\begin{{table}}\n\\centering\n\\caption{{{_latex(caption)}}}\n{fitted}\n\\end{{table}}\n"
 
 
 def to_csv(lines: pd.DataFrame) -> str:
@@ -120,13 +177,21 @@ def to_csv(lines: pd.DataFrame) -> str:
     return "\ufeff" + text  # without the byte-order mark, Excel garbles accents
 
 
-def exported(lines: pd.DataFrame) -> dict[str, str]:
-    """By suffix: CSV with every metric, and Markdown and LaTeX with the shown ones."""
-    parts = [table for table in (scores(lines), differences(lines)) if len(table)]
-    note = " ".join(protocol(lines).split())
-    warning = ["\\textbf{Out of date.}\n"] if "out_of_date" in lines else []
-    return {
-        "csv": to_csv(lines.drop(columns="shown")),
-        "md": "\n".join([*map(to_markdown, parts), _markdown(note), ""]),
-        "tex": "\n".join([f"% {note}", *warning, *map(to_latex, parts)]),
+def exported(lines: pd.DataFrame, question: str = "") -> dict[str, str]:
+    """By the file name's ending: CSV with every metric, and Markdown and LaTeX with the shown ones."""
+    note, changes = " ".join(protocol(lines).split()), differences(lines)
+    published = beside_published(lines).rename_axis("score")
+    parts = filter(len, (scores(lines), changes, published.set_axis(list(map(", ".join, published.columns)), axis=1)))
+    files = {
+        ".csv": to_csv(lines.drop(columns="shown")),
+        ".md": "\n".join([*map(to_markdown, parts), _markdown(note), ""]),
     }
+    # What a reader must not miss goes into the caption. The settings are too long for one.
+    spread = " Each is the mean ± standard deviation over seeds." if lines.seeds.max() > 1 else ""
+    conditions = note.removesuffix(" ".join(_trained_with(lines).split()))
+    caption = f"{question} Scores are percentages, and the best is bold.{spread} {conditions}"
+    files[".tex"] = f"% {note}\n{to_latex(_spelt_out(_paper_scores(lines), lines), caption)}"
+    if len(changes):
+        caption = f"{question} Paired differences in points, with 95% intervals. {conditions}"
+        files["_differences.tex"] = f"% {note}\n{to_latex(_spelt_out(changes, lines), caption)}"
+    return files

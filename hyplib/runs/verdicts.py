@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from hyplib.evaluation.names import benchmark_name, direction, metric_name, score_name
+from hyplib.evaluation.statistics import NO_VERDICT
 from hyplib.runs.tables import difference_text
 
 _VERBS = {1: "wins", -1: "loses", 0: "differs"}
@@ -35,7 +36,9 @@ def verdicts(lines: pd.DataFrame) -> list[str]:
     """Every clear difference among the shown scores, row by row, and then the rows that have none."""
     said, level = [], dict[str, list[str]]()
     for (model, against), own in lines[lines.shown & lines.verdict.notna()].groupby(["model", "against"], sort=False):
-        if clear := _clear(own):
+        if (own.verdict == NO_VERDICT).all():
+            said.append(f"Against “{against}”, “{model}” gets no verdict, since one of them has hardly trained.")
+        elif clear := _clear(own):
             rest = " Its other scores show no clear difference." * (own.verdict == "no clear difference").any().item()
             said.append(f"Against “{against}”, “{model}” {'. It '.join(clear)}.{rest}")
         else:
@@ -45,6 +48,8 @@ def verdicts(lines: pd.DataFrame) -> list[str]:
 
 def _judged(line: Any, other: str, flipped: bool = False) -> str:
     """A model against another. A `flipped` line is the other's own, whose difference is that from the model."""
+    if line.verdict == NO_VERDICT:
+        return f"gets no verdict against {other}, since one of them has hardly trained"
     if (sign := outcome(line)) is None:
         return f"is not clearly different from {other}"
     if flipped and sign:

@@ -5,60 +5,20 @@ import hashlib
 import inspect
 import io
 import pickle
-import runpy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from importlib import import_module, invalidate_caches
-from pathlib import Path
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor, nn
 
-from hyplib.config import IN_PYTHON, OwnLoss, Section
-from hyplib.errors import HyplibError, unknown
+from hyplib.config import OwnLoss, Section
+from hyplib.errors import HyplibError
 from hyplib.models.backbones import tensor_digests
-from hyplib.source import is_library, own_code, package_code, with_line
-
-_FILES: dict[Path, tuple[dict[str, str], dict[str, Any]]] = {}  # each file's code as it was run, and what it defined
-
-
-def _file_of(code: str) -> Path:
-    if code == IN_PYTHON:
-        raise HyplibError("Code of your own was defined in Python. Give it to hyplib.train, or name it FILE.py:NAME.")
-    file = Path(code.rpartition(":")[0])
-    if not file.is_file():
-        raise HyplibError(f"{file} is missing. Its path starts at the folder that you run from.")
-    return file.absolute()
-
-
-def _run(file: Path, code: dict[str, str]) -> dict[str, Any]:
-    """Run a file as Python runs a script, so that it can import the files beside it. Those are read anew."""
-    for name in code:
-        if name != file.name and not name.startswith("hyplib/"):
-            sys.modules.pop(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
-    sys.path[:] = dict.fromkeys([str(file.parent), *sys.path])
-    invalidate_caches()
-    try:
-        with patch.object(sys, "dont_write_bytecode", True):  # bytecode would hide an edit within the same second
-            return {key: value for key, value in runpy.run_path(str(file)).items() if callable(value)}
-    except Exception as error:
-        raise HyplibError(f"{file} fails when it is imported: {with_line(error)}") from error
-
-
-def load_own(code: Any) -> Any:
-    if callable(code):
-        return code
-    file, name = _file_of(code), code.rpartition(":")[2]
-    now = own_code(file)
-    if file not in _FILES or _FILES[file][0] != now:
-        _FILES[file] = now, _run(file, now)
-    defined = _FILES[file][1]
-    if name not in defined:
-        raise unknown(f"function or class in {file}:", name, defined)
-    return defined[name]
+from hyplib.source import is_library, own_code, package_code
+from hyplib.user_code import file_of, load_own, with_line
 
 
 def load_own_loss(name: str, loss: OwnLoss) -> Callable[[dict[str, Tensor], Tensor | None], Tensor]:
@@ -95,7 +55,7 @@ def load_own_lift(lift: Any) -> type[nn.Module]:
 def code_of(own: Any, role: str) -> dict[str, str]:
     """Digests of all the code that `own` runs, by file. An object in memory has no file, and goes under its `role`."""
     if not callable(own):
-        files = own_code(_file_of(own))
+        files = own_code(file_of(own))
         return {name if name.startswith("hyplib/") else f"{name} of {role}": files[name] for name in files}
     writer = _Writer(written := io.BytesIO())
     try:
