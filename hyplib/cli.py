@@ -232,15 +232,16 @@ def check(
 
 
 @app.command()
-def fetch(params: Params, overrides: Set = None) -> None:
-    """Download the weights and tokenizers of a parameter file, for machines without a network."""
+def fetch(
+    params: Params,
+    overrides: Set = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the sizes, and what must be got by hand.")] = False,
+) -> None:
+    """Download the weights and the public data that a parameter file needs. Run it again to resume."""
     config = _config(params, overrides)
-    from hyplib.runs.run import Run
-    from hyplib.runs.runner import needs
+    from hyplib.runs.fetch import fetch_inputs
 
-    for name in dict.fromkeys([config.backbone, *needs(Run(config))[2]]):
-        hyplib.load(name, "cpu")
-        print(f"{name} is ready")
+    fetch_inputs(config, dry_run)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 # Pretrained CLIP against its published figures, on whichever of these sets are there. Nothing trains.
-#   hyplib run published --set data.root=FOLDER
+#   hyplib fetch published
+#   hyplib run published
 name: published
 backbone: ViT-B-32-quickgelu:openai
 notebooks: [4]
@@ -22,7 +23,7 @@ benchmarks:
   docci: {task: long-retrieval, protocol: docci, path: docci/docci_descriptions.jsonlines, images: docci/images, partial: true}
   dci: {task: long-retrieval, protocol: dci, path: dci/DCI_test.json, images: dci/photos, partial: true}
   long-dci: {task: long-retrieval, protocol: long-dci, path: dci/dci_long.csv, images: dci/photos, partial: true}
-  hierarcaps: {task: hierarchy, protocol: hierarcaps, path: hierarcaps/hierarcaps_test.csv, partial: true, show: [precision, recall, tau]}
+  hierarcaps: {task: hierarchy, protocol: hierarcaps, path: hierarcaps/hierarcaps_test.csv, images: hierarcaps/test_imgs, partial: true, show: [precision, recall, tau]}
 
 ablations:
   studies:  # B/16 takes four times as long, so it has a study of its own

@@ -14,7 +14,7 @@ import papermill
 import plotly.graph_objects as go
 from papermill.exceptions import PapermillExecutionError
 
-from hyplib.config import Config
+from hyplib.config import Config, Source
 from hyplib.data.readers import missing, read_records
 from hyplib.errors import HyplibError
 from hyplib.evaluation.benchmark import count_trained
@@ -57,8 +57,11 @@ def chosen_notebooks(run: Run) -> list[int]:
     return [number for number in numbers if number != 8]
 
 
-def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
-    """The jobs, benchmarks and backbones that the chosen notebooks will ask for, apart from notebook 07's own."""
+def needs(run: Run, everything: bool = False) -> tuple[list[Job], list[str], list[str]]:
+    """The jobs, benchmarks and backbones that the chosen notebooks will ask for, apart from notebook 07's own.
+
+    A study asks only for the benchmarks whose files are there, unless `everything` is wanted.
+    """
     config, jobs, benchmarks = run.config, [], []
     for number in chosen_notebooks(run):
         asked = _asked_by(number, run.folder)
@@ -69,12 +72,12 @@ def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
             jobs += [run.job("hierarchy", seed=seed, **row) for row in with_chains["models"] for seed in seeds]
             benchmarks.append("hierarchy")
     backbones = [config.backbone] if set(config.notebooks) - {1, 4} else []
-    studies = run.studies if 4 in config.notebooks else {}
     for name, row, seed in grid_cells(config) if 4 in config.notebooks else ():
-        if not (study := studies.get(name)):
+        study = config.ablations.studies[name]
+        if not (scored := study.benchmarks if everything else present_benchmarks(run, study)):
             continue
         cell = study.rows()[row]
-        benchmarks += present_benchmarks(run, study)
+        benchmarks += scored
         backbones.append(cell.backbone or config.backbone)
         jobs += filter(None, [cell_job(config, cell, seed)])
         if cell.published:
@@ -85,6 +88,22 @@ def needs(run: Run) -> tuple[list[Job], list[str], list[str]]:
     return list(distinct.values()), list(dict.fromkeys(benchmarks)), list(dict.fromkeys(backbones))
 
 
+def sources_of(run: Run, jobs: list[Job], benchmarks: list[str]) -> list[Source]:
+    """The files that these read, unless they are generated."""
+    data = run.config.data
+    if data.root is None:
+        return []
+    sources = [run.data.training_source(job.recipe, job.settings.data) for job in jobs]
+    sources += [data.validation] if jobs and data.validation else []
+    return [*map(run.data.located, sources), *map(run.data.benchmark, benchmarks)]
+
+
+def missing_weights(backbone: str) -> str | None:
+    tag = (split_name(backbone) or ("", ""))[1]
+    is_missing = Path(tag).suffix and not Path(tag).expanduser().is_file()
+    return f"{tag} is missing: {weights_source(tag)}" if is_missing else None
+
+
 def missing_inputs(run: Run) -> list[str]:
     """What a real run lacks, and where to get it. Nothing is downloaded or read."""
     config = run.config
@@ -92,15 +111,8 @@ def missing_inputs(run: Run) -> list[str]:
     files = [getattr(job.settings, "templates", None) for job in jobs]
     files += [code.rpartition(":")[0] for job in jobs for code in job.own_code().values() if isinstance(code, str)]
     lacking = [f"{file} is missing" for file in files if file and not Path(file).is_file()]
-    for name in backbones:
-        tag = (split_name(name) or ("", ""))[1]
-        if Path(tag).suffix and not Path(tag).expanduser().is_file():
-            lacking.append(f"{tag} is missing: {weights_source(tag)}")
-    if config.data.root is not None:
-        sources = [run.data.training_source(job.recipe, job.settings.data) for job in jobs]
-        sources += [config.data.validation] if jobs and config.data.validation else []
-        located = [*map(run.data.located, sources), *map(run.data.benchmark, benchmarks)]
-        lacking += [line for source in located for line in missing(source)]
+    lacking += filter(None, map(missing_weights, backbones))
+    lacking += [line for source in sources_of(run, jobs, benchmarks) for line in missing(source)]
     if config.notebooks == [4] and not run.studies:  # then there is nothing to score
         lacking += left_out(run)
     return list(dict.fromkeys(lacking))
@@ -120,7 +132,7 @@ def describe_needs(config: Config) -> str:
     seeds = "for each seed" if len({job.seed for job in jobs}) < 2 else "over all seeds"
     models = len(jobs) + 2 * (7 in config.notebooks)  # that notebook trains on its own data, with a control
     lines = [
-        f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads those that are not files.",
+        f"Backbones: {', '.join(backbones) or 'none'}. `hyplib fetch` downloads public weights and data.",
         f"Models {seeds}: {models}. Benchmarks: {', '.join(benchmarks) or 'none'}.",
     ]
     if lacking := missing_inputs(run):

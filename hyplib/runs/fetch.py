@@ -1,0 +1,29 @@
+"""`hyplib fetch`: the public data and the weights that a parameter file needs."""
+
+from pathlib import Path
+
+from hyplib.config import Config
+from hyplib.data.downloads import brings, downloads_for, fetch
+from hyplib.data.readers import protocol_of
+from hyplib.models.checkpoint import load
+from hyplib.runs.run import Run
+from hyplib.runs.runner import missing_weights, needs, sources_of
+
+
+def fetch_inputs(config: Config, sizes_only: bool = False) -> None:
+    """Name what must be got by hand, and download the rest."""
+    jobs, benchmarks, backbones = needs(run := Run(config), everything=True)
+    origins: dict[Path, str] = {}
+    for source in sources_of(run, jobs, benchmarks):
+        origins |= dict.fromkeys(map(Path, source.paths().values()), protocol_of(source).source)
+    chosen = downloads_for(run.data.root, origins)
+    for path, origin in origins.items():
+        if not path.exists() and not any(brings(download, run.data.root, path) for download in chosen):
+            print(f"By hand: {path}" + (f", from {origin}" if origin else ""))
+    for name in dict.fromkeys([config.backbone, *backbones]):
+        if lacking := missing_weights(name):
+            print(f"By hand: {lacking}")
+        elif not sizes_only:
+            load(name, "cpu")
+            print(f"{name} is ready")
+    fetch(run.data.root, chosen, sizes_only)

@@ -1,0 +1,126 @@
+"""`hyplib fetch`, against a server on this machine that has small files in the publishers' layouts."""
+
+import hashlib
+import re
+import shutil
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from types import SimpleNamespace
+
+import pytest
+from folders import snapshot
+from huggingface_hub import constants
+from layouts import write_layouts
+from test_published_files import cells, write_parquet
+
+from hyplib.data import downloads
+from hyplib.evaluation.benchmark import read_benchmark
+from hyplib.parameters import load_config
+
+SHARD = "test-00000-of-00001.parquet"
+
+
+def archive(kind, folder, name):
+    return Path(shutil.make_archive(folder / f"{name}-packed", kind, folder, name)).read_bytes()
+
+
+@pytest.fixture
+def publishers(tmp_path, monkeypatch):
+    write_layouts(theirs := tmp_path / "theirs", 3)
+    chains = theirs / "hierarcaps/hierarcaps_test.csv"
+    files = {
+        "/zips/val2017.zip": archive("zip", theirs / "coco", "val2017"),
+        "/annotations/annotations_trainval2017.zip": archive("zip", theirs / "coco", "annotations"),
+        "/voc.tar": archive("tar", theirs, "VOCdevkit"),
+        "/datasets/BeichenZhang/Urban1k/resolve/main/Urban1k.zip": archive("zip", theirs, "Urban1k"),
+        "/datasets/jaisidhsingh/ccneg/resolve/main/ccneg_images.zip": archive("zip", theirs / "ccneg", "ccneg_images"),
+        "/datasets/jaisidhsingh/ccneg/resolve/main/ccneg_preprocessed.pt": (
+            theirs / "ccneg/ccneg_preprocessed.pt"
+        ).read_bytes(),
+        "/TAU-VAILab/hierarcaps/HEAD/data/hierarcaps_test.csv": chains.read_bytes().replace(b".org/", b".org/val2014/"),
+    }
+    files |= {f"/val2014/{photo.name}": data for photo, data in snapshot(theirs / "hierarcaps/test_imgs").items()}
+    files |= {f"/RAIVNLab/sugar-crepe/HEAD/data/{x.name}": data for x, data in snapshot(theirs / "sugarcrepe").items()}
+    shard = write_parquet(theirs / SHARD, {"img": cells(0, 90, 250), "label": [0, 1, 0]}, label=["cat", "cra"])
+    for name, folder in (("cifar10", "plain_text"), ("cifar100", "cifar100")):
+        files[f"/datasets/uoft-cs/{name}/resolve/main/{folder}/{SHARD}"] = shard.read_bytes()
+    state = SimpleNamespace(files=files, asked=[])
+
+    class Server(BaseHTTPRequestHandler):
+        def answer(self):
+            start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+            state.asked.append((self.command, self.path, start))
+            body = files.get(self.path, b"")[start:]
+            self.send_response(404 if self.path not in files else 206 if start else 200)
+            self.send_header("Content-Length", len(body))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_GET = do_HEAD = answer
+
+    drive = [SimpleNamespace(id=file, path=f"csvs/{file.name}") for file in (theirs / "negbench").iterdir()]
+    drive.append(SimpleNamespace(id=None, path="models/large.pt"))
+    monkeypatch.setattr(downloads.gdown, "download_folder", lambda **_: drive)
+    monkeypatch.setattr(downloads.gdown, "download", lambda id, output, **_: shutil.copy(id, output))
+    monkeypatch.setattr("hyplib.runs.fetch.load", lambda *_: None)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        voc = {"url": f"{address}/voc.tar", "md5": hashlib.md5(files["/voc.tar"]).hexdigest()}
+        monkeypatch.setitem(downloads.DATASET_YEAR_DICT, "2007-test", voc)
+        for name in ("COCO", "GITHUB"):
+            monkeypatch.setattr(downloads, name, address)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        for name, value in {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert all(download.url is None or download.url.startswith(address) for download in downloads.downloads())
+        yield state
+        server.shutdown()
+
+
+def test_what_is_fetched_can_be_scored_and_the_rest_is_named(command, publishers):
+    status, printed = command("fetch", "published")
+    by_hand = re.findall(r"By hand: data/(\w+)", printed)
+    assert status == 0 and set(by_hand) == {"imagenet", "flickr30k", "sharegpt4v", "docci", "dci"}
+    for name, benchmark in load_config("published").benchmarks.items():
+        assert benchmark.path.split("/")[0] in by_hand or len(read_benchmark(benchmark.under(Path("data")))) == 3, name
+    publishers.asked.clear()
+    assert command("fetch", "published")[0] == 0 and not publishers.asked and not any(Path("data/.downloads").iterdir())
+
+
+def test_the_papers_files_get_their_sets_and_are_told_of_their_weights(command, publishers):
+    assert "By hand: weights/longclip-B.pt is missing" in command("fetch", "paper/hyfl_b16")[1]
+    assert command("fetch", "paper/hanclip_clip_b32")[0] == 0
+    assert len(snapshot(Path("data/sugarcrepe"))) == 3 and len(snapshot(Path("data/ccneg"))) == 1 + 9
+
+
+def test_sizes_come_first_and_a_dry_run_downloads_nothing(command, publishers):
+    publishers.files["/zips/val2017.zip"] += bytes(2_500_000)
+    assert "data/coco/val2017: 2.5 MB" in command("fetch", "published", "--dry-run")[1]
+    assert {method for method, _, _ in publishers.asked} == {"HEAD"} and not Path("data").exists()
+
+
+def test_a_download_goes_on_from_its_last_byte_and_leaves_the_users_copy(command, publishers):
+    Path("data/.downloads/coco-val2017").mkdir(parents=True)
+    Path("data/.downloads/coco-val2017/val2017.zip").write_bytes(publishers.files["/zips/val2017.zip"][:100])
+    Path("data/cifar10/test/cat").mkdir(parents=True)
+    assert command("fetch", "published")[0] == 0
+    assert ("GET", "/zips/val2017.zip", 100) in publishers.asked and len(snapshot(Path("data/coco/val2017"))) == 3
+    assert not snapshot(Path("data/cifar10"))
+
+
+@pytest.mark.parametrize(("address", "path"), [("/voc.tar", "VOCdevkit"), ("/zips/val2017.zip", "coco/val2017")])
+@pytest.mark.parametrize("fault", ["gone", "damaged"])
+def test_one_that_fails_is_named_and_can_be_tried_again(command, publishers, address, path, fault):
+    whole = publishers.files.pop(address)
+    publishers.files |= {address: bytes(len(whole))} if fault == "damaged" else {}
+    assert re.match(f"Error: {path}.* could not be got from", command("fetch", "published")[0])
+    assert Path("data/Urban1k").is_dir() and not Path("data", path).exists()
+    publishers.files[address] = whole
+    assert command("fetch", "published")[0] == 0 and len(snapshot(Path("data", path))) == 3
