@@ -25,7 +25,7 @@ from hyplib.training.recipes import Contrastive
 
 CANDIDATES = {
     "the defaults": {},
-    "lr 1e-4": {"lr": 1e-4},
+    "lr 2e-4": {"lr": 2e-4},
     "lr 5e-4": {"lr": 5e-4},
     "lr 5e-4, 16 epochs, temperature 0.03": {"lr": 5e-4, "epochs": 16, "temperature": 0.03},
     "adapters on 2 layers, lr 5e-3, 4 epochs": {"tuning": "lora", "layers": 2, "lr": 5e-3, "epochs": 4},

@@ -152,7 +152,7 @@ class RecipeSettings(Section):
     micro_batch_size: Count | None = None
     epochs: Count | None = None  # None: 4, but at least 48 steps, which a small set needs to learn a new word
     steps: Annotated[int, Field(ge=0)] | None = None  # in place of epochs; 0 leaves the model untrained
-    lr: Positive = 2e-4
+    lr: Positive = 1e-4
     weight_decay: Weight = 0.025
     warmup_steps: Annotated[int, Field(ge=0)] = 2
     temperature: Positive = 0.01
