@@ -23,12 +23,14 @@ from hyplib.data.splits import split_records, write_manifest
 from hyplib.training import loop
 from hyplib.training.recipes import Contrastive
 
+SMALLER = {"batch_size": 32}
 CANDIDATES = {
     "the defaults": {},
-    "lr 2e-4": {"lr": 2e-4},
-    "lr 5e-4": {"lr": 5e-4},
-    "lr 5e-4, 16 epochs, temperature 0.03": {"lr": 5e-4, "epochs": 16, "temperature": 0.03},
-    "adapters on 2 layers, lr 5e-3, 4 epochs": {"tuning": "lora", "layers": 2, "lr": 5e-3, "epochs": 4},
+    "batch 32, lr 1e-4": SMALLER | {"lr": 1e-4},
+    "batch 32": SMALLER,
+    "batch 32, lr 5e-4": SMALLER | {"lr": 5e-4},
+    "batch 32, lr 5e-4, 16 epochs, temperature 0.03": SMALLER | {"lr": 5e-4, "epochs": 16, "temperature": 0.03},
+    "batch 32, adapters on two layers": SMALLER | {"tuning": "lora", "layers": 2, "lr": 5e-3, "epochs": 4},
 }
 RANGES = dict(zip(BACKGROUNDS.values(), ("Milo", "Juno", "Otto", "Vera", "Hugo"), strict=True))
 

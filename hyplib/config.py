@@ -148,11 +148,11 @@ class RecipeSettings(Section):
     rows: Count | None = None  # train on so many rows
     sample_rows: bool = False  # draw them at random, not from the top
     variants: Count | None = None  # use only so many captions or rewordings of a photo, one an epoch
-    batch_size: Annotated[int, Field(ge=2)] = 32
+    batch_size: Annotated[int, Field(ge=2)] = 64
     micro_batch_size: Count | None = None
     epochs: Count | None = None  # None: 4, but at least 48 steps, which a small set needs to learn a new word
     steps: Annotated[int, Field(ge=0)] | None = None  # in place of epochs; 0 leaves the model untrained
-    lr: Positive = 1e-4
+    lr: Positive = 2e-4
     weight_decay: Weight = 0.025
     warmup_steps: Annotated[int, Field(ge=0)] = 2
     temperature: Positive = 0.01
@@ -167,6 +167,7 @@ class RecipeSettings(Section):
 class HyFLSettings(RecipeSettings):
     stretch: Annotated[int, Field(ge=1, le=16)] = 2
     tuning: Literal["lora", "full"] = "lora"
+    batch_size: Annotated[int, Field(ge=2)] = 32
     epochs: Count | None = 5
     lr: Positive = 1e-2
     temperature: Positive = 0.03
@@ -188,6 +189,7 @@ class HANCLIPSettings(RecipeSettings):
     radius: Annotated[float, Field(gt=0, le=20)] = 2.0
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
     tuning: Literal["lora", "full"] = "lora"
+    batch_size: Annotated[int, Field(ge=2)] = 32
     epochs: Count | None = 4
     lr: Positive = 5e-3
     weight_decay: Weight = 0.05

@@ -142,7 +142,7 @@ def test_changed_settings_train_beside_the_old_model(train, tmp_path, capsys):
     first = train()[0].fingerprint()
     for change in ({"lr": 0.5}, {"backbone": tiny_clip(tmp_path / "other", embed_dim=16)}):
         assert train(**change)[1] and not train(**change)[1]
-    assert "contrastive.lr was 0.0001 and is now 0.5" in capsys.readouterr().err
+    assert "contrastive.lr was 0.0002 and is now 0.5" in capsys.readouterr().err
     assert hyplib.load(tmp_path / "run/contrastive").fingerprint() == first and not train()[1]
     train(lr=0.5, force=True)
     assert hyplib.load(tmp_path / "run/contrastive").history["settings"]["lr"] == 0.5

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hyplib.runs.store import Job
 
 _FIELDS = ("captions", "long_captions", "negative_captions", "objects", "absent_objects", "label", "split", "group")
-_PLAIN_DEFAULTS = {"variants": 1, "tuning": "lora", "layers": 2, "epochs": 4, "lr": 5e-3}
+_PLAIN_DEFAULTS = {"variants": 1, "tuning": "lora", "layers": 2, "batch_size": 32, "epochs": 4, "lr": 5e-3}
 _DEFAULTS = {"absence": {"variants": 1, "rows": 64, "epochs": 12, "score_weight": 0}}
 _DEFAULTS |= {recipe: {"variants": 1} for recipe in ("hyfl", "hanclip", "hierarchy")}
 
