@@ -102,11 +102,30 @@ def test_windows_do_linear_work():
     assert work(1000) < 11 * work(100)
 
 
-def test_negative_comes_from_the_data_or_denies_a_named_object():
-    rng = random.Random(0)
-    assert denials.negative(Record("a", negative_captions=("no cat",), objects=("dog",)), "x", rng) == "no cat"
-    made = denials.negative(Record("a", objects=("bench", "dog")), "A dog in a park.", rng)
-    assert read_query(made).denied in (("dog",), ("a dog",))
+def test_the_datas_own_negative_comes_first():
+    assert denials.negative(Record("a", negative_captions=("no cat",)), "A dog in a park.", random.Random()) == "no cat"
+
+
+@pytest.mark.parametrize(
+    ("caption", "edits"),
+    [
+        ("a table with a vase", {"a table without a vase"}),
+        ("A man rides a horse.", {"A man does not ride a horse."}),
+        ("a bus by a kerb, in a city", {"a bus, not by a kerb, in a city", "a bus by a kerb, not in a city"}),
+        ("Two dogs are sitting on a bed", {"Two dogs are not sitting on a bed"}),
+        ("The cake has candles", {"The cake does not have candles"}),
+        ("a girl wearing red boots", {"a girl not wearing red boots"}),
+        ("a bowl filled with soup", {"a bowl not filled with soup"}),
+        ("a tall building with a clock", {"a tall building without a clock"}),
+        ("a small dining room with chairs", {"a small dining room without chairs"}),
+        ("There is a cat on the sofa", {"There is a cat, not on the sofa"}),
+        ("a street with no cars at night", {"a street with no cars, not at night"}),
+        ("a cat and a dog", {"a cat and no dog"}),
+        ("red mug", {"not red mug"}),
+    ],
+)
+def test_one_phrase_is_negated_in_place(caption, edits):
+    assert {denials.negative(Record("a"), caption, random.Random(seed)) for seed in range(20)} == edits
 
 
 def test_templates_from_a_file(tmp_path):

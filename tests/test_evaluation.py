@@ -301,9 +301,7 @@ def test_a_protocol_checks_its_count_and_a_score_carries_its_conditions(backbone
     ]
 
 
-@pytest.mark.parametrize(
-    ("task", "lack"), [("classification", "label"), ("text-retrieval", "second caption"), ("negation-pairs", "objects")]
-)
+@pytest.mark.parametrize(("task", "lack"), [("classification", "label"), ("text-retrieval", "second caption")])
 def test_data_that_cannot_serve_a_task_is_refused_when_it_is_read(scenes, task, lack):
     with pytest.raises(HyplibError, match=f"9 of 9 images have no .*{lack}"):
         read_benchmark(Benchmark(task=task, path=str(scenes / "negated.jsonl")))

@@ -12,9 +12,11 @@ import pytest
 from folders import snapshot
 from huggingface_hub import constants
 from layouts import write_layouts
+from PIL import Image
 from test_published_files import cells, write_parquet
 
 from hyplib.data import downloads
+from hyplib.data.readers import read_records
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.parameters import load_config
 
@@ -29,6 +31,8 @@ def archive(kind, folder, name):
 def publishers(tmp_path, monkeypatch):
     write_layouts(theirs := tmp_path / "theirs", 3)
     chains = theirs / "hierarcaps/hierarcaps_test.csv"
+    for file in list((theirs / "coco/annotations").iterdir()):
+        shutil.copy(file, file.with_name(file.name.replace("val", "train")))
     files = {
         "/zips/val2017.zip": archive("zip", theirs / "coco", "val2017"),
         "/annotations/annotations_trainval2017.zip": archive("zip", theirs / "coco", "annotations"),
@@ -41,6 +45,8 @@ def publishers(tmp_path, monkeypatch):
         "/TAU-VAILab/hierarcaps/HEAD/data/hierarcaps_test.csv": chains.read_bytes().replace(b".org/", b".org/val2014/"),
     }
     files |= {f"/val2014/{photo.name}": data for photo, data in snapshot(theirs / "hierarcaps/test_imgs").items()}
+    Image.new("RGB", (640, 480), "teal").save(large := theirs / "large.jpg")
+    files |= {f"/train2017/{photo.name}": large.read_bytes() for photo in (theirs / "coco/val2017").iterdir()}
     files |= {f"/RAIVNLab/sugar-crepe/HEAD/data/{x.name}": data for x, data in snapshot(theirs / "sugarcrepe").items()}
     shard = write_parquet(theirs / SHARD, {"img": cells(0, 90, 250), "label": [0, 1, 0]}, label=["cat", "cra"])
     for name, folder in (("cifar10", "plain_text"), ("cifar100", "cifar100")):
@@ -98,6 +104,25 @@ def test_the_papers_files_get_their_sets_and_are_told_of_their_weights(command, 
     assert "By hand: weights/longclip-B.pt is missing" in command("fetch", "paper/hyfl_b16")[1]
     assert command("fetch", "paper/hanclip_clip_b32")[0] == 0
     assert len(snapshot(Path("data/sugarcrepe"))) == 3 and len(snapshot(Path("data/ccneg"))) == 1 + 9
+
+
+def test_the_two_cuts_of_coco_are_built_and_go_on_after_a_lost_photo(command, publishers, monkeypatch):
+    monkeypatch.setattr(downloads, "CAPTIONED", 2)
+    *_, last = photos = sorted(address for address in publishers.files if address.startswith("/train2017"))
+    lost = publishers.files.pop(last)
+    assert "coco_captioned could not be got" in command("fetch", "coco")[0] and not Path("data/coco_captioned").exists()
+    publishers.files[last] = lost
+    assert command("fetch", "coco")[0] == 0
+    assert sum(address in photos[:-1] for _, address, _ in publishers.asked) <= 2 + 2  # once for each cut
+
+    theirs = {Path(record.image).name: record for record in read_records("data/coco/annotations/captions_val2017.json")}
+    captioned, labelled = (read_records(f"data/coco_{cut}/train.jsonl") for cut in ("captioned", "labelled"))
+    assert (len(captioned), len(labelled)) == (2, 3)
+    for row in captioned:
+        assert row.captions == theirs[Path(row.image).name].captions[:1] and Image.open(row.image).size == (320, 240)
+    for row in labelled:
+        assert row.objects == theirs[Path(row.image).name].objects and not row.captions
+        assert Image.open(row.image).size == (256, 256)
 
 
 def test_sizes_come_first_and_a_dry_run_downloads_nothing(command, publishers):

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from hyplib.data.records import Record
-from hyplib.text.captions import with_article
-from hyplib.text.negation import DENIALS, as_clause
+from hyplib.text.negation import negated_in_place
 
 _THING = re.compile(
     r"\b(?:an?|the|some|two|three) (?:[a-z]+ ){0,2}?([a-z]{3,}(?<!ing))"
@@ -14,16 +13,9 @@ _THING = re.compile(
 )
 
 
-def can_negate(record: Record) -> bool:
-    return bool(record.captions and (record.negative_captions or record.objects))
-
-
 def negative(record: Record, caption: str, rng: random.Random) -> str:
-    """N: the data's own, or else a denial of an object that is there, by preference one that the caption names."""
-    if record.negative_captions:
-        return rng.choice(record.negative_captions)
-    noun = rng.choice([name for name in record.objects if name.lower() in caption.lower()] or record.objects)
-    return rng.choice(DENIALS).format(caption=as_clause(caption), noun=noun, a_noun=with_article(noun))
+    """N: the data's own, or else the caption with one phrase negated."""
+    return rng.choice(record.negative_captions) if record.negative_captions else negated_in_place(caption, rng)
 
 
 def things(record: Record) -> tuple[str, ...]:

@@ -4,6 +4,8 @@ All is gathered under ROOT/.downloads and then renamed into place, so whatever s
 """
 
 import csv
+import io
+import random
 import re
 import shutil
 from collections.abc import Callable, Iterable
@@ -14,11 +16,16 @@ from pathlib import Path
 import gdown
 from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
 from huggingface_hub.file_download import http_get
+from PIL import Image, ImageOps
 from torchvision.datasets.utils import check_integrity, extract_archive
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 from tqdm import tqdm
 
+from hyplib.data.readers import read_records
+from hyplib.data.records import Record
+from hyplib.data.splits import write_manifest
 from hyplib.errors import HyplibError
+from hyplib.files import atomic
 
 COCO, GITHUB = "http://images.cocodataset.org", "https://raw.githubusercontent.com"
 NEGBENCH_DRIVE = "1kSEq0mkV1t1T8GuOAM65iz_iAA7e5gxB"
@@ -29,6 +36,7 @@ _NEGBENCH_FILES = (
     "COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv",
 )
 _ARCHIVES = (".zip", ".tar")
+CAPTIONED, LABELLED = 38_896, 4_948  # the photos in the two cuts of COCO's training set
 
 
 @dataclass(frozen=True)
@@ -86,21 +94,45 @@ def _negbench(folder: Path) -> None:
             gdown.download(id=file.id, output=str(folder / name), quiet=True, use_cookies=False, resume=True)
 
 
+def _coco_photos(places: dict[Path, str], resize: Callable[[Image.Image], Image.Image] | None = None) -> None:
+    """Get each file that is not there yet from its place on COCO's server."""
+
+    def get(photo: Path) -> None:
+        answer = get_session().get(f"{COCO}/{places[photo]}", follow_redirects=True, timeout=60)
+        hf_raise_for_status(answer)
+        with atomic(photo) as partial:
+            if resize:
+                resize(Image.open(io.BytesIO(answer.content)).convert("RGB")).save(partial, "JPEG", quality=90)
+            else:
+                partial.write_bytes(answer.content)
+
+    absent = [photo for photo in places if not photo.exists()]
+    with ThreadPoolExecutor(8) as pool:
+        list(tqdm(pool.map(get, absent), "photos", len(absent), disable=None))
+
+
 def _hierarcaps_photos(folder: Path) -> None:
     """The file gives each photo's address. Only COCO's own names are taken from it."""
     with (folder / "hierarcaps_test.csv").open(encoding="utf-8", newline="") as file:
         addresses = " ".join(row["image_url"] for row in csv.DictReader(file))
-    places = dict.fromkeys(re.findall(r"\b(?:val|train)2014/COCO_\w+\.jpg", addresses))
-    (photos := folder / "test_imgs").mkdir(exist_ok=True)
+    places = re.findall(r"\b(?:val|train)2014/COCO_\w+\.jpg", addresses)
+    _coco_photos({folder / "test_imgs" / Path(place).name: place for place in places})
 
-    def get(place: str) -> None:
-        if not (photo := photos / Path(place).name).exists():
-            hf_raise_for_status(answer := get_session().get(f"{COCO}/{place}", follow_redirects=True, timeout=60))
-            (partial := folder / f"{photo.name}.partial").write_bytes(answer.content)
-            partial.rename(photo)
 
-    with ThreadPoolExecutor(8) as pool:
-        list(tqdm(pool.map(get, places), "photos", len(places), disable=None))
+def _coco_cuts(folder: Path) -> None:
+    """Small copies of training photos: a fixed draw with one caption each, and the first ones with their objects."""
+    records = read_records(folder / "annotations/captions_train2017.json", need_images=False)
+    named = dict(sorted((Path(record.image).name, record) for record in records))
+    drawn = random.Random(0).sample(list(named), min(CAPTIONED, len(named)))
+    captioned = [Record(str(folder / "coco_captioned/data" / name), named[name].captions[:1]) for name in drawn]
+    first = [name for name, record in named.items() if record.objects][:LABELLED]
+    labelled = [Record(str(folder / "coco_labelled/images" / name), objects=named[name].objects) for name in first]
+    for cut, rows, resize in (
+        ("coco_captioned", captioned, lambda photo: ImageOps.contain(photo, (320, 320))),
+        ("coco_labelled", labelled, lambda photo: photo.resize((256, 256))),
+    ):
+        _coco_photos({Path(row.image): f"train2017/{Path(row.image).name}" for row in rows}, resize)
+        write_manifest(rows, folder / cut / "train.jsonl")
 
 
 def downloads() -> list[Download]:
@@ -118,7 +150,13 @@ def downloads() -> list[Download]:
         from_hub("ccneg/ccneg_images", "jaisidhsingh/ccneg", "ccneg_images.zip"),
         Download(("VOCdevkit/VOC2007/JPEGImages",), voc["url"], voc["md5"]),
         Download(("coco/val2017",), f"{COCO}/zips/val2017.zip"),
-        Download(annotations, f"{COCO}/annotations/annotations_trainval2017.zip"),
+        Download(annotations, annotated := f"{COCO}/annotations/annotations_trainval2017.zip"),
+        Download(
+            ("coco_captioned", "coco_labelled"),
+            annotated,
+            more=_coco_cuts,
+            about=f"{CAPTIONED + LABELLED:,} photos of COCO, about 7 GB before they are made smaller",
+        ),
         Download(tuple(f"negbench/{name}" for name in _NEGBENCH_FILES), more=_negbench, about="four small tables"),
         Download(
             ("hierarcaps/test_imgs", "hierarcaps/hierarcaps_test.csv"),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from hyplib.config import Benchmark
-from hyplib.data.denials import can_negate, negative
+from hyplib.data.denials import negative
 from hyplib.data.readers import passed_over, protocol_of
 from hyplib.data.records import GuidedSet, Question, Record, match_ids, placeholder_keys, placeholders
 from hyplib.errors import HyplibError, listed, unknown
@@ -46,7 +46,7 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
     field = _caption_field(records, benchmark)
     needs: dict[str, tuple[str, Callable[[Record], Any]]] = {
         "text-retrieval": ("second caption", lambda record: getattr(record, field)[1 : benchmark.captions]),
-        "negation-pairs": ("caption with a negative_caption or objects", can_negate),
+        "negation-pairs": ("short caption", lambda record: record.captions),
         "classification": ("label", lambda record: record.label),
         "hierarchy": ("chain", lambda record: record.chains),
     }

@@ -1,6 +1,7 @@
-"""HANCLIP's captions: P' wraps a true caption in negation words, and N falsely denies a part of it."""
+"""HANCLIP's captions: P' wraps a true caption in negation words, and N negates a phrase of it, and so is false."""
 
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +24,25 @@ HELD_OUT_TEMPLATES = (
     "There is no denying the sight of {caption}.",
     "{caption}, and that is no illusion.",
 )
-DENIALS = ("{caption}, but no {noun}.", "{caption}, without {a_noun}.", "{caption}, and there is not {a_noun}.")
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_BE = _words("is are was were")
+_ARTICLES = _words("a an the some several many two three four five his her its their")
+_PLACES = _words("""in on at by near next under over above behind beside between inside outside into onto through across
+    along around against atop underneath past during""")
+_JOINERS = _ARTICLES | _PLACES | _BE | _words("of to for from with up down out off and or while as")
+_NEGATIONS = _words("no not never without")
+_OPENERS = _words("there here this these it")  # what follows "there is" is the subject
+_ACTIONS = _words("""sit stand lie lay walk run ride hold wear eat play sleep rest look wait swim jump hang lean graze
+    smile talk read use pull throw hit pose cut take make travel show prepare""")
+# Other words in -ing count as verbs only before a joiner, or "dining room" would be negated.
+_DOING = _words("wearing holding playing eating riding carrying watching")
+_ING_NOUNS = _words("""building ceiling clothing painting frosting icing topping railing evening morning string
+    spring swing something bedding dressing setting lighting awning wedding during""")
 
 
 def read_templates(path: Path) -> tuple[str, ...]:
@@ -48,3 +67,42 @@ def as_clause(caption: str) -> str:
 
 def negated_positive(caption: str, rng: random.Random, templates: Sequence[str] = TEMPLATES) -> str:
     return rng.choice(templates).replace("{caption}", as_clause(caption))
+
+
+def _negated(before: str, word: str, after: str) -> str | None:
+    """What stands in the place of `word`, with the space before it, if it opens a phrase that can be negated."""
+    if {before, word, after} & _NEGATIONS or before in _JOINERS | _OPENERS:
+        return None
+    if word in _BE or (word in ("has", "have") and after == "been"):
+        return f" {word} not"
+    if word in ("has", "have"):
+        return " does not have" if word == "has" else " do not have"
+    if word.endswith("s") and word[:-1] in _ACTIONS:
+        return f" does not {word[:-1]}"
+    if word in _DOING or (_is_participle(word) and after in _JOINERS):
+        return f" not {word}"
+    if _is_participle(before):  # "filled with" and "sitting on" are one phrase each
+        return None
+    if word == "with":
+        return " without"
+    return f", not {word}" if word in _PLACES and after else None
+
+
+def _is_participle(word: str) -> bool:
+    return len(word) > 5 and word.endswith(("ing", "ed")) and word not in _ING_NOUNS
+
+
+def negated_in_place(caption: str, rng: random.Random) -> str:
+    """The caption with one phrase negated and the rest kept, as in CC-Neg: "a table without a vase".
+
+    The subject is never negated, unless the caption is nothing else. Then its last thing is: "a cat and no dog".
+    """
+    found = list(re.finditer(r",?\s?\b([\w'’-]+)", caption))
+    words = [match[1].lower() for match in found]
+    neighbours = zip(found[1:], words, words[1:], [*words[2:], ""], strict=False)
+    if edits := [(match, new) for match, *three in neighbours if (new := _negated(*three))]:
+        match, new = rng.choice(edits)
+        return caption[: match.start()] + new + caption[match.end() :]
+    if articles := [match for match in found if match[1].lower() in _ARTICLES]:
+        return f"{caption[: articles[-1].start(1)]}no{caption[articles[-1].end() :]}"
+    return f"not {caption}"

@@ -1,7 +1,6 @@
 """HANCLIP, plus statements that truly deny something, plus distillation against forgetting."""
 
 import random
-from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -38,9 +37,8 @@ class Absence(HANCLIP):
         return denials.all_things(self.records)
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
-        things = denials.things(record)
-        texts = super().texts(replace(record, objects=things), variant, rng)
-        absent, present = denials.absent_thing(record, self.records, rng), rng.choice(things)
+        texts = super().texts(record, variant, rng)
+        absent, present = denials.absent_thing(record, self.records, rng), rng.choice(denials.things(record))
         if not (absent := absent or next(denials.lacking(record, self._nouns), None)):
             raise HyplibError(f"Nothing is known to be absent from {record.image}. Give it absent_objects.")
         texts |= dict(zip(self.OPTIONS, absence.choices(present, absent, rng), strict=True))

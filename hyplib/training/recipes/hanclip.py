@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.config import HANCLIPSettings
-from hyplib.data.denials import can_negate, negative
+from hyplib.data.denials import negative
 from hyplib.data.records import Record
 from hyplib.losses import hanclip
 from hyplib.models.lift import Lift
@@ -16,13 +16,13 @@ from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
 class HANCLIP(Contrastive):
     Settings = HANCLIPSettings
-    needs = "a caption, and a negative_caption or objects"
+    needs = "a short caption"
     validation_task = "negation-pairs"
     main_role = "positive"
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
-        return list(filter(can_negate, records))
+        return [record for record in records if record.captions]
 
     def __init__(self, settings: Any, records: Sequence[Record]) -> None:
         super().__init__(settings, records)

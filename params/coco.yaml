@@ -1,0 +1,57 @@
+# HANCLIP on OpenAI's ViT-B/32 with the paper's size and settings, but on COCO captions in place of CC-Neg.
+#   hyplib fetch coco
+#   hyplib run coco
+name: coco
+backbone: ViT-B-32-quickgelu:openai
+notebooks: [4]
+trainer: {shared_layers: null, save_every: 25}
+
+data:
+  root: data  # laid out as in docs/data.md
+  train: coco_captioned/train.jsonl
+
+hanclip: &printed
+  lift: fixed
+  radius: 2.0
+  curvature: 0.1
+  tuning: lora
+  layers: null
+  lora_rank: 2
+  lora_dropout: 0.25
+  rows: 20000
+  sample_rows: true
+  batch_size: 64
+  epochs: 1
+  lr: 1.0e-4
+  weight_decay: 0.05
+  warmup_steps: 200
+  temperature: 0.01
+contrastive:  # the same rows, adapters and schedule as the Euclidean control, with no negation in them
+  <<: *printed
+  geometry: euclidean
+
+benchmarks:
+  voc-mcq: {task: mcq, protocol: negbench-voc-mcq, path: negbench/VOC2007_mcq_llama3.1_rephrased.csv, images: VOCdevkit/VOC2007/JPEGImages}
+  mcq: {task: mcq, protocol: negbench-coco-mcq, path: negbench/COCO_val_mcq_llama3.1_rephrased.csv, images: coco/val2017, partial: true}
+  negated: {task: retrieval, protocol: negbench-negated-retrieval, path: negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv, images: coco/val2017, partial: true, show: [i2t_r1, t2i_r1, rsum]}
+  pairs: {task: negation-pairs, path: coco/annotations/captions_val2017.json, images: coco/val2017, partial: true, limit: 1000}
+  coco: {task: retrieval, protocol: coco, path: coco/annotations/captions_val2017.json, images: coco/val2017, partial: true}
+  cifar10: {task: classification, protocol: cifar10, path: cifar10/test}
+  cifar100: {task: classification, protocol: cifar100, path: cifar100/test}
+
+ablations:
+  seeds: [0, 1, 2]
+  studies:
+    negation:
+      question: Does HANCLIP understand negation better, and which of its parts does that need?
+      benchmarks: [voc-mcq, mcq, negated, pairs]
+      cells: &models
+        pretrained: {published: CLIP B/32}
+        HANCLIP: {recipe: hanclip, published: HANCLIP on CLIP B/32}
+        Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
+        no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP}
+        plain contrastive: {recipe: contrastive, against: HANCLIP}
+    forgetting:
+      question: Are plain retrieval and classification kept?
+      benchmarks: [coco, cifar10, cifar100]
+      cells: *models
