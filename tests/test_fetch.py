@@ -1,12 +1,14 @@
 """`hyplib fetch`, against a server on this machine that has small files in the publishers' layouts."""
 
 import hashlib
+import json
 import re
 import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
 from types import SimpleNamespace
+from urllib.parse import urlparse
 
 import pytest
 from folders import snapshot
@@ -15,7 +17,7 @@ from layouts import write_layouts
 from PIL import Image
 from test_published_files import cells, write_parquet
 
-from hyplib.data import downloads
+from hyplib.data import cuts, downloads
 from hyplib.data.readers import read_records
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.parameters import load_config
@@ -75,8 +77,8 @@ def publishers(tmp_path, monkeypatch):
         address = f"http://127.0.0.1:{server.server_port}"
         voc = {"url": f"{address}/voc.tar", "md5": hashlib.md5(files["/voc.tar"]).hexdigest()}
         monkeypatch.setitem(downloads.DATASET_YEAR_DICT, "2007-test", voc)
-        for name in ("COCO", "GITHUB"):
-            monkeypatch.setattr(downloads, name, address)
+        for module, name in ((cuts, "COCO"), (downloads, "GITHUB"), (downloads, "GOOGLE")):
+            monkeypatch.setattr(module, name, address)
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         for name, value in {
             "ENDPOINT": address,
@@ -107,7 +109,7 @@ def test_the_papers_files_get_their_sets_and_are_told_of_their_weights(command, 
 
 
 def test_the_two_cuts_of_coco_are_built_and_go_on_after_a_lost_photo(command, publishers, monkeypatch):
-    monkeypatch.setattr(downloads, "CAPTIONED", 2)
+    monkeypatch.setattr(cuts, "CAPTIONED", 2)
     *_, last = photos = sorted(address for address in publishers.files if address.startswith("/train2017"))
     lost = publishers.files.pop(last)
     assert "coco_captioned could not be got" in command("fetch", "coco")[0] and not Path("data/coco_captioned").exists()
@@ -123,6 +125,36 @@ def test_the_two_cuts_of_coco_are_built_and_go_on_after_a_lost_photo(command, pu
     for row in labelled:
         assert row.objects == theirs[Path(row.image).name].objects and not row.captions
         assert Image.open(row.image).size == (256, 256)
+
+
+def test_long_captions_are_built_for_the_listed_photos(command, publishers, monkeypatch):
+    ids = sorted(int(Path(address).stem) for address in publishers.files if address.startswith("/train2017"))
+    listed = {name: ids[:2] if name.endswith("train") else ids[2:] for name in cuts.photo_ids()}
+    monkeypatch.setattr(cuts, "photo_ids", lambda: listed)
+    spoken = [{"image_id": str(id), "caption": f"{text} {id}"} for text in ("we can see", "see") for id in ids]
+    served = {
+        "coco_val_captions.jsonl": "\n".join(map(json.dumps, spoken)),
+        "GPT-4o.json": json.dumps({f"{id:012}.jpg": f"Written {id}." for id in ids}),
+        "gt-gpt4v-prefer.json": json.dumps({f"{id:012}": [f"Detailed {id}."] for id in ids}),
+    }
+    for download in downloads.downloads():
+        if (name := Path(download.url or "").name) in served:
+            publishers.files[urlparse(download.url).path] = served[name].encode()
+    status, printed = command("fetch", "long_captions")
+    assert status == 0 and "By hand" not in printed
+
+    def described(path):
+        return {int(Path(record.image).stem): record.long_captions[0] for record in read_records(f"data/{path}.jsonl")}
+
+    assert described("coco/narratives_train") == {id: f"we can see {id}" for id in ids[:2]}
+    assert described("coco/comprecap_test") == {ids[2]: f"Written {ids[2]}."}
+    assert described("did_bench/long_test") == {id: f"Detailed {id}." for id in ids}
+    assert read_records("data/coco/narratives_test.jsonl")[0].captions
+
+
+def test_no_listed_photo_both_trains_and_tests():
+    ids = cuts.photo_ids()
+    assert not {*ids["narratives_train"], *ids["comprecap_train"]} & {*ids["narratives_test"], *ids["comprecap_test"]}
 
 
 def test_sizes_come_first_and_a_dry_run_downloads_nothing(command, publishers):

@@ -3,31 +3,21 @@
 All is gathered under ROOT/.downloads and then renamed into place, so whatever stands in the tree is whole.
 """
 
-import csv
-import io
-import random
-import re
 import shutil
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import gdown
 from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
 from huggingface_hub.file_download import http_get
-from PIL import Image, ImageOps
 from torchvision.datasets.utils import check_integrity, extract_archive
 from torchvision.datasets.voc import DATASET_YEAR_DICT
-from tqdm import tqdm
 
-from hyplib.data.readers import read_records
-from hyplib.data.records import Record
-from hyplib.data.splits import write_manifest
+from hyplib.data import cuts
 from hyplib.errors import HyplibError
-from hyplib.files import atomic
 
-COCO, GITHUB = "http://images.cocodataset.org", "https://raw.githubusercontent.com"
+GITHUB, GOOGLE = "https://raw.githubusercontent.com", "https://storage.googleapis.com"
 NEGBENCH_DRIVE = "1kSEq0mkV1t1T8GuOAM65iz_iAA7e5gxB"
 _NEGBENCH_FILES = (
     "COCO_val_mcq_llama3.1_rephrased.csv",
@@ -36,7 +26,6 @@ _NEGBENCH_FILES = (
     "COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv",
 )
 _ARCHIVES = (".zip", ".tar")
-CAPTIONED, LABELLED = 38_896, 4_948  # the photos in the two cuts of COCO's training set
 
 
 @dataclass(frozen=True)
@@ -44,8 +33,9 @@ class Download:
     gives: tuple[str, ...]  # paths under the root. Each is found by its last name among what arrives
     url: str | None = None
     md5: str | None = None
-    more: Callable[[Path], None] | None = None  # gathers, in a folder, what has no single address
+    more: Callable[[Path, Path], None] | None = None  # given a folder and the root, gathers what has no single address
     about: str = ""  # the size of that
+    needs: tuple[str, ...] = ()  # what other downloads must give first
 
     def size(self) -> int:
         """The bytes at its address, or 0 if the server does not say."""
@@ -76,7 +66,7 @@ class Download:
                 file.unlink()
                 raise
         if self.more:
-            self.more(arrived)
+            self.more(arrived, root)
         for path in self.gives:
             found = sorted(arrived.rglob(Path(path).name), key=lambda file: len(file.parts))
             if not (root / path).exists():
@@ -87,57 +77,20 @@ class Download:
         shutil.rmtree(work)
 
 
-def _negbench(folder: Path) -> None:
+def _negbench(folder: Path, root: Path) -> None:
     """Its Google Drive folder also holds gigabytes of models, so only the listing is taken whole."""
     for file in gdown.download_folder(id=NEGBENCH_DRIVE, skip_download=True, quiet=True, use_cookies=False):
         if (name := Path(file.path).name) in _NEGBENCH_FILES:
             gdown.download(id=file.id, output=str(folder / name), quiet=True, use_cookies=False, resume=True)
 
 
-def _coco_photos(places: dict[Path, str], resize: Callable[[Image.Image], Image.Image] | None = None) -> None:
-    """Get each file that is not there yet from its place on COCO's server."""
-
-    def get(photo: Path) -> None:
-        answer = get_session().get(f"{COCO}/{places[photo]}", follow_redirects=True, timeout=60)
-        hf_raise_for_status(answer)
-        with atomic(photo) as partial:
-            if resize:
-                resize(Image.open(io.BytesIO(answer.content)).convert("RGB")).save(partial, "JPEG", quality=90)
-            else:
-                partial.write_bytes(answer.content)
-
-    absent = [photo for photo in places if not photo.exists()]
-    with ThreadPoolExecutor(8) as pool:
-        list(tqdm(pool.map(get, absent), "photos", len(absent), disable=None))
-
-
-def _hierarcaps_photos(folder: Path) -> None:
-    """The file gives each photo's address. Only COCO's own names are taken from it."""
-    with (folder / "hierarcaps_test.csv").open(encoding="utf-8", newline="") as file:
-        addresses = " ".join(row["image_url"] for row in csv.DictReader(file))
-    places = re.findall(r"\b(?:val|train)2014/COCO_\w+\.jpg", addresses)
-    _coco_photos({folder / "test_imgs" / Path(place).name: place for place in places})
-
-
-def _coco_cuts(folder: Path) -> None:
-    """Small copies of training photos: a fixed draw with one caption each, and the first ones with their objects."""
-    records = read_records(folder / "annotations/captions_train2017.json", need_images=False)
-    named = dict(sorted((Path(record.image).name, record) for record in records))
-    drawn = random.Random(0).sample(list(named), min(CAPTIONED, len(named)))
-    captioned = [Record(str(folder / "coco_captioned/data" / name), named[name].captions[:1]) for name in drawn]
-    first = [name for name, record in named.items() if record.objects][:LABELLED]
-    labelled = [Record(str(folder / "coco_labelled/images" / name), objects=named[name].objects) for name in first]
-    for cut, rows, resize in (
-        ("coco_captioned", captioned, lambda photo: ImageOps.contain(photo, (320, 320))),
-        ("coco_labelled", labelled, lambda photo: photo.resize((256, 256))),
-    ):
-        _coco_photos({Path(row.image): f"train2017/{Path(row.image).name}" for row in rows}, resize)
-        write_manifest(rows, folder / cut / "train.jsonl")
-
-
 def downloads() -> list[Download]:
     def from_hub(path: str, repository: str, file: str) -> Download:
         return Download((path,), hf_hub_url(repository, file, repo_type="dataset"))
+
+    def long_captions(name: str, url: str, build: Callable[[Path, Path], None]) -> Download:
+        manifests = f"coco/{name}_train.jsonl", f"coco/{name}_test.jsonl"
+        return Download(manifests, url, more=build, needs=("coco/val2017", cuts.VALIDATION_CAPTIONS))
 
     shard, voc = "test-00000-of-00001.parquet", DATASET_YEAR_DICT["2007-test"]
     annotations = tuple(f"coco/annotations/{kind}_val2017.json" for kind in ("captions", "instances"))
@@ -149,19 +102,29 @@ def downloads() -> list[Download]:
         from_hub("ccneg/ccneg_preprocessed.pt", "jaisidhsingh/ccneg", "ccneg_preprocessed.pt"),
         from_hub("ccneg/ccneg_images", "jaisidhsingh/ccneg", "ccneg_images.zip"),
         Download(("VOCdevkit/VOC2007/JPEGImages",), voc["url"], voc["md5"]),
-        Download(("coco/val2017",), f"{COCO}/zips/val2017.zip"),
-        Download(annotations, annotated := f"{COCO}/annotations/annotations_trainval2017.zip"),
+        Download(("coco/val2017",), f"{cuts.COCO}/zips/val2017.zip"),
+        Download(annotations, annotated := f"{cuts.COCO}/annotations/annotations_trainval2017.zip"),
         Download(
             ("coco_captioned", "coco_labelled"),
             annotated,
-            more=_coco_cuts,
-            about=f"{CAPTIONED + LABELLED:,} photos of COCO, about 7 GB before they are made smaller",
+            more=cuts.coco_training,
+            about=f"{cuts.CAPTIONED + cuts.LABELLED:,} photos of COCO, about 7 GB before they are made smaller",
+        ),
+        long_captions(
+            "narratives", f"{GOOGLE}/localized-narratives/annotations/coco_val_captions.jsonl", cuts.narratives
+        ),
+        long_captions("comprecap", f"{GITHUB}/LuFan31/CompreCap/HEAD/longcap_from_MLLM/GPT-4o.json", cuts.comprecap),
+        Download(
+            ("did_bench",),
+            f"{GITHUB}/sterzhang/image-textualization/HEAD/benchmark/DenseCap_Metrics/gt/gt-gpt4v-prefer.json",
+            more=cuts.did_bench,
+            about="101 photos of COCO",
         ),
         Download(tuple(f"negbench/{name}" for name in _NEGBENCH_FILES), more=_negbench, about="four small tables"),
         Download(
             ("hierarcaps/test_imgs", "hierarcaps/hierarcaps_test.csv"),
             f"{GITHUB}/TAU-VAILab/hierarcaps/HEAD/data/hierarcaps_test.csv",
-            more=_hierarcaps_photos,
+            more=cuts.hierarcaps,
             about="1,000 photos of COCO",
         ),
         *(Download((f"sugarcrepe/{name}",), f"{GITHUB}/RAIVNLab/sugar-crepe/HEAD/data/{name}") for name in sugarcrepe),
@@ -176,7 +139,12 @@ def brings(download: Download, root: Path, path: Path) -> bool:
 def downloads_for(root: Path, paths: Iterable[Path]) -> list[Download]:
     """A path that is there holds the user's own copy. Only SugarCrepe's folder is filled by several downloads."""
     wanted = [path for path in paths if not path.exists() or path.name == "sugarcrepe"]
-    return [download for download in downloads() if any(brings(download, root, path) for path in wanted)]
+
+    def bringing() -> list[Download]:
+        return [download for download in downloads() if any(brings(download, root, path) for path in wanted)]
+
+    wanted += [root / path for download in bringing() for path in download.needs]
+    return bringing()
 
 
 def fetch(root: Path, chosen: list[Download], sizes_only: bool = False) -> None:

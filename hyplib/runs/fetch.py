@@ -15,7 +15,8 @@ def fetch_inputs(config: Config, sizes_only: bool = False) -> None:
     jobs, benchmarks, backbones = needs(run := Run(config), everything=True)
     origins: dict[Path, str] = {}
     for source in sources_of(run, jobs, benchmarks):
-        origins |= dict.fromkeys(map(Path, source.paths().values()), protocol_of(source).source)
+        paths = [*source.paths().values(), *(source.also or ())]
+        origins |= dict.fromkeys(map(Path, paths), protocol_of(source).source)
     chosen = downloads_for(run.data.root, origins)
     for path, origin in origins.items():
         if not path.exists() and not any(brings(download, run.data.root, path) for download in chosen):
