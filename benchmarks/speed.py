@@ -49,14 +49,12 @@ def distance(root, repeats):
         lambda: geometry.pairwise_distance(u, v, k),
         lambda: baseline.pairwise(baseline.exp_map(u, k), baseline.exp_map(v, k), k),
         lambda: F.normalize(u) @ F.normalize(v).T,
-        lambda: geometry.pairwise_distance(u, u, k),
     )
-    # In turns, so that a busy moment of the machine slows all four alike.
+    # In turns, so that a busy moment of the machine slows all three alike.
     rounds = [[seconds(lambda f=f: f().sum().backward(), 3) for f in works] for _ in range(30 * repeats)]
-    ours, textbook, cosine, diagonal = torch.tensor(rounds).median(0).values.tolist()
+    ours, textbook, cosine = torch.tensor(rounds).median(0).values.tolist()
     row("`pairwise_distance` with backward, against the textbook form", textbook, ours)
     row("the same, against cosine", cosine, ours)
-    row("the same with a diagonal of equal points", textbook, diagonal)
 
 
 def text(root, repeats):
