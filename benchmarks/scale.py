@@ -55,7 +55,9 @@ def train(label, folder, manifest, **settings):
     ]
     started = time.perf_counter()
     process = subprocess.Popen(
-        command, env=os.environ | {"HYPLIB_CACHE": str(out / "cache")}, stderr=subprocess.DEVNULL
+        command,
+        env=os.environ | {"HYPLIB_CACHE": str(out / "cache"), "OMP_NUM_THREADS": "1"},
+        stderr=subprocess.DEVNULL,
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, f"This failed: {command}"
