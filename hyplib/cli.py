@@ -301,7 +301,7 @@ def search(
     if query is not None or like:
         _answer(lambda: work(query or ""), as_json, describe)
         return
-    index.search("a photo without people", 1, scorer)  # what every denial needs is encoded before the first query
+    index.search("a photo without people", 1, scorer)  # refuses an unknown scorer before the first query
     say(f"{len(index.images)} photos are ready. Type a query a line; Ctrl-D ends.")
     for text in filter(None, map(str.strip, sys.stdin)):
         try:

@@ -66,7 +66,7 @@ class Source(Section):
         return {"path": value} if isinstance(value, str) else value
 
     def paths(self) -> dict[str, str]:
-        return {key: path for key, path in self if key in ("path", "images", "gallery", "calibration") and path}
+        return {key: path for key, path in self if key in ("path", "images", "gallery") and path}
 
     def under(self, root: Path) -> Self:
         """The same source, with its relative paths starting at `root`."""
@@ -83,7 +83,6 @@ class Benchmark(Source):
     perturbations: list[Perturbation] = []
     perturbation_seeds: Count = 5
     scorer: ScorerName = "plain"
-    calibration: str | None = None  # a folder or manifest for the clause scorer; by default the benchmark's images
     overflow: Literal["cut", "windows"] | None = None  # None: windows, but cut under a published protocol
     allow_trained: bool = False  # score a model on photos that it trained on
     prompts: list[str] | None = None  # for classification, each with {}; by default OpenAI's 80
@@ -200,21 +199,22 @@ class HANCLIPSettings(RecipeSettings):
     alpha: Weight = 1.0
 
 
-class AbsenceSettings(HANCLIPSettings):
-    # Turning a noun's vector round is no low-rank change, so the last layer trains in full.
-    tuning: Literal["lora", "full"] = "full"
-    epochs: Count | None = 5
-    lr: Positive = 4e-4
+class AbsenceSettings(RecipeSettings):
+    lift: LiftName = "fixed"
+    radius: Annotated[float, Field(gt=0, le=20)] = 2.0
+    curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
+    tuning: Literal["lora", "full"] = "lora"
+    layers: Count | None = None
+    lora_rank: Count = 64
+    batch_size: Annotated[int, Field(ge=2)] = 16
+    epochs: Count | None = 2
+    lr: Positive = 2e-3
     warmup_steps: Annotated[int, Field(ge=0)] = 10
-    text_to_image_weight: Weight = 0.1
-    image_to_text_weight: Weight = 0.1
-    text_to_text_weight: Weight = 0.1
-    alpha: Weight = 0.1
+    temperature: Positive = 0.03
     choice_weight: Weight = 3.0
     meaning_weight: Weight = 20.0
     distill_weight: Weight = 100.0
-    score_weight: Weight = 3e4
-    choice_temperature: Positive = 0.03
+    score_weight: Weight = 1e4
 
 
 class HierarchySettings(RecipeSettings):
@@ -289,6 +289,7 @@ class Study(Section):
     set: dict[str, Any] = {}  # settings for every cell of the study's recipe
     cells: dict[str, Cell] = {}
     sweep: dict[str, list[Any]] = {}  # adds a cell for each combination
+    seeds: Count | None = None  # use only so many of the grid's seeds
 
     def rows(self) -> dict[str, Cell]:
         """Every cell, with its recipe and the study's shared settings filled in."""

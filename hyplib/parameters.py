@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from hyplib.config import QUICK_BENCHMARKS, RECIPE_NAMES, Config, Section
+from hyplib.config import QUICK_BENCHMARKS, RECIPE_NAMES, AbsenceSettings, Config, HANCLIPSettings, Section
 from hyplib.errors import HyplibError, unknown
 
 NOTEBOOKS = {
@@ -73,15 +73,30 @@ def find_file(name: str, beside: Path) -> Path:
     raise unknown("parameter file", name, sorted(names))
 
 
+def _drop_retired(values: dict[str, Any]) -> None:
+    """A run folder of format 1 spells out every parameter, also those that no longer exist."""
+    for benchmark in values.get("benchmarks", {}).values():
+        benchmark.pop("calibration", None)
+    sections = [values.get("absence", {}), values.get("one_model", {})]
+    for study in values.get("ablations", {}).get("studies", {}).values():
+        sections += [study["set"], study["sweep"]] if study["recipe"] == "absence" else []
+        sections += [cell for cell in study["cells"].values() if (cell["recipe"] or study["recipe"]) == "absence"]
+    for section in sections:
+        for name in ("choice_temperature", *HANCLIPSettings.model_fields.keys() - AbsenceSettings.model_fields.keys()):
+            section.pop(name, None)
+
+
 def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in chain:
         raise HyplibError(f"{path} extends itself. Remove its `extends`.")
     try:
-        contents = yaml.load(path.read_text(encoding="utf-8-sig"), _Loader)
+        contents = yaml.load(text := path.read_text(encoding="utf-8-sig"), _Loader)
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise HyplibError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
     if not isinstance(contents, dict):
         raise HyplibError(f"{path} must hold `key: value` lines, such as `seed: 1`.")
+    if text.startswith("# hyplib parameters, format 1"):
+        _drop_retired(contents)
     return extended(contents, path.parent, (*chain, path.resolve()))
 
 

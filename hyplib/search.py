@@ -20,13 +20,12 @@ from hyplib.data.images import file_sizes, image_digests, image_problem, is_imag
 from hyplib.data.paths import list_images, survey
 from hyplib.data.readers import read_records, sugarcrepe_files
 from hyplib.data.rows import Table, as_file
-from hyplib.errors import HyplibError, unknown
-from hyplib.evaluation.clause_scores import ClauseRanking
+from hyplib.errors import HyplibError
 from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
 from hyplib.models.cache import FeatureCache
 from hyplib.models.model import Model
 from hyplib.runs.pages import render
-from hyplib.text.clauses import read_query
+from hyplib.text.clauses import Reading, read_query, unread_negations
 
 INDEX = "index.json"
 CHUNK = 64
@@ -44,6 +43,13 @@ def _steered(likeness: Tensor, scores: Tensor) -> Tensor:
     scale = likeness.std(correction=0) / scores.std(correction=0).clamp_min(1e-9)
     ceiling = likeness.topk(min(3, len(likeness))).values[-1]  # or the photo itself would win, whatever the query
     return likeness.clamp_max(ceiling) + STEERING * scale * (scores - scores.max())
+
+
+def _in_words(reading: Reading | None) -> list[str]:
+    said = [str(reading) if reading and reading.negated else "one description, with nothing denied"]
+    if reading and (words := unread_negations(reading)):
+        said.append(f"read as plain words: {', '.join(words)}. To leave a thing out, write -thing")
+    return said
 
 
 def _stamp(path: str) -> tuple[int, ...]:
@@ -125,9 +131,6 @@ class Index:
             say(f"{folder}: {cause} Those are left out. Run `hyplib embed` again to update them.")
         return Index(model, [index.images[row] for row in fresh], index.vectors[fresh], stale)
 
-    def _encode(self, texts: Sequence[str]) -> Tensor:
-        return self.model.query_vectors(texts).cpu()
-
     def _as_similarity(self, products: Tensor, query: Tensor) -> Tensor:
         """From inner products of index vectors back to the model's own scores, for the embedding `query`."""
         if self.model.lift.kind == "depth":  # they are cosines, and query and photo span a plane
@@ -140,37 +143,30 @@ class Index:
         self, query: str = "", top: int = 10, scorer: str = "clauses", like: str | Path | None = None
     ) -> dict[str, Any]:
         """The best photos for a query of any length, for the photo `like`, or for both, with how the query was read."""
-        if scorer not in ("plain", "clauses"):
-            raise unknown("scorer", scorer, ("plain", "clauses"))
-        self.model.token_lengths([query])  # refuses a query past the limit before it is parsed
         like, text = (query.strip(), "") if like is None and _names_a_photo(query.strip()) else (like, query)
         text = re.sub(r"^\s*(?:but|and)\s+", "", text, flags=re.IGNORECASE) if like else text
         if not (like or text.strip()):
             raise HyplibError("The query is empty. Describe the photo that you want.")
-        reading, said = read_query(text), []
-        by_clause = scorer == "clauses" and reading.negated
+        said, embedded = [], None
         if text.strip():
-            embedded = self.model.encode_text(text)
-            if by_clause:
-                ranking = ClauseRanking([text], self.vectors, self.vectors, self._encode)
-                scores = ranking.block(slice(None), slice(None))[0]
-            else:
-                scores = self.vectors @ self.model.lift.ranking_vectors(embedded, query=True)[0].cpu()
-            said.append(str(reading) if by_clause else "one description, with nothing denied")
+            scores = self.vectors @ self.model.query_vectors(text, scorer=scorer)[0].cpu()
+            reading = read_query(text) if scorer == "clauses" else None
+            embedded = None if reading and reading.negated else self.model.encode_text(text)
+            said = _in_words(reading)
         if like:
             embedded = self.model.encode_image([like := Path(like).expanduser()])
             likeness = self.vectors @ self.model.lift.ranking_vectors(embedded, query=True)[0].cpu()
             scores = _steered(likeness, scores) if said else likeness
             said.insert(0, f"like: {like.name}")
         best, where = scores.topk(min(top, len(scores)))
+        best = best if embedded is None else self._as_similarity(best, embedded)  # a denial is no point in the space
         return {
             "query": query,
             "like": like and str(like),
             "reading": " | ".join(said),
-            "calibration": f"the {len(self.images)} photos being searched" if by_clause and reading.denied else None,
             "results": [
                 {"image": self.images[i], "score": score}
-                for i, score in zip(where.tolist(), self._as_similarity(best, embedded).tolist(), strict=True)
+                for i, score in zip(where.tolist(), best.tolist(), strict=True)
             ],
             "searched": len(self.images),
             "skipped": list(self.skipped),
@@ -308,8 +304,10 @@ def query_box(index: Index, query: str = "", top: int = 5) -> Any:
 
     def choose(photo: str | None) -> None:
         nonlocal like
-        like, typed, box.value = photo, box.value, ""
-        if not typed:  # otherwise emptying the box has searched already
+        like, typed = photo, box.value
+        # The photo takes the place of what was affirmed. What was denied still holds.
+        box.value = " ".join(f'-"{phrase}"' for phrase in read_query(typed).denied)
+        if box.value == typed:  # otherwise changing the box has searched already
             update()
 
     def update(change: Any = None) -> None:

@@ -1,4 +1,6 @@
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -142,22 +144,30 @@ def test_templates_from_a_file(tmp_path):
 def test_only_the_first_absence_statement_is_true():
     def said(text):  # the clause reader is an independent witness
         reading = read_query(text)
-        return tuple(
-            " ".join(noun for noun in ("dog", "chair") if noun in " ".join(side))
-            for side in (reading.affirmed, reading.denied)
-        )
+        sides = (" ".join(side) for side in (reading.affirmed, reading.denied))
+        return tuple([noun for noun in ("dog", "chair") if noun in side] for side in sides)
 
     rng = random.Random(0)
-    questions = [list(map(said, absence.choices("dog", "chair", rng))) for _ in range(50)]
-    assert {options[0] for options in questions} == {("dog", ""), ("", "chair"), ("dog", "chair")}
-    assert all(options[1:] == [("chair", ""), ("", "dog"), ("chair", "dog")] for options in questions)
+    questions = [absence.choices("dog", "chair", rng) for _ in range(200)]
+    meant = [[(" ".join(x.affirmed), " ".join(x.denied)) for x in options] for options in questions]
+    assert {options[0] for options in meant} == {("dog", ""), ("", "chair"), ("dog", "chair")}
+    assert all(options[1:] == [("chair", ""), ("", "dog"), ("chair", "dog")] for options in meant)
+    # The wordings go beyond what the reader knows, so it cannot agree with all.
+    assert sum(said(x) == (x.affirmed, x.denied) for options in questions for x in options) > 0.9 * 800
+
+
+def test_the_wordings_kept_for_testing_are_never_trained_on():
+    unseen = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/wordings.py"))
+    rng = random.Random(0)
+    trained = {x.lower().rstrip(".") for _ in range(20_000) for x in absence.choices("dog", "dog", rng)}
+    for form in (*unseen["AFFIRMED"], *unseen["DENIED"], *unseen["BOTH"]):
+        assert form.format(a="a dog", b="a dog", noun="dog").lower().rstrip(".") not in trained
+    assert not [text for text in trained if "devoid" in text or "omit" in text]
 
 
 def test_things_come_from_captions_when_there_are_no_labels():
     kitchen = Record("a", ("A tall man standing in a kitchen.", "The man with an apron"))
     assert denials.things(kitchen) == ("man", "kitchen", "apron")
-    others = [kitchen, Record("b", ("A man on a horse.",))]
-    assert denials.absent_thing(kitchen, others, random.Random(0)) == "horse"
 
 
 def test_scenes_are_seeded_and_tested_in_other_words(scenes, tmp_path):

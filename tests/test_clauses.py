@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hyplib.text.clauses import Reading, concepts, read_query
+from hyplib.text.clauses import Reading, concepts, read_query, unread_negations
 
 # The text, what it affirms and what it denies, with "; " between phrases.
 NEGATED = [
@@ -423,8 +423,38 @@ def test_a_long_description_denies_only_what_it_plainly_rules_out():
     scene = "A row of tall houses with narrow windows stands beside a canal under a grey sky. " * 4
     for aside in ("The lamp is not lit.", "The tips are out of view.", "The top has no windows.", "No other boats."):
         assert read_query(aside).denied and not read_query(scene + aside).negated
-    for wish in ("There are no people.", "I do not want people.", "-people"):
-        assert read_query(scene + wish).denied == ("people",)
+    for wish in (
+        "There are no people.",
+        "I do not want people.",
+        "-people",
+        "It should not have people.",
+        "It mustn't show people.",
+        "People must not be visible.",
+        "Avoid people.",
+        "Exclude people.",
+    ):
+        assert [x.lower() for x in read_query(scene + wish).denied] == ["people"]
+
+
+@pytest.mark.parametrize("dash", "-‐‑‒–—−")
+def test_every_dash_is_a_minus_sign(dash):
+    assert read_query(f"dog {dash}balloon {dash}“red ball”") == Reading(("dog",), ("balloon", "red ball"), True)
+    assert not read_query(f"dog {dash} balloon, 1990{dash}1995, north{dash}south").negated
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Doctors Without Borders tent", ["without"]),
+        ("a beardless man, no hat", ["beardless"]),
+        ("a no parking sign", ["no"]),
+        ("I don't remember where, a red barn", ["don't"]),
+        ('a sign saying "no dogs"', []),
+        ("a kitchen without people", []),
+    ],
+)
+def test_a_negation_that_was_read_as_plain_is_named(text, words):
+    assert unread_negations(read_query(text)) == words
 
 
 def test_reading_prints_for_users() -> None:

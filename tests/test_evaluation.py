@@ -14,7 +14,6 @@ from hyplib import HyplibError, geometry
 from hyplib.config import Benchmark
 from hyplib.data.records import GuidedQuery, GuidedSet, Question, Record
 from hyplib.evaluation.benchmark import evaluate, read_benchmark
-from hyplib.evaluation.clause_scores import NOUNS, PEOPLE, ClauseChoices, ClauseRanking
 from hyplib.evaluation.prompts import class_embeddings, class_names
 from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions
 from hyplib.evaluation.scorers import ExteriorAngles, Scorer
@@ -39,9 +38,6 @@ class Lookup(Model):
         return torch.stack([self.vectors.setdefault(name, torch.randn(8, generator=self.rng)) for name in names])
 
     image_features = text_features
-
-    def region_features(self, names):
-        return self.text_features(names)[:, None]
 
     def encode_text(self, texts, overflow=None):
         return self.lift(self.text_features(texts), "text")
@@ -206,61 +202,6 @@ def test_entailment_scores_are_exterior_angles():
     assert torch.allclose(scores.pairs(torch.arange(9), torch.arange(9)), expected.diag(), atol=1e-4)
     with pytest.raises(HyplibError, match="Euclidean"):
         Scorer(Lookup(kind="euclidean"), "entailment")
-
-
-@pytest.fixture
-def pets():
-    dog, cat, room = torch.eye(8)[:3]
-    photos = {"dog.jpg": room + dog, "cat.jpg": room + cat, "both.jpg": room + 1.2 * dog + cat}
-    photos |= {f"empty{i}.jpg": room + 0.1 * torch.eye(8)[3 + i % 5] for i in range(9)}
-    nouns = {noun: torch.eye(8)[3 + i % 5] + 0.1 * (i % 7 - 3) * room for i, noun in enumerate(NOUNS)}
-    return Lookup(photos | nouns | {"dog": dog, "a dog": dog, "cat": cat}, "lossless"), list(photos)
-
-
-def test_clauses_rank_inside_the_affirmed_and_outside_the_denied(pets):
-    model, photos = pets
-    texts = ["a dog without a cat", "no cat", "a sunny room"]
-    scores = Scorer(model, "clauses").ranking(texts, photos)
-    block = scores.block(slice(None), slice(None))
-    assert photos[block[0].argmax()] == "dog.jpg"
-    assert {photos[i] for i in block[1].argsort()[:2]} == {"cat.jpg", "both.jpg"}
-    assert torch.equal(block[2], Scorer(model).ranking(texts, photos).block(slice(None), slice(None))[2])
-    assert torch.allclose(scores.pairs(torch.arange(3), torch.arange(3)), block.diag())
-
-
-def library(people):
-    """Benches and lawns. Only the first bench is free of people if `people` is large, and it is the least clear one."""
-    generator = torch.Generator().manual_seed(people)
-    bench, person, *others = torch.eye(96)
-    shown = [(1.0, 0.0), (1.2, 1.0), (1.3, 1.0), *[(0.0, 1.0)] * (people - 2), *[(0.0, 0.0)] * max(0, 19 - people)]
-    photos = torch.stack([b * bench + p * person for b, p in shown])
-    photos[:, 2:] += 0.15 * torch.randn(len(shown), 94, generator=generator)
-    words = dict(zip(NOUNS, others, strict=False)) | dict.fromkeys(PEOPLE, person) | {"a bench": bench, "bench": bench}
-    return photos, lambda texts: torch.stack([words[text] for text in texts])
-
-
-@pytest.mark.parametrize("people", [2, 10, 19, 38])
-def test_a_denial_works_however_common_the_denied_thing_is(people):
-    photos, encode = library(people)
-    scores = ClauseRanking(["a bench", "a bench without people"], photos, photos, encode).block(
-        slice(None), slice(None)
-    )
-    assert scores.argmax(1).tolist() == [2, 0]
-    views = photos[:, None]
-    options = ClauseChoices([["There is a person.", "There is no person."]], views, views, encode)
-    for photo, truth in ((0, 1), (1, 0)):
-        assert options.pairs(torch.arange(2), torch.tensor([photo] * 2)).argmax() == truth
-
-
-def test_clauses_answer_each_type_of_question(pets):
-    model, photos = pets
-    false = ("There is a cat.", "There is no dog.", "A cat, but no dog.")
-    questions = [
-        Question("dog.jpg", (true, *false)) for true in ("There is a dog.", "There isn't a cat.", "A dog, but no cat.")
-    ]
-    questions += [Question(photo, ("No dog.", "A dog.")) for photo in photos[3:]]
-    result = evaluate(model, Benchmark(task="mcq", path="data", scorer="clauses"), questions)
-    assert result.metrics["accuracy"] == 100 and result.protocol["calibration"].startswith("10 images")
 
 
 def test_intervals_agree_with_a_bootstrap_over_images():

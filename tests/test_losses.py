@@ -126,26 +126,23 @@ def test_angular_loss_of_equal_captions_has_a_finite_gradient():
 
 @pytest.mark.parametrize("curvature", [K, None])
 def test_absence_choice(curvature):
-    images, options = sample(5, 6), sample(5, 4, 6, seed=1)
-    expected = sum(cross_entropy([image], own, curvature, 0.1) for image, own in zip(images, options, strict=True)) / 5
-    assert absence.choice(images, options, curvature, 0.1).item() == pytest.approx(expected)
-
-
-def test_absence_meaning():
-    statements, (denial, *teacher) = sample(5, 3, 6), sample(4, 5, 6, seed=1)
-    caption, present, absent = ([x / math.sqrt(dot(x, x)) for x in rows] for rows in teacher)
-    centre, expected = sum(present + absent) / 10, 0
-    for i in range(5):
-        affirmed, denied = absent[i] - centre, present[i] - centre
-        targets = centre + affirmed, centre - denied, centre + affirmed - denied
-        expected += sum(1 - cosine(one, target) for one, target in zip(statements[i], targets, strict=True)) / 15
-        expected += (1 - cosine(denial[i], caption[i] - 0.2 * affirmed)) / 5
-    assert absence.meaning(statements, denial, *teacher).item() == pytest.approx(expected)
+    images, options, targets = sample(3, 6), sample(5, 4, 6, seed=1), sample(5, 4, 6, seed=2) / 30
+    expected = 0
+    for image in images:
+        for own, taught in zip(options, targets, strict=True):
+            odds = [math.exp(dot(image, target) / math.sqrt(dot(image, image)) / 0.02) for target in taught]
+            for i, share in enumerate(
+                x / sum(odds) for x in odds
+            ):  # the cross-entropy of option i, as if it stood first
+                expected += share * (math.log(share) + cross_entropy([image], own.roll(-i, 0), curvature, 0.1)) / 15
+    assert absence.choice(images, options, targets, curvature, 0.1).item() == pytest.approx(expected)
 
 
 def test_absence_score_drift():
-    texts, teacher_texts, images = sample(3, 5, 6)
+    texts, targets, images = sample(3, 5, 6)
     changes = [
-        cosine(a, image) - cosine(b, image) for a, b in zip(texts, teacher_texts, strict=True) for image in images
+        cosine(text, image) - dot(target, image) / math.sqrt(dot(image, image))
+        for text, target in zip(texts, targets, strict=True)
+        for image in images
     ]
-    assert absence.score_drift(texts, teacher_texts, images).item() == pytest.approx(dot(changes, changes) / 25)
+    assert absence.score_drift(texts, targets, images).item() == pytest.approx(dot(changes, changes) / 25)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import yaml
 from folders import edit_rows, snapshot, steps_taken
 
 import hyplib
@@ -111,6 +112,19 @@ def test_the_report_shows_old_results_as_those_of_other_code(release):
     assert "<b>Out of date:</b> A finding of the" in write_report(Path("run")).read_text("utf-8")
     for name, lines in stored_tables("run").items():
         pd.testing.assert_frame_equal(lines.drop(columns="out_of_date"), tables[name])
+
+
+def test_parameters_that_no_longer_exist_are_dropped_from_an_old_folder():
+    header, values = (text := Path("run/params.yaml").read_text()).partition("\n")[0], yaml.safe_load(text)
+    values["benchmarks"]["mcq"]["calibration"], values["one_model"] = "bank", {"alpha": 0, "epochs": 7}
+    cells = {"a": {"recipe": "absence", "alpha": 0}, "b": {"recipe": None, "alpha": 0}}
+    values["ablations"]["studies"] = {
+        "s": {"recipe": "hanclip", "benchmarks": ["mcq"], "set": {}, "sweep": {}, "cells": cells}
+    }
+    Path("old.yaml").write_text(f"{header}\n{yaml.safe_dump(values)}")
+    config = load_config("old.yaml")
+    assert config.one_model == {"epochs": 7}
+    assert [cell.settings for cell in config.ablations.studies["s"].cells.values()] == [{}, {"alpha": 0}]
 
 
 def test_a_figure_of_another_plotly_version_is_shown():

@@ -125,6 +125,29 @@ def test_more_like_this(model, photos):
     assert "like:" not in results.value
 
 
+@pytest.mark.parametrize("query", ["a dog without a red ball", '-"a red ball"'])
+def test_more_like_this_keeps_the_denial(model, photos, query):
+    index = Index.open(model, photos)
+    whole = query_box(index, query)
+    whole.children[2].children[0].click()
+    first = index.search(query)["results"][0]["image"]
+    assert whole.children[1].value == results_page(index.search('-"a red ball"', 5, like=first), whole_page=False)
+
+
+def test_an_index_answers_a_denial_as_search_does(model, photos):
+    index, query = Index.open(model, photos), "a dog without a cat"
+    found = [one["image"] for one in index.search(query, 99)["results"]]
+    for scorer, same in (("clauses", True), ("plain", False)):
+        order = (index.vectors @ model.query_vectors(query, scorer=scorer)[0]).argsort(descending=True)
+        assert ([index.images[i] for i in order] == found) == same
+
+
+def test_search_offers_the_minus_sign_for_a_negation_that_it_reads_as_plain(model, photos):
+    index = Index.open(model, photos)
+    assert "plain words: beardless. To leave a thing out, write -thing" in index.search("a beardless man")["reading"]
+    assert "-thing" not in index.search("a man without a beard")["reading"]
+
+
 def test_queries_come_a_line_at_a_time(command, backbone, photos, monkeypatch):
     photo = photos / "test_0003.png"
     monkeypatch.setattr("sys.stdin", io.StringIO(f"cats -dogs\r\n\nlost.jpg\n{photo}\n"))

@@ -2,7 +2,6 @@
 
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
 
 from hyplib.data.records import Record
 from hyplib.text.negation import negated_in_place
@@ -18,28 +17,11 @@ def negative(record: Record, caption: str, rng: random.Random) -> str:
     return rng.choice(record.negative_captions) if record.negative_captions else negated_in_place(caption, rng)
 
 
+def nouns(caption: str) -> list[str]:
+    """Those that end its noun phrases."""
+    return _THING.findall(caption.lower())
+
+
 def things(record: Record) -> tuple[str, ...]:
-    """What is in the image: its object labels, or else the nouns that end its captions' noun phrases."""
-    return record.objects or tuple(dict.fromkeys(_THING.findall(". ".join(record.captions).lower())))
-
-
-def all_things(records: Sequence[Record]) -> list[str]:
-    return list(dict.fromkeys(noun for record in records for noun in things(record)))
-
-
-def lacking(record: Record, nouns: Iterable[str]) -> Iterator[str]:
-    """Those of `nouns` that are not in the image, by its labels or by its captions' silence."""
-    present, said = things(record), " ".join(record.captions).lower()
-    return (noun for noun in nouns if noun not in present and noun.lower() not in said)
-
-
-def absent_thing(record: Record, others: Sequence[Record], rng: random.Random) -> str | None:
-    """Something that is not in the image.
-
-    It is taken from other images, so a noun is denied about as often as it is affirmed and the words alone
-    do not give the answer away. Listed absent objects serve when that fails.
-    """
-    for _ in range(20):
-        if candidates := list(lacking(record, things(rng.choice(others)))):
-            return rng.choice(candidates)
-    return rng.choice(record.absent_objects) if record.absent_objects else None
+    """What is in the image: its object labels, or else its captions' nouns."""
+    return record.objects or tuple(dict.fromkeys(nouns(". ".join(record.captions))))

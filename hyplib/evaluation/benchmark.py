@@ -126,8 +126,7 @@ def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None)
     trained = count_trained(model.trained_on, benchmark, items)
     # Published figures come from code that cuts long texts, and ignores colour profiles.
     overflow = benchmark.overflow or ("cut" if benchmark.protocol else "windows")
-    bank = [record.image for record in read_records(benchmark.calibration)] if benchmark.calibration else None
-    scorer = Scorer(model, benchmark.scorer, overflow, bank)
+    scorer = Scorer(model, benchmark.scorer, overflow)
     settings = benchmark.model_copy(update={"captions": benchmark.captions or protocol_of(benchmark).captions})
     reader = model.image.read
     model.image.read = copy(reader)
@@ -141,8 +140,6 @@ def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None)
     departure = _departure(benchmark, overflow, items)
     result.protocol |= {"task": benchmark.task, "published_protocol": None if departure else benchmark.protocol}
     result.protocol |= {"not_comparable": departure, "shared_with_training": trained}
-    if benchmark.calibration:
-        result.protocol["calibration_source"] = benchmark.calibration
     return result
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from hyplib.evaluation.statistics import Result, difference_interval, score_interval, stacked, verdict, weighted_sum
 
 PROTOCOL_COLUMNS = (
-    *("gallery", "context_length", "truncated_percent", "scorer", "overflow", "calibration", "shared_with_training"),
+    *("gallery", "context_length", "truncated_percent", "scorer", "overflow", "shared_with_training"),
     "not_comparable",
 )
 DIFFERENCE_COLUMNS = ("difference", "difference_low", "difference_high", "verdict")

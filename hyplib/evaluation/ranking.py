@@ -23,11 +23,6 @@ class Scores(Protocol):
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor: ...
 
 
-def paired_products(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    parts = zip(rows.split(1024), columns.split(1024), strict=True)
-    return torch.cat([(left[i] * right[j]).sum(-1) for i, j in parts])
-
-
 class Products:
     def __init__(self, queries: Tensor, gallery: Tensor) -> None:
         self.queries, self.gallery, self.shape = queries, gallery, (len(queries), len(gallery))
@@ -36,7 +31,8 @@ class Products:
         return self.queries[rows] @ self.gallery[columns].T
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return paired_products(self.queries, self.gallery, rows, columns)
+        parts = zip(rows.split(1024), columns.split(1024), strict=True)
+        return torch.cat([(self.queries[i] * self.gallery[j]).sum(-1) for i, j in parts])
 
 
 class FirstCopyWins:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from hyplib import geometry
 from hyplib.errors import HyplibError
-from hyplib.evaluation.clause_scores import ClauseChoices, ClauseRanking
 from hyplib.evaluation.ranking import Products, Scores
 from hyplib.geometry.scores import FLAT
+from hyplib.models.clause_vectors import clause_vectors, neutral
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
+from hyplib.text.clauses import Reading, read_query
 
 
 class Planar:
@@ -59,7 +60,6 @@ class Scorer:
     model: Model
     name: str = "plain"
     overflow: str = "windows"
-    calibration: Sequence[str] | None = None  # images for the clause scorer; by default those being scored
     _galleries: dict[tuple[str, ...], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -67,7 +67,7 @@ class Scorer:
             raise HyplibError("The entailment scorer needs a hyperbolic model, and this one is Euclidean. Use plain.")
 
     def text_vectors(self, texts: Sequence[str]) -> Tensor:
-        return self.model.query_vectors(texts, self.overflow)
+        return self.model.query_vectors(texts, self.overflow, "plain")
 
     def _gallery(self, images: Sequence[str]) -> Tensor:
         """Each photo is read once, however many perturbations of the captions are ranked against it."""
@@ -75,9 +75,13 @@ class Scorer:
             self._galleries[key] = self.model.encode_image(images)
         return self._galleries[key]
 
-    def _detail_vectors(self, images: Sequence[str]) -> Tensor:
-        with torch.no_grad():
-            return self.model.lift.ranking_vectors(self.model.lift(self.model.region_features(images), "image"), False)
+    def _by_clause(self, texts: Sequence[str], readings: Sequence[Reading | None], images: Sequence[str]) -> Scores:
+        gallery = self.model.lift.ranking_vectors(self._gallery(images), query=False)
+        vectors = clause_vectors(texts, readings, self.text_vectors)
+        # A photo may have to choose between a plain text and one that has lost the neutral text's score.
+        # One further coordinate gives that back, on average, and leaves each text's order of the photos as it is.
+        level = gallery.mean(0) @ neutral(self.text_vectors) * vectors.new_tensor([bool(x) for x in readings])
+        return Products(torch.column_stack([vectors, level]), F.pad(gallery, (0, 1), value=1))
 
     def ranking(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
         """Scores for ranking a gallery."""
@@ -87,23 +91,23 @@ class Scorer:
         if self.name == "plain":
             embedded = self.model.encode_text(texts, self.overflow)
             return plain_scores(self.model.lift, embedded, self._gallery(images))
-        vectors = self.model.lift.ranking_vectors
-        gallery = vectors(self._gallery(images), query=False)
-        bank = gallery if self.calibration is None else vectors(self._gallery(self.calibration), query=False)
-        return ClauseRanking(texts, gallery, bank, self.text_vectors)
+        return self._by_clause(texts, [x if x.negated else None for x in map(read_query, texts)], images)
 
-    def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores | ClauseChoices:
+    def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores:
         """Scores for choosing among each question's options, which stand in rows one question after another."""
+        texts = [text for group in options for text in group]
         if self.name != "clauses":
-            return self.ranking([text for group in options for text in group], images)
-        views = self._detail_vectors(images)
-        bank = views if self.calibration is None else self._detail_vectors(self.calibration)
-        return ClauseChoices(options, views, bank, self.text_vectors)
+            return self.ranking(texts, images)
+        readings: list[Reading | None] = []
+        for group in options:  # if one option negates, all are read alike
+            read = list(map(read_query, group))
+            readings += read if any(reading.negated for reading in read) else [None] * len(read)
+        return self._by_clause(texts, readings, images)
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
         """What a reader needs in order to compare a score with another."""
         context, lengths = self.model.context_length, self.model.token_lengths(texts) if self.overflow == "cut" else []
-        described = {
+        return {
             "gallery": len(images),
             "texts": len(texts),
             "context_length": context,
@@ -111,7 +115,3 @@ class Scorer:
             "truncated_percent": round(100 * sum(length > context for length in lengths) / max(1, len(texts)), 2),
             "scorer": self.name,
         }
-        if self.name == "clauses":
-            source = "the images being scored" if self.calibration is None else "the images given as calibration"
-            described["calibration"] = f"{len(self.calibration or images)} images, without labels: {source}"
-        return described

@@ -1,19 +1,11 @@
-"""The terms that the absence recipe adds to HANCLIP's."""
+"""The absence recipe's terms. Each text has a *target*, which is the vector that clause scoring would give it."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hyplib.geometry.kernels import Curvature, similarity
 
-# A denial added to a whole caption should move it far less than it moves a statement about one thing.
-DENIAL_SHARE = 0.2
-
-
-def choice(images: Tensor, options: Tensor, curvature: Curvature | None, temperature: float) -> Tensor:
-    """Cross-entropy of each (n, d) image over its own (n, k, d) statements, of which the first is true."""
-    logits = similarity(images[:, None], options, curvature)[:, 0] / temperature
-    return -logits.log_softmax(dim=1)[:, 0].mean()
+TARGET_TEMPERATURE = 0.02
 
 
 def drift(embeddings: Tensor, targets: Tensor) -> Tensor:
@@ -21,22 +13,17 @@ def drift(embeddings: Tensor, targets: Tensor) -> Tensor:
     return (1 - F.cosine_similarity(embeddings, targets, dim=-1)).mean()
 
 
-def score_drift(texts: Tensor, teacher_texts: Tensor, images: Tensor) -> Tensor:
-    """Mean squared change in each text's cosine with each image.
+def score_drift(texts: Tensor, targets: Tensor, images: Tensor) -> Tensor:
+    """Mean squared gap between a text's cosine with each image, and its target's product with that image.
 
-    A text that drifts towards all images at once keeps its own ranking of them, but wins their image-to-text searches.
+    Photos span few of the directions, and `drift` cannot tell those from the rest.
     """
-    return (similarity(texts, images, None) - similarity(teacher_texts, images, None)).square().mean()
+    return ((F.normalize(texts, dim=-1) - targets) @ F.normalize(images, dim=-1).T).square().mean()
 
 
-def meaning(statements: Tensor, denial: Tensor, caption: Tensor, present: Tensor, absent: Tensor) -> Tensor:
-    """Pulls a sentence towards the teacher's vector for what it affirms, less that for what it denies.
-
-    A choice teaches one bit for each image, and this teaches a whole direction for each sentence. `statements` is
-    (n, 3, d): `absent` affirmed, `present` denied, and both at once. `denial` is `caption` with `absent` denied.
-    The last three are the teacher's (n, d) embeddings, and a thing's vector is taken from the batch's mean thing.
-    """
-    caption, present, absent = (F.normalize(x, dim=-1) for x in (caption, present, absent))
-    centre = torch.cat([present, absent]).mean(dim=0)
-    targets = torch.stack([absent, centre - (present - centre), centre + absent - present], dim=1)
-    return drift(statements, targets) + drift(denial, caption - DENIAL_SHARE * (absent - centre))
+def choice(images: Tensor, options: Tensor, targets: Tensor, curvature: Curvature | None, temperature: float) -> Tensor:
+    """KL from the targets' choice to the model's, for each (n, d) image and each of the (m, k, d) questions."""
+    ours = similarity(images, options.flatten(0, 1), curvature) / temperature
+    theirs = F.normalize(images, dim=-1) @ targets.flatten(0, 1).T / TARGET_TEMPERATURE
+    ours, theirs = (logits.view(-1, options.shape[1]).log_softmax(1) for logits in (ours, theirs))
+    return F.kl_div(ours, theirs, reduction="batchmean", log_target=True)

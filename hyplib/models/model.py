@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from hyplib.geometry.scores import FLAT
 from hyplib.models.backbones import Backbone, format1_digest, state_digests
 from hyplib.models.blocks import SplitAttention
 from hyplib.models.cache import CachedTower, FeatureCache
+from hyplib.models.clause_vectors import clause_vectors
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
 from hyplib.models.towers import ImageTower, TextTower, TimmImageTower
 from hyplib.text.captions import later_windows, window_weights
+from hyplib.text.clauses import read_query
 
 
 class Model(nn.Module):
@@ -78,33 +81,26 @@ class Model(nn.Module):
             for module, training in modes.items():
                 module.training = training
 
-    def encode_batches(self, cached: CachedTower, items: Sequence[Any], regions: bool = False) -> Tensor:
-        """The features of any number of items, through the cache: (n, d), or with `regions` (n, views, d)."""
+    def encode_batches(self, cached: CachedTower, items: Sequence[Any]) -> Tensor:
+        """The features of any number of items, through the cache: (n, d)."""
         tower = cached.tower
-        compute = (lambda photos: self.image.regions(cached.states(photos))) if regions else cached.pooled
         # Sorted texts share their beginnings within a batch, and equal ones meet.
         order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
-        result = torch.empty(0, 1, self.width, device=self.device)
+        result = torch.empty(len(items), self.width, device=self.device)
         with self.inference(), tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None) as progress:
             # Even on a GPU a photo's features are worth fetching, for that spares decoding it.
             pays = tower.frozen and (cached.pays or (tower is self.image and self.cache.limit))
-            key = cached.output_key("regions" if regions else "pooled") if pays else ""
+            key = cached.output_key("pooled") if pays else ""
             for start in range(0, len(items), tower.batch_size):
                 rows = order[start : start + tower.batch_size]
-                batch = torch.stack(cached.fetch(key, [items[i] for i in rows], compute))
-                result = result if start else batch.new_empty(len(items), *batch.shape[1:])
-                result[rows] = batch
+                result[rows] = torch.cat(cached.fetch(key, [items[i] for i in rows], cached.pooled))
                 progress.update(len(rows))
-        return result if regions else result[:, 0]
+        return result
 
     def image_features(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
         """The backbone's features before the lift: (n, d)."""
         sources = [images] if isinstance(images, ImageSource) else images
         return self.encode_batches(self.cached_image, [ImageInput.of(source) for source in sources])
-
-    def region_features(self, images: Iterable[ImageSource]) -> Tensor:
-        """(n, views, d) before the lift: the whole image and, where the tower pools by attention, parts of it."""
-        return self.encode_batches(self.cached_image, [ImageInput.of(source) for source in images], regions=True)
 
     def text_features(self, texts: Iterable[str] | str) -> Tensor:
         """The backbone's features before the lift, of texts cut at the context length: (m, d)."""
@@ -153,8 +149,16 @@ class Model(nn.Module):
         """Vectors for any vector index: their inner product with `query_vectors` ranks as `similarity` does."""
         return self.lift.ranking_vectors(self.encode_image(images), query=False)
 
-    def query_vectors(self, texts: Iterable[str] | str, overflow: str = "windows") -> Tensor:
-        return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
+    def query_vectors(self, texts: Iterable[str] | str, overflow: str = "windows", scorer: str = "clauses") -> Tensor:
+        """One vector a text. Unless `scorer` is "plain", that of a text with a negation is built from its clauses."""
+        if scorer not in ("plain", "clauses"):
+            raise unknown("scorer", scorer, ("plain", "clauses"))
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        if scorer == "plain":
+            return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
+        self.token_lengths(texts)  # refuses a text past the limit before it is parsed
+        readings = [reading if reading.negated else None for reading in map(read_query, texts)]
+        return clause_vectors(texts, readings, partial(self.query_vectors, overflow=overflow, scorer="plain"))
 
     def fingerprint(self, format1: bool = False) -> str:
         """Equal for two models of the same weights, towers and tokenizer, wherever they were loaded from."""

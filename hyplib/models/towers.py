@@ -1,6 +1,5 @@
 """One class for each kind of tower. Each reads as stem, blocks, head."""
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -229,10 +228,6 @@ class ImageTower(Tower):
     def head(self, x: Tensor) -> Tensor:
         return (self.inner.ln_post(x[:, 0]) if x.shape[1] == 1 else self.inner._pool(x)[0]) @ self.inner.proj
 
-    def regions(self, start: States) -> Tensor:
-        """(n, views, d), the whole image first. A class token cannot be aimed at a region, so here it is alone."""
-        return self._pooled(start)[:, None]
-
     def token_mask(self, items: Sequence[ImageInput], length: int) -> Tensor:
         return (torch.arange(length) >= self.class_tokens).expand(len(items), -1)
 
@@ -248,13 +243,3 @@ class TimmImageTower(ImageTower):
 
     def head(self, x: Tensor) -> Tensor:
         return self.inner.head(self.inner.trunk.forward_head(self.inner.trunk.norm(x)))
-
-    def regions(self, start: States) -> Tensor:
-        """The whole image, then the pooling head run on each square of a coarse grid and of a fine one."""
-        x = start.layout.pad(self.run_blocks(start).x)
-        side = math.isqrt(x.shape[1])
-        grid, views = x.unflatten(1, (side, side)), [self.head(x)[:, None]]
-        for size, stride in ((max(1, 3 * side // 7), max(1, 2 * side // 7)), (max(1, side // 7),) * 2):
-            squares = grid.unfold(1, size, stride).unfold(2, size, stride).flatten(-2).flatten(0, 2).mT
-            views.append(self.head(squares).unflatten(0, (len(x), -1)))
-        return torch.cat(views, dim=1).float()

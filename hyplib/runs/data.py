@@ -59,8 +59,8 @@ def training_rows(
     rows = chosen_rows(rows, settings)
     first = rows[0]
     one_group = all(row.image and (row.product or row.image) == (first.product or first.image) for row in rows)
-    texts = first.captions, first.long_captions, first.chains
-    if one_group or all((row.captions, row.long_captions, row.chains) == texts for row in rows):
+    texts = first.captions, first.long_captions, first.chains, first.objects
+    if one_group or all((row.captions, row.long_captions, row.chains, row.objects) == texts for row in rows):
         raise HyplibError(f"{name} has nothing to contrast. Give it two or more rows, of other groups and captions.")
     say_placeholders(rows, path)
     return rows
@@ -217,8 +217,6 @@ class RunData:
         def identify() -> dict[str, str]:
             benchmark = self.benchmark(*names)
             found = data_digests(self.items(*names), read_photos=benchmark.task != "text-retrieval")
-            if benchmark.calibration:
-                found["calibration"] = data_digests(read_records(benchmark.calibration))["photos"]
             for name, metric in benchmark.metrics.items():
                 found[f"metric {name}"] = digest({x: y or uuid.uuid4().hex for x, y in code_of(metric, name).items()})
             unkeyed = {"show", "also", "metrics", *benchmark.paths()}

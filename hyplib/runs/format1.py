@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 _FIELDS = ("captions", "long_captions", "negative_captions", "objects", "absent_objects", "label", "split", "group")
 _PLAIN_DEFAULTS = {"variants": 1, "tuning": "lora", "layers": 2, "batch_size": 32, "epochs": 4, "lr": 5e-3}
-_DEFAULTS = {"absence": {"variants": 1, "rows": 64, "epochs": 12, "score_weight": 0}}
+_ABSENCE_DEFAULTS = {"variants": 1, "rows": 64, "epochs": 12, "tuning": "full", "layers": 1, "lora_rank": 8, "lr": 4e-4}
+_ABSENCE_DEFAULTS |= {"batch_size": 32, "weight_decay": 0.05, "temperature": 0.01, "score_weight": 0}
+_DEFAULTS = {"absence": _ABSENCE_DEFAULTS}
 _DEFAULTS |= {recipe: {"variants": 1} for recipe in ("hyfl", "hanclip", "hierarchy")}
 
 

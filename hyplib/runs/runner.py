@@ -15,7 +15,7 @@ import plotly.graph_objects as go
 from papermill.exceptions import PapermillExecutionError
 
 from hyplib.config import Config, Source
-from hyplib.data.readers import missing, read_records
+from hyplib.data.readers import missing
 from hyplib.errors import HyplibError
 from hyplib.evaluation.benchmark import count_trained
 from hyplib.files import digest, say
@@ -179,8 +179,6 @@ def check_inputs(run: Run) -> None:
     for format in run.config.figure_formats[:1]:
         drawn(go.Figure(), format)
     for name in benchmarks:
-        if calibration := run.data.benchmark(name).calibration:
-            read_records(calibration)
         run.items(name)
     own = run.config.own_data
     if 7 in run.config.notebooks and own.manifest:

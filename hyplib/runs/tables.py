@@ -112,7 +112,6 @@ def protocol(lines: pd.DataFrame) -> str:
             for n, cut, how in contexts
         ]
         note = f"{benchmark_name(str(name))}: gallery of {group.gallery.iloc[0]}, {' or '.join(read)}"
-        note += "".join(f", clauses calibrated on {bank}" for bank in group.calibration.dropna().unique())
         if shared := int(pd.to_numeric(group.shared_with_training).fillna(0).max()):
             note += f", {shared} images ALSO IN TRAINING"
         note += "".join(f", NOT AS PUBLISHED ({why})" for why in _given(group, "not_comparable"))

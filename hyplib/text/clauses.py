@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from hyplib.text import english
-from hyplib.text.english import BARE, CONTENT, EVERY, PICTURE, PLURAL, TRACE, Role, Token, tokenize
+from hyplib.text.english import BARE, CONTENT, DEMAND, EVERY, PICTURE, PLURAL, TRACE, Role, Token, tokenize
 
 Phrase = list[Token]
 
@@ -21,7 +21,7 @@ _SEPARATORS = {Role.COMMA, Role.AND, Role.OR}
 _NOUN_PHRASE = {Role.WORD, Role.ADJECTIVE, Role.ARTICLE, Role.OF}
 _PREDICATES = {Role.VERB, Role.BE, Role.HAVE}
 _GLUE = _FRAMING | _SEPARATORS | {Role.RELATIVE, Role.WITH, Role.OF, Role.PLACE, Role.BUT, Role.STOP, Role.CANCELLED}
-_MINUS = re.compile(r"""["“][^"“”]{1,300}["”]|(?<![^\s,(])-(?:["“]([^"“”]{1,300})["”]|([^\W\d][\w'’-]*))""")
+_MINUS = re.compile(r"""["“][^"“”]{1,300}["”]|(?<![^\s,(])[-‐-—−](?:["“]([^"“”]{1,300})["”]|([^\W\d][\w'’-]*))""")
 DESCRIPTION_WORDS = 50  # past this, "not" and "missing" mostly speak of a part or a manner, so only a plain "no" counts
 
 
@@ -46,6 +46,12 @@ def read_query(text: str) -> Reading:
     affirmed = tuple(phrase for phrase in _render(_split(reader.kept, {Role.STOP})) if not PICTURE.fullmatch(phrase))
     denied = tuple(dict.fromkeys([*_render(reader.denied), *exact]))
     return Reading(affirmed, denied, True) if denied or (reader.negated and affirmed) else Reading((text,), (), False)
+
+
+def unread_negations(reading: Reading) -> list[str]:
+    """The words that can deny, and that were taken as part of what is affirmed."""
+    words = dict.fromkeys(re.findall(r"[\w'’-]+", _MINUS.sub("", " ".join(reading.affirmed)).lower()))
+    return [word for word in words if word.endswith("less") or tokenize(f"{word} thing")[0].role in _CUES]
 
 
 def concepts(phrase: str) -> tuple[str, ...]:
@@ -107,7 +113,7 @@ class _Reader:
         speaker = {token.key for token in before} & {"i", "im", "ive", "we"} or (opens and cue.key in english.UNSAID)
         wishes = verbs - {"find", "seen", "have", "got"} or any(token.key == "any" for token in after)
         titled = cue.text.istitle() and self.cased and (named or not opens)
-        sure = cue.key in ("no", "without", "neither", "nor") or cue.role is Role.NOBODY or verbs & {"want", "contain"}
+        sure = cue.role is Role.NOBODY or any(DEMAND.match(token.key) for token in (*before[-1:], cue, *after[:3]))
         # In "the top has no windows" and "no other people", the thing is there all the same.
         aside = self.description and (not sure or after[0].key == "other" or self.uses[after[0].key] > 1)
         return bool(titled or aside or (speaker and cue.role is Role.NOT and not wishes))

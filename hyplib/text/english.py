@@ -187,6 +187,7 @@ _ALSO_NOUN = re.compile("(?:present|display|feature|exhibit|show|spot|highlight)
 _ADVERB = re.compile(r"\w+(?:[ai]bly|ingly|ously|ally|edly|[ae]ntly|tely|ctly|dly|gely|ainly|arly|rkly|ively)")
 
 TRACE = _compile(_TRACE)
+DEMAND = _compile(r"(?:no|without|neither|nor|want|contain|avoid|exclud\w+|(?:should|must)(?:n'?t)?)$")
 _SCENE = _compile(_any(_SCENES) + r"(?:e?s)?|\d{4}")
 _MANY = _compile(r"people|children|men|women|(?!sports|news|christmas|kids')\w+[^isu]s")
 _COMPOUND = _compile(_any(_OPENS_COMPOUND) + r"|\w{3,}ing")

@@ -39,7 +39,7 @@ class MicroBatch:
     images: list[ImageInput]
     texts: dict[str, list[TextInput]]
     teacher_texts: dict[str, list[TextInput]]
-    ids: dict[str, Tensor]  # one for each row's group and for each of its captions, equal where those are
+    ids: dict[str, Tensor]  # of each row's group and captions, equal where those are; and the recipe's constants
     skipped: list[str] = field(default_factory=list)
 
 
@@ -103,6 +103,7 @@ class Batches(Dataset):
         self.steps: int = settings.total_steps(self.steps_per_epoch)
         self.read_text, self.read_teacher_text, self.read_image = model.text.read, teacher.text.read, model.image.read
         self.cache, self.cached_as = model.cache, ""
+        recipe.prepare(teacher)
 
     def __getstate__(self) -> bytes:
         """For a worker that is spawned. Plain pickle cannot carry a recipe or a loss that no module holds."""
@@ -166,9 +167,9 @@ class Batches(Dataset):
         ids["group_id"] = []
         for record, (row, image) in zip(records, found, strict=True):
             ids["group_id"].append(stable_id(record.product or image.key) if record.image else ~row)
-        student = {role: self.read_text(texts[role]) for role in texts if role not in self.recipe.teacher_only}
+        student = {role: self.read_text(texts[role]) for role in texts}
         teacher = {role: self.read_teacher_text(texts[role]) for role in texts if role in self.recipe.teacher_roles}
-        tensors = {name: torch.tensor(values) for name, values in ids.items()}
+        tensors = {name: torch.tensor(values) for name, values in ids.items()} | self.recipe.constants(texts)
         return MicroBatch([image for _, image in found], student, teacher, tensors, skipped)
 
     def stream(self, model: Model, start: int, workers: int, bf16: bool) -> Iterator[list[MicroBatch]]:

@@ -1,74 +1,141 @@
-"""HANCLIP, plus statements that truly deny something, plus distillation against forgetting."""
+"""Distils clause scoring into the text tower, so that one plain vector reads a denial with no rules of English."""
 
 import random
-from functools import cached_property
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from hyplib.config import AbsenceSettings
 from hyplib.data import denials
+from hyplib.data.images import image_problem
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError
-from hyplib.losses import absence as absence_losses
+from hyplib.losses import absence as losses
+from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, evidence, neutral
 from hyplib.models.lift import Lift
+from hyplib.models.model import Model
 from hyplib.text import absence
 from hyplib.text.captions import with_article
-from hyplib.training.recipes.contrastive import Outputs
-from hyplib.training.recipes.hanclip import HANCLIP
+from hyplib.training.recipes.contrastive import Contrastive, Outputs
+
+OPTIONS = ("true", "false_affirmed", "false_denied", "false_both")
+MOST_NOUNS, MOST_PHOTOS = 1000, 10_000
 
 
-class Absence(HANCLIP):
+def fitted(vectors: Tensor, photos: Tensor, shown: Tensor) -> Tensor:
+    """Logistic regression of (photos, things) labels, which starts from the things' `vectors` and is held near them.
+
+    Each thing's absent photos together weigh 2.5 times its present ones, so that no word is likelier than another.
+    """
+    weights = torch.where(shown, 1, 2.5 * shown.sum(0) / (~shown).sum(0).clamp_min(1))
+    scale, change = 2 / (photos @ vectors.T).std(), torch.zeros_like(vectors, requires_grad=True)
+    optimiser = torch.optim.LBFGS([change], max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        logits = scale * photos @ (vectors + change).T
+        total = F.binary_cross_entropy_with_logits(logits, shown.float(), weights, reduction="sum")
+        total = total + (scale / 5 * change).square().sum()
+        total.backward()
+        return total
+
+    optimiser.step(loss)
+    return vectors + change.detach()
+
+
+class Absence(Contrastive):
     Settings = AbsenceSettings
-    needs = "a caption that names a thing (or objects, if any image has them), and a thing that it lacks"
-    teacher_only = ("present_thing", "absent_thing")
-    teacher_roles = ("positive", "rehearsed", *teacher_only)
-    OPTIONS = ("true", "false_affirmed", "false_denied", "false_both")
+    needs = "objects, or a caption that names a thing"
+    main_role = "positive"
+    teacher_roles = ("positive", "rehearsed")
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
-        # Labels and captions' nouns must not mix, or "man" would count as absent from an image labelled "person".
-        labelled = [record for record in records if record.captions and record.objects]
-        rows = labelled or [record for record in records if record.captions and denials.things(record)]
-        nouns = denials.all_things(rows)
-        return [record for record in rows if record.absent_objects or any(denials.lacking(record, nouns))]
+        return [record for record in records if denials.things(record)]
 
-    @cached_property
-    def _nouns(self) -> list[str]:
-        return denials.all_things(self.records)
+    def __init__(self, settings: Any, records: Sequence[Record]) -> None:
+        # Captions are needed only as texts, so labelled rows borrow those of the others.
+        super().__init__(settings, [record for record in records if record.objects] or records)
+        self.given, self.captions = records, [caption for record in records for caption in record.captions]
+        self.labels = sorted({thing for record in records for thing in record.objects})
+        counts = Counter(noun for caption in self.captions for noun in denials.nouns(caption))
+        self.things = list(dict.fromkeys(self.labels + [noun for noun, _ in counts.most_common(MOST_NOUNS)]))
+        if len(self.things) < 2:
+            raise HyplibError(f"absence needs two or more things to tell apart, and its rows name only {self.things}.")
+
+    def prepare(self, teacher: Model) -> None:
+        def encode(texts: Sequence[str]) -> Tensor:
+            return F.normalize(teacher.text_features(texts)).cpu()
+
+        rows = self.records[:MOST_PHOTOS]
+        rows = [row for row in rows if not (self.skip_unreadable and image_problem(row.image, decode=True))]
+        photos = F.normalize(teacher.image_features([row.image for row in rows])).cpu()
+        vectors, self.base = evidence(self.things, encode), neutral(encode)
+        if count := len(self.labels):
+            shown = torch.tensor([[label in row.objects for label in self.labels] for row in rows])
+            vectors[:count] = fitted(vectors[:count], photos, shown)
+        self.evidence = dict(zip(self.things, vectors, strict=True))
+        # Some photos lie nearer every text. Clause scoring takes that away, and so does adding this (ridge regression).
+        centred = photos - photos.mean(0)
+        covariance = centred.T @ centred / len(photos)
+        self.levelling = -torch.linalg.solve(covariance + 3e-3 * torch.eye(len(covariance)), covariance @ self.base)
+        self.levelling -= photos.mean(0) @ self.levelling * photos.mean(0) / photos.mean(0).square().sum()
+
+    def _other(self, besides: Sequence[str], rng: random.Random) -> str:
+        """Half are labels, if there are any."""
+        pool = rng.choice([self.labels, self.things])
+        return rng.choice([x for x in pool if x not in besides] or [x for x in self.things if x != besides[0]])
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
-        texts = super().texts(record, variant, rng)
-        absent, present = denials.absent_thing(record, self.records, rng), rng.choice(denials.things(record))
-        if not (absent := absent or next(denials.lacking(record, self._nouns), None)):
-            raise HyplibError(f"Nothing is known to be absent from {record.image}. Give it absent_objects.")
-        texts |= dict(zip(self.OPTIONS, absence.choices(present, absent, rng), strict=True))
-        texts["denial"] = absence.with_denial(texts["positive"], absent, rng)
+        own = [thing for thing in denials.things(record) if thing in self.things] or [rng.choice(self.things)]
+        present = rng.choice(own) if rng.random() < 0.7 else self._other(own, rng)
+        absent = self._other([present, *own], rng)
+        texts: dict[str, str] = dict(zip(OPTIONS, absence.choices(present, absent, rng), strict=True))
+        if rng.random() < 0.3:  # lists
+            second = self._other([present, absent], rng)
+            both = rng.choice([([present, second], []), ([present, second], []), ([present], [absent, second])])
+            texts["true"] = absence.statement(*both, rng)
+        caption = record.captions[variant % len(record.captions)] if record.captions else ""
+        if not caption and self.captions and rng.random() < 0.9:
+            caption = rng.choice(self.captions)
+        texts["positive"] = caption = caption or f"a photo of {with_article(self._other([absent], rng))}."
+        texts["denial"] = absence.with_denial(caption, self._other([absent, *denials.nouns(caption)], rng), rng)
         if self.earlier:  # short captions alone would not hold what was learned about long ones
             record = rng.choice(self.earlier)
             texts["rehearsed"] = rng.choice(record.long_captions or record.captions)
-        return texts | {
-            f"{role}_thing": f"a photo of {with_article(noun)}"
-            for role, noun in (("present", present), ("absent", absent))
-        }
+        return texts
+
+    def constants(self, texts: dict[str, list[Any]]) -> Outputs:
+        """What a statement's target adds to the neutral text, and what a denial's adds to its caption."""
+
+        def shift(text: absence.Statement, weight: float) -> Tensor:
+            denied = weight * sum(self.evidence[x] for x in text.denied) / max(1, len(text.denied)) ** 0.5
+            return self.levelling + sum(self.evidence[x] for x in text.affirmed) - denied
+
+        options = [torch.stack([self.base + shift(text, BESIDE_THINGS) for text in texts[role]]) for role in OPTIONS]
+        denial = torch.stack([shift(text, BESIDE_DESCRIPTION) for text in texts["denial"]])
+        return {"option_targets": torch.stack(options, dim=1), "denial_shift": denial}
 
     def weights(self) -> dict[str, float]:
-        return super().weights() | {
-            name: getattr(self.settings, f"{name}_weight") for name in ("choice", "meaning", "distill", "score")
-        }
+        return {name: getattr(self.settings, f"{name}_weight") for name in ("choice", "meaning", "distill", "score")}
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
         if lift.dimension:
             raise HyplibError("absence compares embeddings with its teacher's features, so it can have no dimension.")
-        options = torch.stack([batch[role] for role in self.OPTIONS], dim=1)
-        things = batch["teacher_present_thing"], batch["teacher_absent_thing"]
-        held = [role for role in ("positive", "rehearsed") if role in batch]
-        return super().terms(batch, lift) | {
-            "choice": absence_losses.choice(
-                batch["image"], options, lift.curvature, self.temperature(lift, self.settings.choice_temperature)
-            ),
-            "score": absence_losses.score_drift(batch["positive"], batch["teacher_positive"], batch["image"]),
-            "meaning": absence_losses.meaning(options[:, 1:], batch["denial"], batch["teacher_positive"], *things),
-            "distill": torch.stack(
-                [absence_losses.drift(batch[role], batch[f"teacher_{role}"]) for role in held]
-            ).sum(),
+        options, caption = torch.stack([batch[role] for role in OPTIONS], dim=1), F.normalize(batch["teacher_positive"])
+        texts = torch.cat([options.flatten(0, 1), batch["denial"]])
+        targets = torch.cat([batch["option_targets"].flatten(0, 1), caption + batch["denial_shift"]])
+        held = [role for role in self.teacher_roles if role in batch]
+        plain, taught = (torch.cat([batch[prefix + role] for role in held]) for prefix in ("", "teacher_"))
+        scores = losses.score_drift(texts, targets, batch["image"])
+        arguments = batch["option_targets"], lift.curvature, self.temperature(lift)
+        return {
+            "choice": losses.choice(batch["image"], options, *arguments),
+            "meaning": losses.drift(texts, targets),
+            "distill": losses.drift(plain, taught),
+            "score": scores + losses.score_drift(plain, F.normalize(taught), batch["image"]),
         }

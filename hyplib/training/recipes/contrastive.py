@@ -46,7 +46,6 @@ class Contrastive:
     main_role = "caption"
     lone_chains = False  # whether it also takes chains that have no photo
     teacher_roles: ClassVar[tuple[str, ...]] = ()  # "image", and the captions that the frozen teacher encodes
-    teacher_only: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Any, records: Sequence[Record]) -> None:
         self.settings, self.records = settings, records
@@ -62,9 +61,16 @@ class Contrastive:
     def usable(records: list[Record]) -> list[Record]:
         return [record for record in records if record.captions or record.long_captions]
 
+    def prepare(self, teacher: Model) -> None:
+        """Whatever is computed once, before the first step."""
+
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
         captions = record.captions or record.long_captions
         return {"caption": captions[variant % len(captions)]}
+
+    def constants(self, texts: dict[str, list[Any]]) -> Outputs:
+        """Further entries of the batch, a row for each row of `texts`."""
+        return {}
 
     def new_lift(self, width: int) -> Lift:
         s = self.settings

@@ -1,0 +1,74 @@
+"""Writes the files that test what a negation method has learned: python benchmarks/negation.py DATA_ROOT
+
+They go into DATA_ROOT/negation, where the preset `coco` looks for them. The questions have NegBench's form, and are
+made from its lists of the objects that COCO's val2017 photos show and lack.
+
+    known_wording.csv, new_wording.csv   the same questions, in the recipe's wordings and in those of wordings.py
+    held_out_objects.csv                 questions in the recipe's wordings, on a quarter of COCO's classes
+    train_without_them.jsonl             the training rows, less those labels and every caption that names one
+"""
+
+import csv
+import random
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import wordings
+
+from hyplib.data.readers import read_records
+from hyplib.data.splits import write_manifest
+from hyplib.text.absence import statement
+from hyplib.text.captions import with_article
+
+PHOTOS = 600
+LABELS = "negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv"
+
+
+def new_wording(affirmed, denied, rng):
+    forms = wordings.BOTH if affirmed and denied else wordings.AFFIRMED if affirmed else wordings.DENIED
+    a, noun = "".join(affirmed), "".join(denied)
+    return rng.choice(forms).format(a=with_article(a), b=with_article(noun), noun=noun)
+
+
+def write_questions(path, records, word):
+    """One question of each type for each photo."""
+    things, words = random.Random(0), random.Random(1)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            ["image_path", "correct_answer", *(f"caption_{i}" for i in range(4)), "correct_answer_template"]
+        )
+        for record in records[:PHOTOS]:
+            for kind in ("positive", "negative", "hybrid"):
+                there, absent = [things.choice(record.objects)], [things.choice(record.absent_objects)]
+                true = (there if kind != "negative" else [], absent if kind != "positive" else [])
+                options = [word(*sides, words) for sides in (true, (absent, there), (absent, []), ([], there))]
+                writer.writerow([Path(record.image).name, 0, *options, kind])
+
+
+def only(things, records):
+    """The records with just these things, if they show one of them and lack one."""
+    found = []
+    for record in records:
+        there, absent = (tuple(x for x in listed if x in things) for listed in (record.objects, record.absent_objects))
+        if there and absent:
+            found.append(replace(record, objects=there, absent_objects=absent))
+    return found
+
+
+root = Path(sys.argv[1])
+(folder := root / "negation").mkdir(exist_ok=True)
+training = read_records(root / "coco_labelled/train.jsonl", also=[root / "coco_captioned/train.jsonl"])
+classes = sorted({thing for record in training for thing in record.objects})
+tested = [x for x in read_records(root / LABELS, root / "coco/val2017", need_images=False) if Path(x.image).is_file()]
+write_questions(folder / "known_wording.csv", only(classes, tested), statement)
+write_questions(folder / "new_wording.csv", only(classes, tested), new_wording)
+
+held_out = [thing for thing in classes if thing != "person"][::4]
+write_questions(folder / "held_out_objects.csv", only(held_out, tested), statement)
+named = re.compile(rf"\b(?:{'|'.join(thing.split()[-1] for thing in held_out)})(?:e?s)?\b", re.IGNORECASE)
+rows = [replace(x, objects=tuple(thing for thing in x.objects if thing not in held_out)) for x in training]
+write_manifest([x for x in rows if not named.search(" ".join(x.captions))], folder / "train_without_them.jsonl")
+print(f"Held out: {', '.join(held_out)}.")
