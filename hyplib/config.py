@@ -274,6 +274,7 @@ class Cell(Section):
     overflow: Literal["cut", "windows"] | None = None
     against: str | None = None  # the row to compare with; by default the first
     published: str | None = None  # a model in the table of published figures
+    seeds: Count | None = None  # use only so many of the grid's seeds
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -289,7 +290,6 @@ class Study(Section):
     set: dict[str, Any] = {}  # settings for every cell of the study's recipe
     cells: dict[str, Cell] = {}
     sweep: dict[str, list[Any]] = {}  # adds a cell for each combination
-    seeds: Count | None = None  # use only so many of the grid's seeds
 
     def rows(self) -> dict[str, Cell]:
         """Every cell, with its recipe and the study's shared settings filled in."""

@@ -49,8 +49,8 @@ ablations:
         pretrained: {published: CLIP B/32}
         HANCLIP: {recipe: hanclip, published: HANCLIP on CLIP B/32}
         Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
-        no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP}
-        plain contrastive: {recipe: contrastive, against: HANCLIP}
+        no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP, seeds: 1}
+        plain contrastive: {recipe: contrastive, against: HANCLIP, seeds: 1}
     forgetting:
       question: Are plain retrieval and classification kept?
       benchmarks: [coco, cifar10, cifar100]

@@ -33,7 +33,7 @@ def grid_seeds(config: Config) -> list[int]:
 
 def _seeds_of(cell: Cell, seeds: Sequence[int]) -> Sequence[int]:
     untrained = cell.recipe == "pretrained" or (cell.settings.get("steps") == 0 and not cell.settings.get("start_from"))
-    return seeds[:1] if untrained else seeds
+    return seeds[: 1 if untrained else cell.seeds]
 
 
 def is_chosen(config: Config, study: str) -> bool:
@@ -48,7 +48,7 @@ def grid_cells(config: Config) -> list[tuple[str, str, int]]:
         (name, row, seed)
         for name, study in studies
         for row, cell in study.rows().items()
-        for seed in _seeds_of(cell, seeds[: study.seeds])
+        for seed in _seeds_of(cell, seeds)
     ]
 
 
@@ -103,7 +103,6 @@ def _cited(cell: Cell, protocol: str | None, metric: str) -> dict[str, Any]:
 def run_study(run: "Run", study: Study, seeds: Sequence[int]) -> pd.DataFrame:
     """A line for each row, benchmark and metric. Each row is compared with its `against`, or else with the first."""
     cells, lines, jobs = study.rows(), [], dict[str, list[Job]]()
-    seeds = seeds[: study.seeds]
     for row, cell in cells.items():
         jobs[row] = list(filter(None, (cell_job(run.config, cell, seed) for seed in _seeds_of(cell, seeds))))
         for job in jobs[row]:
