@@ -1,6 +1,6 @@
 """Writes the files that test what a negation method has learned: python benchmarks/negation.py DATA_ROOT
 
-They go into DATA_ROOT/negation, where the preset `coco` looks for them. The questions have NegBench's form, and are
+They go into DATA_ROOT/negation, where negation.yaml looks for them. The questions have NegBench's form, and are
 made from its lists of the objects that COCO's val2017 photos show and lack.
 
     known_wording.csv, new_wording.csv   the same questions, in the recipe's wordings and in those of wordings.py

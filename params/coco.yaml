@@ -1,4 +1,4 @@
-# HANCLIP on OpenAI's ViT-B/32 with the paper's size and settings, but on COCO captions in place of CC-Neg.
+# Negation on OpenAI's ViT-B/32. HANCLIP has the paper's size and settings, but COCO captions in place of CC-Neg.
 #   hyplib fetch coco
 #   hyplib run coco
 name: coco
@@ -29,6 +29,8 @@ hanclip: &printed
 contrastive:  # the same rows, adapters and schedule as the Euclidean control, with no negation in them
   <<: *printed
   geometry: euclidean
+absence:
+  data: {path: coco_labelled/train.jsonl, also: [coco_captioned/train.jsonl]}
 
 benchmarks:
   voc-mcq: {task: mcq, protocol: negbench-voc-mcq, path: negbench/VOC2007_mcq_llama3.1_rephrased.csv, images: VOCdevkit/VOC2007/JPEGImages}
@@ -55,3 +57,11 @@ ablations:
       question: Are plain retrieval and classification kept?
       benchmarks: [coco, cifar10, cifar100]
       cells: *models
+    absence:
+      question: Do clause scoring and the absence recipe read negation, and at what cost?
+      benchmarks: [voc-mcq, mcq, negated, coco, cifar100]
+      cells:
+        pretrained: {}
+        clause scoring: {scorer: clauses}
+        absence recipe: {recipe: absence}
+        Euclidean control: {recipe: absence, geometry: euclidean, against: absence recipe, seeds: 1}

@@ -32,4 +32,12 @@ hanclip:
   lr: 5.0e-3
   alpha: 1.0
 
-absence: {variants: 1, rows: 64, epochs: 12, score_weight: 0}
+absence:
+  variants: 1
+  rows: 64
+  tuning: full  # turning a noun's vector round in one layer is no low-rank change
+  layers: 1
+  batch_size: 32
+  epochs: 12
+  lr: 4.0e-4
+  score_weight: 0

@@ -53,5 +53,5 @@ def test_a_long_text_is_read_to_its_end(backbone, command, tmp_path):
 
 
 def test_the_absence_recipe_is_by_default_the_one_that_the_readme_reports():
-    reported, default = load_config("photos").absence.model_dump(), AbsenceSettings().model_dump()
-    assert {name for name in default if default[name] != reported[name]} == {"rows", "variants"}
+    reported, default = load_config("coco").absence.model_dump(), AbsenceSettings().model_dump()
+    assert {name for name in default if default[name] != reported[name]} == {"data"}

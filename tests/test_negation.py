@@ -99,10 +99,10 @@ def test_the_recipes_targets_choose_the_true_statement():
     recipe.prepare(teacher)
     for seed in range(60):
         texts = recipe.texts(records[seed], 0, random.Random(seed))
-        shown = [*texts["true"].affirmed, *texts["false_denied"].denied]
-        if not {*texts["true"].denied, *texts["false_affirmed"].affirmed} & set(shown) and len(set(shown)) <= 2:
-            targets = recipe.constants({role: [text] for role, text in texts.items()})["option_targets"][0]
-            assert (targets @ teacher.image_features([" ".join(set(shown))])[0]).argmax() == 0, texts
+        true, shown = texts["true"], records[seed].objects
+        assert set(true.affirmed) <= set(shown) and not set(true.denied) & set(shown)
+        targets = recipe.constants({role: [text] for role, text in texts.items()})["option_targets"][0]
+        assert (targets @ teacher.image_features([" ".join(shown)])[0]).argmax() == 0, texts
 
 
 def test_labels_refine_a_things_vector_as_logistic_regression_does():

@@ -25,7 +25,7 @@ from hyplib.plots.style import styled
 from hyplib.runs import tables
 from hyplib.runs.run import Run
 from hyplib.runs.runner import describe_needs, preflight
-from hyplib.runs.studies import run_study
+from hyplib.runs.studies import grid_cells, run_study
 from hyplib.runs.verdicts import verdicts
 
 PAPER = sorted(path.stem for path in (shipped("params") / "paper").glob("*.yaml"))
@@ -113,6 +113,14 @@ def test_a_grid_gives_seed_spreads_and_resumes(make_run, monkeypatch):
     for work in ("training.loop.train", "evaluation.benchmark.evaluate"):
         monkeypatch.setattr(f"hyplib.{work}", lambda *_: pytest.fail("finished work was repeated"))
     pd.testing.assert_frame_equal(run_study(make_run(), study, [0, 1]), lines)
+
+
+def test_a_row_may_use_fewer_seeds(make_run):
+    study = {"recipe": "hanclip", "benchmarks": ["pairs"], "cells": {"all": {}, "one": {"alpha": 0, "seeds": 1}}}
+    run = make_run(ablations={"seeds": [3, 4], "studies": {"s": study}})
+    assert grid_cells(run.config) == [("s", "all", 3), ("s", "all", 4), ("s", "one", 3)]
+    lines = run_study(run, Study(**study), [3, 4])
+    assert lines.groupby("model").seeds.max().to_dict() == {"all": 2, "one": 1}
 
 
 def test_exported_tables_keep_text_as_text(make_run):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -74,11 +75,12 @@ class Absence(Contrastive):
         rows = self.records[:MOST_PHOTOS]
         rows = [row for row in rows if not (self.skip_unreadable and image_problem(row.image, decode=True))]
         photos = F.normalize(teacher.image_features([row.image for row in rows])).cpu()
-        vectors, self.base = evidence(self.things, encode), neutral(encode)
+        things = list(dict.fromkeys(chain(self.things, *map(denials.things, self.records))))
+        vectors, self.base = evidence(things, encode), neutral(encode)
         if count := len(self.labels):
             shown = torch.tensor([[label in row.objects for label in self.labels] for row in rows])
             vectors[:count] = fitted(vectors[:count], photos, shown)
-        self.evidence = dict(zip(self.things, vectors, strict=True))
+        self.evidence = dict(zip(things, vectors, strict=True))
         # Some photos lie nearer every text. Clause scoring takes that away, and so does adding this (ridge regression).
         centred = photos - photos.mean(0)
         covariance = centred.T @ centred / len(photos)
@@ -86,19 +88,18 @@ class Absence(Contrastive):
         self.levelling -= photos.mean(0) @ self.levelling * photos.mean(0) / photos.mean(0).square().sum()
 
     def _other(self, besides: Sequence[str], rng: random.Random) -> str:
-        """Half are labels, if there are any."""
+        """A thing that is not among `besides`, unless all are. Half are labels, if there are any."""
         pool = rng.choice([self.labels, self.things])
         return rng.choice([x for x in pool if x not in besides] or [x for x in self.things if x != besides[0]])
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
-        own = [thing for thing in denials.things(record) if thing in self.things] or [rng.choice(self.things)]
-        present = rng.choice(own) if rng.random() < 0.7 else self._other(own, rng)
+        present = rng.choice(own := denials.things(record))
         absent = self._other([present, *own], rng)
         texts: dict[str, str] = dict(zip(OPTIONS, absence.choices(present, absent, rng), strict=True))
         if rng.random() < 0.3:  # lists
-            second = self._other([present, absent], rng)
-            both = rng.choice([([present, second], []), ([present, second], []), ([present], [absent, second])])
-            texts["true"] = absence.statement(*both, rng)
+            affirmed = rng.sample(own, min(2, len(own)))
+            denied = [absent, self._other([absent, *own], rng)] if len(own) < 2 or rng.random() < 0.2 else []
+            texts["true"] = absence.statement(affirmed, denied, rng)
         caption = record.captions[variant % len(record.captions)] if record.captions else ""
         if not caption and self.captions and rng.random() < 0.9:
             caption = rng.choice(self.captions)
