@@ -208,12 +208,12 @@ class AbsenceSettings(RecipeSettings):
     lora_rank: Count = 64
     batch_size: Annotated[int, Field(ge=2)] = 16
     epochs: Count | None = 2
-    lr: Positive = 2e-3
+    lr: Positive = 4e-3
     warmup_steps: Annotated[int, Field(ge=0)] = 10
     temperature: Positive = 0.03
-    choice_weight: Weight = 3.0
+    choice_weight: Weight = 50.0
     meaning_weight: Weight = 20.0
-    distill_weight: Weight = 100.0
+    distill_weight: Weight = 300.0
     score_weight: Weight = 1e4
 
 

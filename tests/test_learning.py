@@ -18,7 +18,6 @@ SHORT = {"steps": 3, "batch_size": 4, "lr": 1e-3, "device": "cpu", "backbone": B
 ADAPTERS = {"tuning": "lora", "layers": 2, "temperature": 0.01}
 OWN = {
     "contrastive": ADAPTERS,
-    "absence": {"score_weight": 0},
     "hierarchy": {"dimension": 2, "contrast_weight": 1, "cone_weight": 1},
 }
 TRAININGS = {
