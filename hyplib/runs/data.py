@@ -47,6 +47,12 @@ def _without_placeholders(record: Record) -> Record:
     return replace(record, captions=short, long_captions=long)
 
 
+def _said(record: Record) -> object:
+    """What tells a row from the others: its texts, or else its labels."""
+    texts = record.captions, record.long_captions, record.chains
+    return texts if any(texts) else record.objects
+
+
 def training_rows(
     name: str, kind: type[Contrastive], settings: RecipeSettings, records: list[Record], path: str
 ) -> list[Record]:
@@ -59,8 +65,7 @@ def training_rows(
     rows = chosen_rows(rows, settings)
     first = rows[0]
     one_group = all(row.image and (row.product or row.image) == (first.product or first.image) for row in rows)
-    texts = first.captions, first.long_captions, first.chains, first.objects
-    if one_group or all((row.captions, row.long_captions, row.chains, row.objects) == texts for row in rows):
+    if one_group or all(_said(row) == _said(first) for row in rows):
         raise HyplibError(f"{name} has nothing to contrast. Give it two or more rows, of other groups and captions.")
     say_placeholders(rows, path)
     return rows
