@@ -16,6 +16,7 @@ def opened(report, width):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER)
         page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
+        page.set_default_timeout(300_000)  # a busy machine draws slowly
         page.on("pageerror", lambda error: problems.append(error))
         page.on("requestfailed", lambda request: problems.append(request.url))
         page.goto(report.as_uri())

@@ -80,7 +80,8 @@ def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
         return f"{recipe} needs an image in every row"
     try:
         with redirect_stderr(io.StringIO()):
-            training_rows(recipe, kind, kind.Settings(), select_split(path, records, None, "train"), str(path))
+            rows = training_rows(recipe, kind, kind.Settings(), select_split(path, records, None, "train"), str(path))
+            kind(kind.Settings(), rows)
     except HyplibError as error:
         return str(error)
     return None

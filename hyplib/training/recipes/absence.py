@@ -39,7 +39,7 @@ def fitted(vectors: Tensor, photos: Tensor, shown: Tensor) -> Tensor:
     def loss() -> Tensor:
         optimiser.zero_grad()
         logits = scale * photos @ (vectors + change).T
-        total = F.binary_cross_entropy_with_logits(logits, shown.float(), weights, reduction="sum")
+        total = F.binary_cross_entropy_with_logits(logits, shown.to(logits), weights.to(logits), reduction="sum")
         total = total + (scale / 5 * change).square().sum()
         total.backward()
         return total
@@ -79,7 +79,7 @@ class Absence(Contrastive):
         vectors, self.base = evidence(things, encode), neutral(encode)
         if count := len(self.labels):
             shown = torch.tensor([[label in row.objects for label in self.labels] for row in rows])
-            vectors[:count] = fitted(vectors[:count], photos, shown)
+            vectors[:count] = fitted(vectors[:count].double(), photos.double(), shown)  # float32 stops it early
         self.evidence = dict(zip(things, vectors, strict=True))
         # Some photos lie nearer every text. Clause scoring takes that away, and so does adding this (ridge regression).
         centred = photos - photos.mean(0)
