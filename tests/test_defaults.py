@@ -52,6 +52,6 @@ def test_a_long_text_is_read_to_its_end(backbone, command, tmp_path):
         assert hyplib.evaluate(model, "retrieval", path, **published).protocol["truncated_percent"] == 100
 
 
-def test_the_absence_recipe_is_by_default_the_one_that_the_readme_reports():
+def test_the_absence_recipe_is_by_default_that_of_the_preset_coco():
     reported, default = load_config("coco").absence.model_dump(), AbsenceSettings().model_dump()
     assert {name for name in default if default[name] != reported[name]} == {"data"}
