@@ -111,7 +111,7 @@ class Absence(Contrastive):
         return texts
 
     def constants(self, texts: dict[str, list[Any]]) -> Outputs:
-        """What a statement's target adds to the neutral text, and what a denial's adds to its caption."""
+        """The statements' targets, and what a denial's target adds to the teacher's vector for its caption."""
 
         def shift(text: absence.Statement, weight: float) -> Tensor:
             denied = weight * sum(self.evidence[x] for x in text.denied) / max(1, len(text.denied)) ** 0.5
