@@ -81,6 +81,16 @@ def test_a_photo_chooses_rightly_between_plain_and_negated_captions(model):
     assert evaluate(model, Benchmark(task="retrieval", path="data", scorer="clauses"), records).metrics["r1"] == 100
 
 
+def test_a_caption_that_lists_many_things_does_not_suit_every_photo(model):
+    captions = {"dog cat": "a dog that sits beside a cat", "dog cat bench": "a dog, a cat and a bench, but no person"}
+    captions["dog cat"] += ", but no person"
+    scores = Scorer(model, "clauses").ranking(list(captions.values()), list(captions)).block(EVERYTHING, EVERYTHING)
+    assert scores[:, 0].argmax() == 0
+    assert model.query_vectors("a dog, a cat and a bench, but no person").norm() <= (
+        model.query_vectors("a dog, but no person").norm()
+    )
+
+
 def test_clauses_answer_each_type_of_question(model):
     false = ("There is a cat.", "There is no dog.", "A cat, but no dog.")
     questions = [Question("dog", (x, *false)) for x in ("There is a dog.", "There isn't a cat.", "A dog, but no cat.")]

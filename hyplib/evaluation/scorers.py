@@ -12,7 +12,7 @@ from hyplib import geometry
 from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Products, Scores
 from hyplib.geometry.scores import FLAT
-from hyplib.models.clause_vectors import clause_vectors, neutral
+from hyplib.models.clause_vectors import Readings, clause_vectors, negated_readings, neutral
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 from hyplib.text.clauses import Reading, read_query
@@ -75,9 +75,9 @@ class Scorer:
             self._galleries[key] = self.model.encode_image(images)
         return self._galleries[key]
 
-    def _by_clause(self, texts: Sequence[str], readings: Sequence[Reading | None], images: Sequence[str]) -> Scores:
+    def _by_clause(self, texts: Sequence[str], images: Sequence[str], readings: Readings, summed: bool) -> Scores:
         gallery = self.model.lift.ranking_vectors(self._gallery(images), query=False)
-        vectors = clause_vectors(texts, readings, self.text_vectors)
+        vectors = clause_vectors(texts, readings, self.text_vectors, summed)
         # A photo may have to choose between a plain text and one that has lost the neutral text's score.
         # One further coordinate gives that back, on average, and leaves each text's order of the photos as it is.
         level = gallery.mean(0) @ neutral(self.text_vectors) * vectors.new_tensor([bool(x) for x in readings])
@@ -91,7 +91,7 @@ class Scorer:
         if self.name == "plain":
             embedded = self.model.encode_text(texts, self.overflow)
             return plain_scores(self.model.lift, embedded, self._gallery(images))
-        return self._by_clause(texts, [x if x.negated else None for x in map(read_query, texts)], images)
+        return self._by_clause(texts, images, negated_readings(texts), summed=False)
 
     def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores:
         """Scores for choosing among each question's options, which stand in rows one question after another."""
@@ -102,7 +102,7 @@ class Scorer:
         for group in options:  # if one option negates, all are read alike
             read = list(map(read_query, group))
             readings += read if any(reading.negated for reading in read) else [None] * len(read)
-        return self._by_clause(texts, readings, images)
+        return self._by_clause(texts, images, readings, summed=True)
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
         """What a reader needs in order to compare a score with another."""

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from hyplib.text.captions import with_article
-from hyplib.text.clauses import Reading, concepts
+from hyplib.text.clauses import Reading, concepts, read_query
 
 Encode = Callable[[Sequence[str]], Tensor]
+Readings = Sequence[Reading | None]
 
 PROMPTS = ("a photo with {} in it", "{} in the background", "a scene with {}", "an image showing {}")
 THING_WORDS = 4  # a longer phrase describes one photo, and is encoded as it stands
@@ -52,8 +53,15 @@ def _weights(reading: Reading) -> dict[str, float]:
     return weights
 
 
-def clause_vectors(texts: Sequence[str], readings: Sequence[Reading | None], encode: Encode) -> Tensor:
-    """(m, d). A text whose reading is None keeps its plain vector."""
+def negated_readings(texts: Sequence[str]) -> Readings:
+    return [reading if reading.negated else None for reading in map(read_query, texts)]
+
+
+def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, summed: bool = False) -> Tensor:
+    """(m, d). A text whose reading is None keeps its plain vector.
+
+    Unless `summed`, a vector is divided by the number of things that it affirms, or a long list would suit every photo.
+    """
     weights = [_weights(reading) if reading else {} for reading in readings]
     phrases = list(dict.fromkeys(phrase for some in weights for phrase in some))
     if not phrases:
@@ -63,5 +71,6 @@ def clause_vectors(texts: Sequence[str], readings: Sequence[Reading | None], enc
     vectors = []
     for some in weights:
         parts = [weight * found[phrase] for phrase, weight in some.items()] or [next(plain)]
-        vectors.append(torch.stack(parts).sum(0))
+        affirmed = sum(weight > 0 for weight in some.values())
+        vectors.append(torch.stack(parts).sum(0) / (1 if summed else max(1, affirmed)))
     return torch.stack(vectors)

@@ -20,12 +20,11 @@ from hyplib.geometry.scores import FLAT
 from hyplib.models.backbones import Backbone, format1_digest, state_digests
 from hyplib.models.blocks import SplitAttention
 from hyplib.models.cache import CachedTower, FeatureCache
-from hyplib.models.clause_vectors import clause_vectors
+from hyplib.models.clause_vectors import clause_vectors, negated_readings
 from hyplib.models.inputs import ImageInput, ImageSource
 from hyplib.models.lift import Lift
 from hyplib.models.towers import ImageTower, TextTower, TimmImageTower
 from hyplib.text.captions import later_windows, window_weights
-from hyplib.text.clauses import read_query
 
 
 class Model(nn.Module):
@@ -157,8 +156,8 @@ class Model(nn.Module):
         if scorer == "plain":
             return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
         self.token_lengths(texts)  # refuses a text past the limit before it is parsed
-        readings = [reading if reading.negated else None for reading in map(read_query, texts)]
-        return clause_vectors(texts, readings, partial(self.query_vectors, overflow=overflow, scorer="plain"))
+        encode = partial(self.query_vectors, overflow=overflow, scorer="plain")
+        return clause_vectors(texts, negated_readings(texts), encode)
 
     def fingerprint(self, format1: bool = False) -> str:
         """Equal for two models of the same weights, towers and tokenizer, wherever they were loaded from."""
