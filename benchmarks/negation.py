@@ -6,6 +6,12 @@ made from its lists of the objects that COCO's val2017 photos show and lack.
     known_wording.csv, new_wording.csv   the same questions, in the recipe's wordings and in those of wordings.py
     held_out_objects.csv                 questions in the recipe's wordings, on a quarter of COCO's classes
     train_without_them.jsonl             the training rows, less those labels and every caption that names one
+
+Settings are chosen on the rest, which are made from training photos alone.
+
+    validation_questions.csv             questions in the recipe's wordings, on labelled photos
+    validation_{plain,negated}.jsonl     captioned photos, without a true denial and with one
+    train_without_validation.jsonl       the other training rows
 """
 
 import csv
@@ -17,12 +23,13 @@ from pathlib import Path
 
 import wordings
 
+from hyplib.data.denials import nouns
 from hyplib.data.readers import read_records
 from hyplib.data.splits import write_manifest
-from hyplib.text.absence import statement
+from hyplib.text.absence import statement, with_denial
 from hyplib.text.captions import with_article
 
-PHOTOS = 600
+PHOTOS, CAPTIONS = 600, 1000
 LABELS = "negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv"
 
 
@@ -72,3 +79,17 @@ named = re.compile(rf"\b(?:{'|'.join(thing.split()[-1] for thing in held_out)})(
 rows = [replace(x, objects=tuple(thing for thing in x.objects if thing not in held_out)) for x in training]
 write_manifest([x for x in rows if not named.search(" ".join(x.captions))], folder / "train_without_them.jsonl")
 print(f"Held out: {', '.join(held_out)}.")
+
+rng = random.Random(0)
+labelled = rng.sample([x for x in training if x.objects], PHOTOS)
+captioned = rng.sample([x for x in training if x.captions], CAPTIONS)
+asked = [replace(x, absent_objects=[thing for thing in classes if thing not in x.objects]) for x in labelled]
+write_questions(folder / "validation_questions.csv", asked, statement)
+write_manifest(captioned, folder / "validation_plain.jsonl")
+negated = []
+for record in captioned:
+    absent = rng.choice([x for x in classes if x not in ("person", *nouns(record.captions[0]))])
+    negated.append(replace(record, captions=(str(with_denial(record.captions[0], absent, rng)),)))
+write_manifest(negated, folder / "validation_negated.jsonl")
+validated = {x.image for x in labelled + captioned}
+write_manifest([x for x in training if x.image not in validated], folder / "train_without_validation.jsonl")
