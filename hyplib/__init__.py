@@ -10,12 +10,13 @@ from hyplib.source import ImportWatcher
 
 if TYPE_CHECKING:
     from hyplib import geometry
-    from hyplib.api import check, compare, embed, evaluate, export, find, train, traverse
+    from hyplib.api import check, classify, compare, embed, evaluate, export, find, photo_map, train, traverse
     from hyplib.models.checkpoint import load
 
 __all__ = [
     "HyplibError",
     "check",
+    "classify",
     "compare",
     "embed",
     "evaluate",
@@ -23,6 +24,7 @@ __all__ = [
     "find",
     "geometry",
     "load",
+    "photo_map",
     "train",
     "traverse",
 ]

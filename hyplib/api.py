@@ -8,22 +8,27 @@ from typing import Any
 import pandas as pd
 
 from hyplib import search
-from hyplib.config import RECIPE_NAMES, Benchmark
-from hyplib.data.images import check_images
-from hyplib.data.readers import read_texts
+from hyplib.config import CONFIDENCE, RECIPE_NAMES, Benchmark
+from hyplib.data.images import check_images, is_image
+from hyplib.data.readers import read_records, read_texts
 from hyplib.data.rows import Table, as_file
+from hyplib.data.trees import holds_tree, read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation import benchmark as scoring
+from hyplib.evaluation import taxonomy
 from hyplib.evaluation.comparison import compared
 from hyplib.evaluation.hierarchy import Landscape
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
+from hyplib.files import write_text
 from hyplib.models import export as exporting
 from hyplib.models.checkpoint import load
 from hyplib.models.inputs import ImageSource, Tokenizer
 from hyplib.models.model import Model
 from hyplib.parameters import explained, validated
+from hyplib.plots.photo_map import PhotoMap
 from hyplib.runs import check as checking
+from hyplib.runs.pages import require_own_page
 from hyplib.runs.run import Run
 from hyplib.text.captions import PERTURBATIONS
 
@@ -120,20 +125,33 @@ def compare(models: Mapping[str, Model | Location], task: str, data: Table, **op
 def walk(model: Model | Location, photo: ImageSource, texts: Table) -> list[dict[str, Any]]:
     """`traverse`'s steps, each with its `text`, `radius` and `score`."""
     texts = texts if isinstance(texts, str | Path | pd.DataFrame) else list(texts)
-    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+    model, is_tree = _loaded(model), holds_tree(texts)
+    if is_tree:
+        classifier = taxonomy.Classifier(model, read_tree(texts))
+        texts = classifier.paths(model.index_vectors([photo]), confidence=0)[0][0][::-1]
+    elif not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
         texts = read_texts(as_file(texts))
-    texts = list(dict.fromkeys(texts))
-    if not texts:
+    if not (texts := texts if is_tree else list(dict.fromkeys(texts))):
         raise HyplibError("There is no text to meet on the way. Give some, both general and specific.")
-    model = _loaded(model)
     landscape = Landscape.of(Scorer(model), texts, model.encode_image([photo]))
     radii, scores = landscape.radii.tolist(), model.similarity(landscape.images, landscape.texts)[0].tolist()
-    return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in next(landscape.walks())]
+    steps = range(len(texts)) if is_tree else next(landscape.walks())
+    return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in steps]
 
 
 def traverse(model: Model | Location, photo: ImageSource, texts: Table) -> list[str]:
-    """The texts met on the way from a photo to the root, specific to general. `texts` may be a manifest."""
+    """The texts met on the way from a photo to the root, specific to general. In a tree they are one path."""
     return [step["text"] for step in walk(model, photo, texts)]
+
+
+def _indexed(model: Model, photos: Table, images: Location | None) -> search.Index:
+    if isinstance(photos, str | Path) and is_image(Path(photos).name):
+        photos = [photos]
+    if isinstance(photos, list | tuple):
+        photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
+    if (path := as_file(photos)).is_dir():
+        return search.Index.open(model, path)
+    return search.Index.build(model, search.photos_of(path, images), skip_unreadable=True)
 
 
 def find(
@@ -153,17 +171,66 @@ def find(
     """
     if top < 1:
         raise HyplibError(f"top is {top}. Ask for one photo or more.")
-    if isinstance(photos, list | tuple):
-        photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
-    if (path := as_file(photos)).is_dir():
-        index = search.Index.open(_loaded(model, device), path)
-    else:
-        paths = search.photos_of(path, images)
-        index = search.Index.build(_loaded(model, device), paths, skip_unreadable=True)
+    index = _indexed(_loaded(model, device), photos, images)
     answer = index.search(query, top, scorer, like)
     found = pd.DataFrame(answer.pop("results"))
     found.attrs = answer
     return found
+
+
+def classify(
+    model: Model | Location,
+    photos: Table,
+    tree: Table,
+    confidence: float | None = None,
+    *,
+    accuracy: float | None = None,
+    labelled: Table = None,
+    prompts: Sequence[str] | None = None,
+    images: Location | None = None,
+    device: str = "auto",
+) -> pd.DataFrame:
+    """Each `image`, the `path` to the most specific node that holds `confidence` (0.7), and the `confidence` it holds.
+
+    `photos` are as for `find`. `tree` is a text file of paths, a list of them, or a manifest with chains.
+    A wanted `accuracy` on `labelled` photos can set the confidence, which the result's `attrs` then hold.
+    """
+    if (accuracy is None) != (labelled is None) or None not in (accuracy, confidence):
+        raise HyplibError("Give either a confidence, or an accuracy and the labelled photos to find it on.")
+    confidence = taxonomy.share("confidence", CONFIDENCE if confidence is None else confidence)
+    classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
+    if accuracy is not None:
+        records = read_records(labelled := as_file(labelled), images)
+        scoring.count_trained(classifier.model.trained_on, Benchmark(task="taxonomy", path=str(labelled)), records)
+        confidence = classifier.confidence_for(records, accuracy)
+    index = _indexed(classifier.model, photos, images)
+    found = pd.DataFrame(classifier.paths(index.vectors, confidence), columns=["path", "confidence"])
+    found.insert(0, "image", index.images)
+    found.attrs = {"confidence": confidence}
+    return found
+
+
+def photo_map(
+    model: Model | Location,
+    photos: Table,
+    tree: Table,
+    confidence: float = CONFIDENCE,
+    *,
+    page: Location | None = None,
+    prompts: Sequence[str] | None = None,
+    images: Location | None = None,
+    device: str = "auto",
+) -> PhotoMap:
+    """The photos on the tree, in the Poincare disk, to show in a notebook or to write as a `page`. See `classify`."""
+    taxonomy.share("confidence", confidence)
+    if page := page and Path(page).expanduser():
+        require_own_page(page, "map of photos", b'<meta name="generator" content="hyplib map">')
+    classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
+    index = _indexed(classifier.model, photos, images)
+    made = PhotoMap(classifier.tree, index.images, classifier.probabilities(index.vectors), confidence)
+    if page:
+        write_text(page, made.page)
+    return made
 
 
 def embed(

@@ -45,6 +45,9 @@ Scorer = Annotated[str, Option(help="plain, clauses or entailment; for hierarchy
 Overflow = Annotated[str | None, Option(help="Text past the context is read in windows (the default), or cut.")]
 Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBATIONS)}.")]
 BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
+Photos = Annotated[str, Argument(help="A photo, a folder of them, one that `hyplib embed` wrote, or a manifest.")]
+Tree = Annotated[str, Argument(help="A text file of one path a line, as in animal > bird > owl, or a manifest.")]
+Confidence = Annotated[float | None, Option(help="What a node must hold of the probability. Default: 0.7.")]
 
 
 class _Listing(TyperCommand):
@@ -280,10 +283,11 @@ def search(
 
     Only new or changed photos are encoded. Put -- before a query that starts with a minus sign.
     """
-    from hyplib.search import Index, require_own_page, results_page
+    from hyplib.runs.pages import require_own_page
+    from hyplib.search import Index, results_page
 
     if page:
-        require_own_page(page)
+        require_own_page(page, "page of search results", b"<p><b>Read as</b>")
     with redirect_stdout(sys.stderr):
         index = Index.open(hyplib.load(model, device), folder)
 
@@ -314,7 +318,7 @@ def search(
 def traverse(
     model: ModelName,
     photo: Annotated[Path, Argument(exists=True, dir_okay=False)],
-    texts: Annotated[Path, Argument(help="A manifest, or a .txt file of one text a line.", exists=True)],
+    texts: Annotated[Path, Argument(help="A manifest, or a .txt file of one text or path a line.", exists=True)],
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
@@ -326,6 +330,47 @@ def traverse(
         as_json,
         lambda answer: "\n".join(f"{step['radius']:6.2f}  {step['text']}" for step in answer["results"]),
     )
+
+
+@app.command()
+def classify(
+    model: ModelName,
+    photos: Photos,
+    tree: Tree,
+    confidence: Confidence = None,
+    accuracy: Annotated[float | None, Option(help="Choose the confidence that is right so often, as in 0.95.")] = None,
+    labelled: Annotated[str | None, Option(help="The photos on which --accuracy is measured.")] = None,
+    images: Images = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Give each photo a path in a tree, as deep as the model is sure of."""
+
+    def work() -> dict[str, Any]:
+        options = {"accuracy": accuracy, "labelled": labelled, "images": images, "device": device}
+        found = hyplib.classify(model, photos, tree, confidence, **options)
+        return found.attrs | {"results": found.to_dict("records")}
+
+    def describe(answer: dict[str, Any]) -> str:
+        say(f"Each path holds at least {answer['confidence']:g} of its photo's probability.")
+        return "\n".join(f"{x['confidence']:.2f}\t{x['image']}\t{' > '.join(x['path'])}" for x in answer["results"])
+
+    _answer(work, as_json, describe)
+
+
+@app.command("map")
+def photo_map(
+    model: ModelName,
+    photos: Photos,
+    tree: Tree,
+    page: Annotated[Path, Option(help="The HTML file to write.")],
+    confidence: Confidence = 0.7,
+    images: Images = None,
+    device: Device = "auto",
+) -> None:
+    """Write one offline page with the tree in the Poincare disk, and the photos where they fall."""
+    hyplib.photo_map(model, photos, tree, confidence, page=page, images=images, device=device)
+    print(page)
 
 
 @app.command()

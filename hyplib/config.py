@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WrapValidato
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
+CONFIDENCE = 0.7
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
 Perturbation = Literal["drop30", "drop50", "no_first", "shuffle", "keep2", "keep3"]
 IN_PYTHON = "defined in Python"  # what files hold in place of a function or class
@@ -66,7 +67,7 @@ class Source(Section):
         return {"path": value} if isinstance(value, str) else value
 
     def paths(self) -> dict[str, str]:
-        return {key: path for key, path in self if key in ("path", "images", "gallery") and path}
+        return {key: path for key, path in self if key in ("path", "images", "gallery", "tree") and path}
 
     def under(self, root: Path) -> Self:
         """The same source, with its relative paths starting at `root`."""
@@ -79,6 +80,8 @@ class Benchmark(Source):
     task: str
     partial: bool = False  # score the rows whose photos are there, and say that it is not the whole set
     gallery: str | None = None  # a sketch set's list of photos
+    tree: str | None = None  # for the task taxonomy; by default the data's own chains
+    confidence: Annotated[float, Field(ge=0, le=1)] = CONFIDENCE  # what a node must hold of the probability
     captions: Count | None = None  # use only the first captions of each image
     perturbations: list[Perturbation] = []
     perturbation_seeds: Count = 5
@@ -229,7 +232,7 @@ class HierarchySettings(RecipeSettings):
     lr: Positive = 1e-3
     weight_decay: Weight = 1.0
     temperature: Positive = 0.005
-    text_radii: tuple[Positive, Positive] = (0.7, 1.1)  # of the first level and of the deepest
+    text_radii: tuple[Positive, Positive] = (0.7, 0.92)  # of the first level and of the deepest
     cone_constant: Positive = 0.1
     depth_weight: Weight = 100.0
     contrast_weight: Weight = 0.0
@@ -377,7 +380,7 @@ class Config(Section):
     out: str | None = None  # None: runs/NAME
     force: bool = False
     keep: bool = False  # accept stored work that differs only in its code
-    notebooks: list[Annotated[int, Field(ge=1, le=8)]] = [1, 2, 3, 4, 5, 6, 7, 8]
+    notebooks: list[Annotated[int, Field(ge=1, le=9)]] = [1, 2, 3, 4, 5, 6, 7, 8, 9]
     figure_formats: list[Literal["svg", "pdf", "png"]] = []  # written beside each figure's page; needs a Chrome
     data: Data = Data()
     benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]

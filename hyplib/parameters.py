@@ -21,6 +21,7 @@ NOTEBOOKS = {
     6: "06_beyond_the_papers.ipynb",
     7: "07_your_own_data.ipynb",
     8: "08_hierarchy.ipynb",
+    9: "09_taxonomy.ipynb",
 }
 
 

@@ -272,15 +272,6 @@ def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bo
     return index
 
 
-def require_own_page(path: Path) -> None:
-    if path.exists():
-        with path.open("rb") as file:
-            if not re.match(
-                rb'<!DOCTYPE html>\s+<meta charset="utf-8">.*<p><b>Read as</b>', file.read(2**20), re.DOTALL
-            ):
-                raise HyplibError(f"{path} exists, and is no page of search results. Name a new file for the page.")
-
-
 def results_page(answer: dict[str, Any], whole_page: bool = True) -> str:
     return render("results.html", answer=answer, whole_page=whole_page)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import kaleido
 import nbformat
+from choreographer.browsers import Chromium
+from playwright.sync_api import sync_playwright
 
 from hyplib.parameters import NOTEBOOKS, load_config
 from hyplib.runs.runner import run_notebooks
@@ -48,8 +50,21 @@ def adopt(executed: Path) -> None:
     nbformat.write(source, HERE / executed.name)
 
 
+def photograph_map(page_file: Path) -> None:
+    """The README's picture."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=Chromium.find_browser(skip_local=False))
+        page = browser.new_page(viewport={"width": 1120, "height": 760})
+        page.goto(page_file.absolute().as_uri())
+        page.locator("#children button").first.click()
+        page.wait_for_function("!flight && !frame && targets.every(x => x.node || x.photo.image.complete)")
+        page.screenshot(path=HERE.parent / "figures" / "map.png")
+
+
 if __name__ == "__main__":
     config = load_config("quick", ["force=true", *sys.argv[1:]])  # arguments are overrides, such as notebooks=[2]
     folder = run_notebooks(config).parent
     for number in config.notebooks:
         adopt(folder / "notebooks" / NOTEBOOKS[number])
+    if 9 in config.notebooks:
+        photograph_map(folder / "taxonomy" / "map.html")

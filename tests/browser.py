@@ -12,10 +12,10 @@ needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chrome or Chro
 
 
 @contextmanager
-def opened(report, width):
+def opened(report, width, **options):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER)
-        page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}), []
+        page, problems = browser.new_page(offline=True, viewport={"width": width, "height": 800}, **options), []
         page.set_default_timeout(300_000)  # a busy machine draws slowly
         page.on("pageerror", lambda error: problems.append(error))
         page.on("requestfailed", lambda request: problems.append(request.url))

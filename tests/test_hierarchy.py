@@ -106,7 +106,8 @@ def test_metrics_and_walks_against_a_plain_loop(models, chains, name):
     orders = [[radii[text] for text in record.chains[0]] for record in records]
     # scipy divides by the untied pairs, and here a tie counts as no order.
     untied = [np.mean([a != b for a, b in combinations(order, 2)]) for order in orders]
-    leaves, own = scores[:, [texts.index(record.chains[0][-1]) for record in records]], torch.arange(len(records))
+    cosines, own = F.normalize(images.double()) @ F.normalize(embedded.double()).T, torch.arange(len(records))
+    leaves = cosines[:, [texts.index(record.chains[0][-1]) for record in records]]
     expected = {
         "precision": np.mean([hit / len(walk) for hit, walk in zip(hits, walks, strict=True)]),
         "recall": np.mean(hits) / 4,
@@ -187,9 +188,28 @@ def test_chains_of_any_depth_with_and_without_photos(train, chains, tmp_path):
         model = train(data=tmp_path / "lone.csv", out="lone", steps=150, lr=0.01, contrast_weight=1)
     radii = model.encode_text(["animal", "food", "dog", "ripe fruit", "a brown dog"]).norm(dim=1)
     first, deepest = model.history["settings"]["text_radii"]
-    assert ((radii - first) / (deepest - first)).tolist() == pytest.approx([0, 0, 0.5, 0.5, 1], abs=0.1)
+    assert ((radii - first) / (deepest - first)).tolist() == pytest.approx([0, 0, 0.5, 1, 1], abs=0.1)
     with pytest.raises(HyplibError, match="row 2: the row names no image"):
         hyplib.evaluate(model, "hierarchy", tmp_path / "lone.csv")
+
+
+def test_one_very_long_chain_leaves_the_others_in_order(train, chains):
+    rows = [{"chain": list(record.chains[0])} for record in read_records(chains, split="train")]
+    long = [{"chain": [f"level {level}" for level in range(100)]}]
+    settings = {"steps": 40, "lr": 0.01, "batch_size": 16}
+    plain, mixed = (train(data=rows + more, out=str(len(more)), **settings) for more in ([], long))
+    before, after = (hyplib.evaluate(model, "hierarchy", chains).metrics["tau"] for model in (plain, mixed))
+    assert after > before - 10 > 40
+
+
+def test_a_model_of_ragged_chains_classifies_and_retrieves_as_its_backbone(train, models, chains):
+    records = read_records(chains, split="test")
+    ragged = [{"chain": list(record.chains[0][i // 2 % 3 : 3])} for i, record in enumerate(records)]
+    model = train(data=ragged, steps=60, lr=0.01)
+    rows = [{"image": x.image, "label": x.chains[0][i % 3], "caption": x.chains[0][-1]} for i, x in enumerate(records)]
+    assert model.encode_text([row["label"] for row in rows]).norm(dim=1).std() > 0.02
+    for task in ("classification", "retrieval"):
+        assert hyplib.evaluate(model, task, rows).metrics == hyplib.evaluate(models["pretrained"], task, rows).metrics
 
 
 class Noisy(torch.nn.Sequential):
@@ -271,6 +291,9 @@ def test_commands_on_generated_chains(command, tmp_path):
     photo, manifest = read_records("run/scenes/chains.jsonl")[0].image, "run/scenes/chains.jsonl"
     steps = json.loads(command("traverse", "run/hierarchy", photo, manifest, "--json")[1])["results"]
     assert [step["text"] for step in steps] == hyplib.traverse("run/hierarchy", photo, manifest)
+    assert tuple(step["text"] for step in steps[::-1]) in {record.chains[0] for record in read_records(manifest)}
+    (tmp_path / "loose.txt").write_text("\n".join(x for record in read_records(manifest) for x in record.chains[0]))
+    steps = json.loads(command("traverse", "run/hierarchy", photo, "loose.txt", "--json")[1])["results"]
     assert [step["radius"] for step in steps] == sorted((step["radius"] for step in steps), reverse=True)
     (tmp_path / "empty.txt").write_text("\n")
     assert "no text" in command("traverse", "run/hierarchy", photo, "empty.txt")[0]
@@ -279,7 +302,7 @@ def test_commands_on_generated_chains(command, tmp_path):
 
 
 def test_parameters_without_chains_still_run_the_other_notebooks(make_run, capsys):
-    assert chosen_notebooks(make_run(data={"root": None}))[-1] == 8
+    assert chosen_notebooks(make_run(data={"root": None}))[-2:] == [8, 9]
     for benchmarks in ({}, {"hierarchy": {"task": "hierarchy", "path": "lost.csv"}}):
-        assert chosen_notebooks(make_run(benchmarks=benchmarks)) == [1, 2, 3, 4, 5, 6, 7]
+        assert chosen_notebooks(make_run(benchmarks=benchmarks)) == [1, 2, 3, 4, 5, 6, 7, 9]
         assert "Notebook 08 is left out" in capsys.readouterr().err

@@ -40,7 +40,7 @@ PROTOCOLS: dict[str, Protocol] = {
     "coco-karpathy": Protocol(5000, "test", 5, f"{_KARPATHY}, with COCO val2014"),
     "flickr30k-karpathy": Protocol(1000, "test", 5, f"{_KARPATHY}, with the Flickr30k images"),
     "cifar10": Protocol(10_000, None, None, _CIFAR, _cifar_name),
-    "cifar100": Protocol(10_000, None, None, _CIFAR, _cifar_name),
+    "cifar100": Protocol(10_000, None, None, f"{_CIFAR}. For its tree, see docs/data.md", _cifar_name),
     "imagenet": Protocol(50_000, None, None, "https://image-net.org (ILSVRC2012 validation, in WordNet id folders)"),
     "ccneg-train": Protocol(188_246, "train", None, _CCNEG),
     "ccneg-test": Protocol(40_000, "test", None, _CCNEG),

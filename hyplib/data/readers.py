@@ -93,6 +93,8 @@ def read_source(source: Source, use: str, **options: Any) -> list[Record]:
     options |= {"also": source.also or (), **choice_of(source, use)}
     records = read_records(source.path, source.images, **options)
     require_count(source, len(records))
+    for record in records:
+        record.label = record.label and (protocol_of(source).class_name or str)(record.label)
     return records[: source.limit]
 
 
@@ -140,10 +142,14 @@ def lacks_its_photos(name: str, rows: list[Record], images: str | Path | None, f
     return name == HIERARCAPS and not images and all(row.image in finder.missing for row in rows)
 
 
+def is_lines(path: Path) -> bool:
+    return path.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz") and not path.is_dir()
+
+
 def read_texts(path: str | Path) -> list[str]:
     """The chains' texts, captions and labels of a manifest, whose photos need not be there; or a text file's lines."""
     path = Path(path).expanduser()
-    if path.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz") and not path.is_dir():
+    if is_lines(path):
         with open_text(path) as file:
             return list(texts(file.readlines()))
     groups = ([*row.chains, row.captions, row.long_captions, [row.label]] for row in read_rows(path, None)[1])
@@ -178,7 +184,7 @@ def read_rows(
     for record, image in zip(rows, found, strict=True):
         record.image = image
     if any(row.chains for row in rows):
-        split_paths(rows)
+        split_paths(path, rows)
     return name, rows, finder
 
 

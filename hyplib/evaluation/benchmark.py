@@ -70,7 +70,7 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
     items = read_items(benchmark, use)
     if task.reads == "records":
         check_records(items, benchmark)
-        if benchmark.task not in ("classification", "hierarchy"):
+        if benchmark.task not in ("classification", "hierarchy", "taxonomy"):
             say_placeholders(items, benchmark.path)
     if benchmark.task != "text-retrieval":
         check_images(image_paths(items), "A test set is never made smaller silently.")

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from hyplib.config import HierarchySettings
 from hyplib.errors import HyplibError
-from hyplib.evaluation.ranking import Scores
-from hyplib.evaluation.scorers import Planar, Scorer, plain_scores
+from hyplib.evaluation.scorers import Planar, Scorer
 from hyplib.evaluation.statistics import Values, by_image
 from hyplib.geometry.scores import cone_aperture, cone_excess
 from hyplib.models.lift import Lift
 
 THRESHOLDS = 50
+BLOCK = 2**20  # scores held at a time
 EQUAL_RADII = 1e-5  # radii that differ by less are one radius, rounded differently
 
 
@@ -57,15 +57,10 @@ class Landscape:
         radii, order = self.radii.sort(stable=True)
         limits = torch.linspace(radii[-1].item(), radii[0].item(), THRESHOLDS, device=radii.device)
         last = torch.searchsorted(radii, limits + EQUAL_RADII, right=True) - 1
-        for block in _blocks(plain_scores(self.lift, self.texts[order], self.images)):
-            for picks in order[block.cummax(0).indices[last]].T.tolist():
+        for images in self.images.split(max(1, BLOCK // len(order))):
+            best_so_far = self.lift.similarity(images, self.texts[order]).cummax(1).indices
+            for picks in order[best_so_far[:, last]].tolist():
                 yield list(dict.fromkeys(picks))
-
-
-def _blocks(scores: Scores) -> Iterator[Tensor]:
-    """Every text against a few images at a time."""
-    size = max(1, 2**20 // scores.shape[0])
-    return (scores.block(slice(None), slice(start, start + size)) for start in range(0, scores.shape[1], size))
 
 
 def chain_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int]) -> dict[str, Values]:
@@ -91,7 +86,9 @@ def cone_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int
     places = [(text, owners[i], level) for i, chain in enumerate(chains) for level, text in enumerate(chain)]
     text, image, level = torch.tensor(places).T
     holds_own = (excess.pairs(text, image) <= 0).cpu()
-    held = sum(((block <= 0).sum(1).cpu() for block in _blocks(excess)), torch.zeros(excess.shape[0]))
+    size = max(1, BLOCK // images)
+    blocks = (excess.block(slice(start, start + size), slice(None)) for start in range(0, excess.shape[0], size))
+    held = torch.cat([(block <= 0).sum(1).cpu() for block in blocks])
     others = (held[text] - holds_own.long()) / max(1, images - 1)
     wide = (cone_aperture(landscape.texts, **cone) >= math.pi / 2 - 1e-6).cpu()
     values = {"half_spaces": by_image(wide[text], image, images)}

@@ -10,6 +10,7 @@ _BENCHMARKS = {
     "pairs": "true against false caption",
     "mcq": "multiple choice",
     "hierarchy": "walks to the root",
+    "taxonomy": "photos on a tree",
     "cifar10": "CIFAR-10",
     "cifar100": "CIFAR-100",
     "imagenet": "ImageNet",
@@ -32,6 +33,7 @@ _METRICS = {
     "hybrid": "answers that do both",
     "shuffled_images": "with shuffled images",
     "above_shuffled": "lead over shuffled images",
+    "mistake_distance": "edges from a mistake to the truth",
     "tau": "order of levels",
     "leaf_r1": "leaf R@1",
     "map": "mean average precision",
@@ -64,4 +66,4 @@ def direction(metric: str) -> int:
     """1 where higher is better, -1 where lower is, and 0 for a control, which is neither."""
     if metric == "shuffled_images":
         return 0
-    return -1 if re.search("relative_drop|others_in_cone|half_spaces", metric) else 1
+    return -1 if re.search("relative_drop|others_in_cone|half_spaces|mistake_distance", metric) else 1

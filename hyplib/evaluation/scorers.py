@@ -46,10 +46,7 @@ class ExteriorAngles(Planar):
 
 
 def plain_scores(lift: Lift, queries: Tensor, gallery: Tensor) -> Scores:
-    """Scores of embeddings that rank as the model's similarity does, in both directions."""
-    if lift.kind == "depth":
-        k = lift.log_curvature.exp()
-        return Planar(queries, gallery, lambda u, v: (u[..., 0] + v.norm(dim=-1) - geometry.distance(u, v, k)) / 2)
+    """Scores that rank as the model's similarity does. But a hierarchy's texts compete by direction, not by depth."""
     return Products(lift.ranking_vectors(queries, query=True), lift.ranking_vectors(gallery, query=False))
 
 

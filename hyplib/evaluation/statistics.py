@@ -81,6 +81,8 @@ def interval(values: Any) -> tuple[float, float]:
 def _limits(metric: str) -> tuple[float, float]:
     if metric.endswith("relative_drop"):
         return -np.inf, 100
+    if metric == "mistake_distance":
+        return 0, np.inf
     return -100 if metric.endswith(("above_shuffled", "tau")) else 0, 600 if metric.endswith("rsum") else 100
 
 

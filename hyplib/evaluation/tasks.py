@@ -15,6 +15,7 @@ from hyplib.config import Benchmark
 from hyplib.data.denials import negative
 from hyplib.data.readers import passed_over, protocol_of
 from hyplib.data.records import GuidedSet, Question, Record, match_ids, placeholder_keys, placeholders
+from hyplib.data.trees import read_tree
 from hyplib.errors import HyplibError, listed, unknown
 from hyplib.evaluation.hierarchy import Landscape, chain_metrics, cone_metrics
 from hyplib.evaluation.prompts import class_embeddings, class_names
@@ -28,6 +29,7 @@ from hyplib.evaluation.ranking import (
 )
 from hyplib.evaluation.scorers import Scorer, plain_scores
 from hyplib.evaluation.statistics import Result, by_image, relative_drop, weighted_sum
+from hyplib.evaluation.taxonomy import Classifier
 from hyplib.text.captions import is_placeholder, normalised, perturb
 from hyplib.text.negation import HELD_OUT_TEMPLATES, negated_positive
 
@@ -49,6 +51,7 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
         "negation-pairs": ("short caption", lambda record: record.captions),
         "classification": ("label", lambda record: record.label),
         "hierarchy": ("chain", lambda record: record.chains),
+        "taxonomy": ("chain or label", lambda record: record.chains or record.label),
     }
     what, has = needs.get(benchmark.task, ("caption", lambda record: getattr(record, field)))
     if lacking := [record for record in records if not has(record)]:
@@ -65,6 +68,8 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
         if words < LONG and letters < 6 * LONG:
             cause = f"it has no long_caption, and its captions are short (a median of {words:g} words)"
             raise HyplibError(f"{benchmark.path}: {cause}. Use the task retrieval.")
+    if benchmark.task == "taxonomy":
+        read_tree(benchmark.tree or benchmark.path).truths(records)
     labels = sorted({str(record.label) for record in records}) if benchmark.task == "classification" else []
     if 2 * sum(bool(re.fullmatch(r"(?:class|label)?[\W\d_]+", x, re.IGNORECASE)) for x in labels) > len(labels):
         cause = f"its labels are numbers ({listed(labels, 3)}), and a model finds a class by its name"
@@ -219,10 +224,11 @@ def guided_retrieval(scorer: Scorer, sets: list[GuidedSet], benchmark: Benchmark
 
 def hierarchy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     """HierarCaps' metrics, and ordinary retrieval on the leaves, which are the chains' most specific texts."""
-    texts = list(dict.fromkeys(text for record in records for chain in record.chains for text in chain))
-    images, number = [record.image for record in records], {text: i for i, text in enumerate(texts)}
+    key = str if benchmark.protocol else normalised  # "Home" and "home" would tie, and one never be picked
+    texts = list({key(text): text for record in records for chain in record.chains for text in chain}.values())
+    images, number = [record.image for record in records], {key(text): i for i, text in enumerate(texts)}
     landscape = Landscape.of(scorer, texts, scorer.model.encode_image(images))
-    chains = [[number[text] for text in chain] for record in records for chain in record.chains]
+    chains = [[number[key(text)] for text in chain] for record in records for chain in record.chains]
     owners = [i for i, record in enumerate(records) for _ in record.chains]
     leaves = [chain[-1] for chain in chains]
     worded, scores = [texts[i] for i in leaves], plain_scores(landscape.lift, landscape.texts[leaves], landscape.images)
@@ -232,6 +238,14 @@ def hierarchy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Re
     values = {"leaf_r1": weighted_sum(both, 0.5), "leaf_i2t_r1": both[0], "leaf_t2i_r1": both[1]}
     values |= cone_metrics(landscape, chains, owners) if scorer.model.lift.kind == "depth" else {}
     return Result(chain_metrics(landscape, chains, owners) | values, scorer.protocol(texts, images))
+
+
+def taxonomy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    """How right and how specific the answers of `classify` are, beside the accuracy of the best leaf."""
+    classifier = Classifier(scorer.model, read_tree(benchmark.tree or benchmark.path), benchmark.prompts)
+    chosen, best = classifier.outcomes(records, [benchmark.confidence, 0])
+    protocol = scorer.protocol(classifier.prompts, [record.image for record in records])
+    return Result(chosen | {"top1": best["right"]}, protocol | {"confidence": benchmark.confidence})
 
 
 class Task(NamedTuple):
@@ -251,6 +265,7 @@ TASKS = {
     "negation-pairs": Task(negation_pairs, "records", ("accuracy", "shuffled_images")),
     "classification": Task(classification, "records", ("top1",), any_scorer=False),
     "hierarchy": Task(hierarchy, "records", ("precision", "recall", "tau", "leaf_r1"), False, ("words", "gromov")),
+    "taxonomy": Task(taxonomy, "records", ("right", "specificity", "mistake_distance", "top1"), any_scorer=False),
     "composed": Task(guided_retrieval, "guided", ("r10", "map10"), any_scorer=False),
     "sketch": Task(guided_retrieval, "guided", ("map",), any_scorer=False),
 }

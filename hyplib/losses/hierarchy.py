@@ -1,6 +1,5 @@
 """The hierarchy recipe's terms. `texts` is (n, levels, d), and `real` (n, levels) is false past a chain's end."""
 
-import torch
 from torch import Tensor
 
 from hyplib.geometry.kernels import Curvature
@@ -12,9 +11,10 @@ def _mean(values: Tensor, counted: Tensor) -> Tensor:
 
 
 def depth(radii: Tensor, real: Tensor, first: float, deepest: float) -> Tensor:
-    """The squared error of (n, levels) radii against evenly spaced ones, as a share of their span."""
-    wanted = torch.linspace(0, 1, radii.shape[1], device=radii.device)
-    return _mean(((radii - first) / (deepest - first) - wanted).square(), real)
+    """The squared error of (n, levels) radii, as a share of their span. Each chain spans it evenly, and counts once."""
+    levels = real.sum(1, keepdim=True)
+    errors = ((radii - first) / (deepest - first) - (real.cumsum(1) - 1) / (levels - 1).clamp_min(1)).square()
+    return (errors.where(real, 0.0) / levels).sum(1).mean()
 
 
 def cones(

@@ -23,8 +23,8 @@ _FIELDS = ("captions", "long_captions", "negative_captions", "objects", "absent_
 _PLAIN_DEFAULTS = {"variants": 1, "tuning": "lora", "layers": 2, "batch_size": 32, "epochs": 4, "lr": 5e-3}
 _ABSENCE_DEFAULTS = {"variants": 1, "rows": 64, "epochs": 12, "tuning": "full", "layers": 1, "lora_rank": 8, "lr": 4e-4}
 _ABSENCE_DEFAULTS |= {"batch_size": 32, "weight_decay": 0.05, "temperature": 0.01, "score_weight": 0}
-_DEFAULTS = {"absence": _ABSENCE_DEFAULTS}
-_DEFAULTS |= {recipe: {"variants": 1} for recipe in ("hyfl", "hanclip", "hierarchy")}
+_DEFAULTS = {"absence": _ABSENCE_DEFAULTS, "hierarchy": {"variants": 1, "text_radii": [0.7, 1.1]}}
+_DEFAULTS |= {recipe: {"variants": 1} for recipe in ("hyfl", "hanclip")}
 
 
 def with_its_defaults(config: Config, old: dict[str, Any]) -> Config:

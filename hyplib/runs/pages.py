@@ -2,6 +2,8 @@
 
 import base64
 import io
+import re
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -10,15 +12,23 @@ from hyplib.data.images import open_image
 from hyplib.errors import HyplibError
 
 
-def thumbnail(path: str) -> str:
+def thumbnail(path: str, size: int = 224) -> str:
     """A small JPEG as a data address, so that a page needs no other file."""
     try:
         image = open_image(path)
     except HyplibError:  # stored vectors outlive their photos; the page then shows the name alone
         return ""
-    image.thumbnail((224, 224))
+    image.thumbnail((size, size))
     image.save(buffer := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def require_own_page(path: Path, kind: str, mark: bytes) -> None:
+    """A page may replace only an earlier one of its `kind`, which holds `mark`."""
+    if path.exists():
+        with path.open("rb") as file:
+            if not re.match(rb'<!DOCTYPE html>\s+<meta charset="utf-8">.*' + mark, file.read(2**20), re.DOTALL):
+                raise HyplibError(f"{path} exists, and is no {kind}. Name a new file for the page.")
 
 
 def drawn(figure: Any, format: str) -> bytes:
