@@ -1,9 +1,21 @@
 # What the negation methods have learned, beyond NegBench's questions. It shares the models of the preset `coco`.
+#   hyplib fetch benchmarks/negation.yaml
 #   python benchmarks/negation.py data
 #   hyplib run benchmarks/negation.yaml
 extends: coco
 
+hyfl:  # as in the preset long_captions, but only the text tower trains
+  data: {path: coco/narratives_train.jsonl, also: [coco/comprecap_train.jsonl]}
+  stretch: 4
+  tuning: full
+  layers: null
+  epochs: 2
+  lr: 1.0e-5
+  warmup_steps: 5
+  temperature: 0.07
+
 benchmarks:
+  narratives: {task: long-retrieval, path: coco/narratives_test.jsonl, overflow: cut}
   known-wording: {task: mcq, path: negation/known_wording.csv, images: coco/val2017}
   new-wording: {task: mcq, path: negation/new_wording.csv, images: coco/val2017}
   held-out-objects: {task: mcq, path: negation/held_out_objects.csv, images: coco/val2017}
@@ -27,9 +39,25 @@ ablations:
         810 steps: {<<: *short, steps: 810, against: 270 steps}
     generalisation:
       question: Are wordings and objects read that were never trained on?
-      benchmarks: [known-wording, new-wording, held-out-objects]
+      benchmarks: [known-wording, new-wording, held-out-objects, voc-mcq]
       cells:
         pretrained: {}
         clause scoring: {scorer: clauses}
-        absence recipe: {recipe: absence}
+        absence recipe: {recipe: absence, seeds: 1}
         without those objects: {recipe: absence, data: negation/train_without_them.jsonl, against: absence recipe, seeds: 1}
+        without labels: {recipe: absence, data: coco_captioned/train.jsonl, rows: 4948, against: absence recipe, seeds: 1}
+    one_model:
+      question: Can one model read both long captions and negation?
+      benchmarks: [voc-mcq, narratives]
+      cells:
+        pretrained: {}
+        HyFL: {recipe: hyfl, seeds: 1}
+        absence recipe: {recipe: absence, seeds: 1}
+        one model: &both {recipe: absence, start_from: hyfl, against: absence recipe, seeds: 1}
+        "one model, beside HyFL": {<<: *both, against: HyFL}
+    backbone:
+      question: Does clause scoring work on a model that chose none of its settings?
+      benchmarks: [voc-mcq]
+      cells:
+        CLIP B/16: {backbone: "ViT-B-16-quickgelu:openai"}
+        clause scoring: {backbone: "ViT-B-16-quickgelu:openai", scorer: clauses}

@@ -145,8 +145,7 @@ def traverse(model: Model | Location, photo: ImageSource, texts: Table) -> list[
 
 
 def _indexed(model: Model, photos: Table, images: Location | None) -> search.Index:
-    if isinstance(photos, str | Path) and is_image(Path(photos).name):
-        photos = [photos]
+    photos = [photos] if isinstance(photos, str | Path) and is_image(Path(photos).name) else photos
     if isinstance(photos, list | tuple):
         photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
     if (path := as_file(photos)).is_dir():
@@ -204,8 +203,8 @@ def classify(
         scoring.count_trained(classifier.model.trained_on, Benchmark(task="taxonomy", path=str(labelled)), records)
         confidence = classifier.confidence_for(records, accuracy)
     index = _indexed(classifier.model, photos, images)
-    found = pd.DataFrame(classifier.paths(index.vectors, confidence), columns=["path", "confidence"])
-    found.insert(0, "image", index.images)
+    paths, masses = zip(*classifier.paths(index.vectors, confidence), strict=True)
+    found = pd.DataFrame({"image": index.images, "path": paths, "confidence": masses})
     found.attrs = {"confidence": confidence}
     return found
 
@@ -223,13 +222,13 @@ def photo_map(
 ) -> PhotoMap:
     """The photos on the tree, in the Poincare disk, to show in a notebook or to write as a `page`. See `classify`."""
     taxonomy.share("confidence", confidence)
-    if page := page and Path(page).expanduser():
-        require_own_page(page, "map of photos", b'<meta name="generator" content="hyplib map">')
+    if file := Path(page).expanduser() if page else None:
+        require_own_page(file, "map of photos", b'<meta name="generator" content="hyplib map">')
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
     index = _indexed(classifier.model, photos, images)
     made = PhotoMap(classifier.tree, index.images, classifier.probabilities(index.vectors), confidence)
-    if page:
-        write_text(page, made.page)
+    if file:
+        write_text(file, made.page)
     return made
 
 

@@ -47,7 +47,7 @@ Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBA
 BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
 Photos = Annotated[str, Argument(help="A photo, a folder of them, one that `hyplib embed` wrote, or a manifest.")]
 Tree = Annotated[str, Argument(help="A text file of one path a line, as in animal > bird > owl, or a manifest.")]
-Confidence = Annotated[float | None, Option(help="What a node must hold of the probability. Default: 0.7.")]
+CONFIDENCE = Option(help="What a node must hold of the probability.", show_default="0.7")
 
 
 class _Listing(TyperCommand):
@@ -337,7 +337,7 @@ def classify(
     model: ModelName,
     photos: Photos,
     tree: Tree,
-    confidence: Confidence = None,
+    confidence: Annotated[float | None, CONFIDENCE] = None,
     accuracy: Annotated[float | None, Option(help="Choose the confidence that is right so often, as in 0.95.")] = None,
     labelled: Annotated[str | None, Option(help="The photos on which --accuracy is measured.")] = None,
     images: Images = None,
@@ -347,7 +347,7 @@ def classify(
     """Give each photo a path in a tree, as deep as the model is sure of."""
 
     def work() -> dict[str, Any]:
-        options = {"accuracy": accuracy, "labelled": labelled, "images": images, "device": device}
+        options: dict[str, Any] = {"accuracy": accuracy, "labelled": labelled, "images": images, "device": device}
         found = hyplib.classify(model, photos, tree, confidence, **options)
         return found.attrs | {"results": found.to_dict("records")}
 
@@ -364,7 +364,7 @@ def photo_map(
     photos: Photos,
     tree: Tree,
     page: Annotated[Path, Option(help="The HTML file to write.")],
-    confidence: Confidence = 0.7,
+    confidence: Annotated[float, CONFIDENCE] = 0.7,
     images: Images = None,
     device: Device = "auto",
 ) -> None:

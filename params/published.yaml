@@ -40,6 +40,6 @@ ablations:
         "CLIP B/32, beside RCME": {published: CLIP B/32 as RCME reran it}
     b16:
       question: Does CLIP B/16 score here as it is published?
-      benchmarks: [cifar10, cifar100, imagenet, voc-mcq, mcq, negated, coco, flickr30k, urban1k, sharegpt4v, docci, dci, long-dci]
+      benchmarks: [cifar10, cifar100, imagenet, voc-mcq, mcq, negated, coco, flickr30k, urban1k, sharegpt4v, docci, dci, long-dci, hierarcaps]
       cells:
         CLIP B/16: {backbone: "ViT-B-16-quickgelu:openai", published: CLIP B/16}

@@ -16,7 +16,7 @@ from hyplib.data.records import GuidedQuery, GuidedSet, Question, Record
 from hyplib.evaluation.benchmark import evaluate, read_benchmark
 from hyplib.evaluation.prompts import class_embeddings, class_names
 from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions
-from hyplib.evaluation.scorers import ExteriorAngles, Scorer
+from hyplib.evaluation.scorers import Planar, Scorer
 from hyplib.evaluation.statistics import by_image, interval, relative_drop, score_interval, verdict
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
@@ -47,6 +47,10 @@ class Lookup(Model):
 
     def scores(self, images, texts):
         return self.similarity(self.encode_image(images), self.encode_text(texts)).numpy()
+
+
+def exterior_angles(texts, images, curvature):
+    return Planar(texts, images, lambda text, image: -geometry.exterior_angle(text, image, curvature))
 
 
 def metrics(model, task, items, **settings):
@@ -97,7 +101,7 @@ def test_ties_and_nan_are_never_correct(value):
 def test_a_copy_of_the_right_image_ties_although_the_score_magnifies_rounding():
     torch.manual_seed(0)
     images, own = torch.randn(64, 512) / 10, torch.arange(64)
-    scores = ExteriorAngles(0.7 * images + torch.randn(64, 512) / 100, images.repeat(2, 1), 1.0)
+    scores = exterior_angles(0.7 * images + torch.randn(64, 512) / 100, images.repeat(2, 1), 1.0)
     assert first_hit_ranks(scores, own, own)[0].tolist() == [1] * 64
 
 
@@ -197,7 +201,7 @@ def test_classification_equals_scikit_learn():
 
 def test_entailment_scores_are_exterior_angles():
     texts, images = torch.randn(2, 9, 8, generator=torch.Generator().manual_seed(0))
-    expected, scores = -geometry.exterior_angle(texts[:, None], images, 0.5), ExteriorAngles(texts, images, 0.5)
+    expected, scores = -geometry.exterior_angle(texts[:, None], images, 0.5), exterior_angles(texts, images, 0.5)
     assert torch.allclose(scores.block(slice(None), slice(None)), expected, atol=1e-4)
     assert torch.allclose(scores.pairs(torch.arange(9), torch.arange(9)), expected.diag(), atol=1e-4)
     with pytest.raises(HyplibError, match="Euclidean"):

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def chains(cell: Any) -> tuple[Chain, ...]:
     return tuple(chain for chain in found if any(chain))
 
 
-def separator(cells: Collection[str], refuse: Callable[[str, str], Exception]) -> str | None:
+def _separator(path: Path, cells: dict[str, int]) -> str | None:
     """The mark that most cells hold. A slash or a bar counts only where no arrow explains it, as in "Audio/Video"."""
     arrows = {cell: found for cell in cells if (found := ARROW.findall(cell))}
     tops = {normalised(ARROW.split(cell)[0]) for cell in arrows}
@@ -52,7 +51,7 @@ def separator(cells: Collection[str], refuse: Callable[[str, str], Exception]) -
     for cell, found in arrows.items():
         for mark in set(found) - {best}:
             if rank[mark] == rank[str(best)] or len(_parted(cell, best)) < 2:
-                raise refuse(cell, f"both {best!r} and {mark!r} seem to part the levels. Use one throughout, {AS_LIST}")
+                raise mistake(path, cells[cell], f"both {best!r} and {mark!r} seem to part levels. Use one, {AS_LIST}")
     return best
 
 
@@ -79,7 +78,7 @@ def split_paths(path: Path, rows: list[Record], one_a_row: bool = False) -> None
     cells: dict[str, int] = {}
     for row in rows:
         cells |= {x[0]: row.row for x in row.chains if isinstance(x[0], Written) and x[0] not in cells}
-    mark = separator(cells, lambda cell, cause: mistake(path, cells[cell], cause))
+    mark = _separator(path, cells)
     tops = {normalised(ARROW.split(COMMA.split(cell)[0])[0]) for cell in cells}
     read = {}
     for cell, number in cells.items():

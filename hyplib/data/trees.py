@@ -73,12 +73,9 @@ class Tree:
             named[key[-1:]].append(node)
 
         def node_of(photo: str, path: Chain, nodes: list[int]) -> int:
-            nodes = [node for node in nodes if node in leaves] or nodes
-            if len(nodes) != 1:
+            if len(nodes := [node for node in nodes if node in leaves] or nodes) != 1:
                 cause = "names several nodes" if nodes else "is not in the tree"
-                raise HyplibError(
-                    f"{photo}: {' > '.join(path)!r} {cause}. Give the photo its whole path, as its chain."
-                )
+                raise HyplibError(f"{photo}: {' > '.join(path)!r} {cause}. Give its whole path, as its chain.")
             return nodes[0]
 
         found = []
@@ -108,8 +105,10 @@ def _is_listed(source: Table) -> bool:
     return isinstance(source, list | tuple) and all(isinstance(x, str | list | tuple) for x in source)
 
 
-def read_paths(source: Table) -> list[Chain]:
+def read_tree(source: Table) -> Tree:
     """From a text file of one path a line, a list of paths, or a manifest's chains or else its labels."""
+    if isinstance(source, Tree):
+        return source
     if _is_listed(source):
         rows = _lines(Path("the tree"), source)
     elif is_lines(path := as_file(source)):
@@ -119,11 +118,7 @@ def read_paths(source: Table) -> list[Chain]:
         rows = read_rows(path, None)[1]
         if not any(row.chains or row.label for row in rows):
             raise mistake(path, 0, f"a tree needs a column named chain. {passed_over(path)}".strip())
-    return [chain for row in rows for chain in row.chains] or [(row.label,) for row in rows if row.label]
-
-
-def read_tree(source: Table) -> Tree:
-    return source if isinstance(source, Tree) else Tree(read_paths(source))
+    return Tree([chain for row in rows for chain in row.chains] or [(row.label,) for row in rows if row.label])
 
 
 def holds_tree(source: Table) -> bool:

@@ -16,11 +16,6 @@ PAIRS, STEPS = 4000, 500
 FULL_LEVELS, LENGTH_BEYOND = 8, 6.0
 
 
-def tree_distance(one: Tensor, other: Tensor, lengths: Tensor) -> Tensor:
-    """Between two (..., depth) ways down from the root, padded with zeros. Each level's edges have its length."""
-    return (lengths * (one != other) * ((one > 0).double() + (other > 0))).sum(-1)
-
-
 @torch.enable_grad()
 def lay_out(tree: Tree, curvature: float = 1.0, dimension: int = 2, edge: float = 1.5, seed: int = 0) -> Tensor:
     """(nodes, dimension), in float64. A `curvature` of 0 is flat space, and `edge` is the length wanted of each edge.
@@ -35,7 +30,7 @@ def lay_out(tree: Tree, curvature: float = 1.0, dimension: int = 2, edge: float 
     start = F.pad(torch.stack([wedges.mean(1).cos(), wedges.mean(1).sin()], dim=1), (0, dimension - 2))
     reach = wedges.diff().clamp_max(1) ** (1 / (dimension - 1))
     turns = (0.1 * torch.randn(nodes, dimension, generator=rng, dtype=torch.float64)).requires_grad_()
-    depths = tree_distance(ways, ways[0], lengths / edge).requires_grad_()
+    depths = (lengths / edge * (ways > 0)).sum(1).double().requires_grad_()
 
     def points() -> Tensor:
         # A node turns its whole branch, by steps in proportion to its wedge.
@@ -48,7 +43,8 @@ def lay_out(tree: Tree, curvature: float = 1.0, dimension: int = 2, edge: float 
         one, other = torch.randint(nodes, (2, min(PAIRS, nodes**2)), generator=rng)
         near = (nodes ** torch.rand(len(one), generator=rng)).long()  # close pairs are rare, and show the branches
         other = other.where(torch.arange(len(one)) % 4 > 0, (one + near) % nodes)
-        wanted, placed = tree_distance(ways[one], ways[other], lengths), points()
+        unshared = (ways[one] != ways[other]) * ((ways[one] > 0).double() + (ways[other] > 0))  # edges, by level
+        wanted, placed = (lengths * unshared).sum(1), points()
         found = distance(placed[one], placed[other], curvature or FLAT)
         optimiser.zero_grad()
         ((found - wanted) / wanted.clamp_min(edge)).square().mean().backward()

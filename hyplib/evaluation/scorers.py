@@ -38,13 +38,6 @@ class Planar:
         return self._score(self.text_radii[rows], self.image_radii[columns], self.cosines.pairs(rows, columns))
 
 
-class ExteriorAngles(Planar):
-    """Minus the angle by which an image lies off the axis of a text's cone."""
-
-    def __init__(self, texts: Tensor, images: Tensor, curvature: float) -> None:
-        super().__init__(texts, images, lambda text, image: -geometry.exterior_angle(text, image, curvature))
-
-
 def plain_scores(lift: Lift, queries: Tensor, gallery: Tensor) -> Scores:
     """Scores that rank as the model's similarity does. But a hierarchy's texts compete by direction, not by depth."""
     return Products(lift.ranking_vectors(queries, query=True), lift.ranking_vectors(gallery, query=False))
@@ -82,13 +75,12 @@ class Scorer:
 
     def ranking(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
         """Scores for ranking a gallery."""
-        if self.name == "entailment":
-            embedded = self.model.encode_text(texts, self.overflow)
-            return ExteriorAngles(embedded, self._gallery(images), self.model.curvature or FLAT)
-        if self.name == "plain":
-            embedded = self.model.encode_text(texts, self.overflow)
-            return plain_scores(self.model.lift, embedded, self._gallery(images))
-        return self._by_clause(texts, images, negated_readings(texts), summed=False)
+        if self.name == "clauses":
+            return self._by_clause(texts, images, negated_readings(texts), summed=False)
+        embedded, k = self.model.encode_text(texts, self.overflow), self.model.curvature or FLAT
+        if self.name == "entailment":  # how far off the axis of a text's cone the image lies
+            return Planar(embedded, self._gallery(images), lambda text, image: -geometry.exterior_angle(text, image, k))
+        return plain_scores(self.model.lift, embedded, self._gallery(images))
 
     def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores:
         """Scores for choosing among each question's options, which stand in rows one question after another."""

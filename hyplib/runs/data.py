@@ -17,7 +17,7 @@ from hyplib.data.paths import absolute
 from hyplib.data.readers import missing, passed_over, read_records, read_source
 from hyplib.data.records import GuidedSet, Record, say_placeholders
 from hyplib.data.sides import chosen_rows
-from hyplib.data.trees import read_paths
+from hyplib.data.trees import read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import read_benchmark, read_items
 from hyplib.files import digest, read_json, say, write_json, writing
@@ -225,7 +225,7 @@ class RunData:
             found = data_digests(self.items(*names), read_photos=benchmark.task != "text-retrieval")
             for name, metric in benchmark.metrics.items():
                 found[f"metric {name}"] = digest({x: y or uuid.uuid4().hex for x, y in code_of(metric, name).items()})
-            found |= {"tree": digest(read_paths(benchmark.tree))} if benchmark.tree else {}
+            found |= {"tree": digest(read_tree(benchmark.tree).paths)} if benchmark.tree else {}
             unkeyed = {"show", "also", "metrics", *benchmark.paths()}
             return found | {"settings": digest(benchmark.model_dump(exclude=unkeyed))}
 
