@@ -21,8 +21,7 @@ def opened(report, width, **options):
         page.on("requestfailed", lambda request: problems.append(request.url))
         page.goto(report.as_uri())
         page.wait_for_function(
-            "[...document.querySelectorAll('.plotly-graph-div')].every(plot => plot.querySelector('.gtitle')"
-            " && (innerWidth > 640 || plot.layout.dragmode === false))"  # a phone's figures are fitted after loading
+            "[...document.querySelectorAll('.plotly-graph-div')].every(x => x.querySelector('.gtitle'))"
         )
         yield page
         assert not problems
@@ -34,6 +33,7 @@ def _numbers(text):
 
 def faults(page):
     """What would hinder a reader of the open report."""
+    page.wait_for_function("fittedTo === document.querySelector('h1').clientWidth")
     found = ["the page scrolls sideways"] * page.evaluate("document.documentElement.scrollWidth > innerWidth")
     found += [f"{text} is empty" for text in page.locator("figcaption").all_inner_texts() if len(text.split()) < 6]
     for line in page.locator("#summary li").all():
@@ -54,6 +54,21 @@ def faults(page):
         """[...document.querySelectorAll('.gtitle')].filter(title =>
             title.getBoundingClientRect().right > title.closest('svg').getBoundingClientRect().right
         ).map(title => `the title ${title.textContent} is cut off`)"""
+    )
+    found += page.evaluate(
+        """[...document.querySelectorAll('.js-plotly-plot')].filter(plot => {
+            const drawn = plot.querySelector('svg').getBoundingClientRect();
+            return Math.abs(drawn.width - plot.closest('figure').clientWidth) > 2;
+        }).map(plot => `${plot.layout.title.text} does not fit the page`)"""
+    )
+    found += page.evaluate(
+        """[...document.querySelectorAll('.scroll:has(table)')].filter(box =>
+            box.scrollWidth > box.clientWidth + 1 && getComputedStyle(box, '::before').content === 'none'
+        ).map(box => 'a table does not show that it scrolls')"""
+    )
+    found += page.evaluate(
+        """[...document.querySelectorAll('a[href^="#"]')].filter(link => !document.getElementById(link.hash.slice(1)))
+        .map(link => `${link.hash} leads nowhere`)"""
     )
     found += ["a share button"] * page.locator(".modebar-btn[data-title*='Share' i]").count()
     page.add_style_tag(content="code { display: none }")  # settings are spelt as they are typed

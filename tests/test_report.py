@@ -43,7 +43,8 @@ def test_results_of_other_parameters_are_marked(run, parameters):
 def test_the_report_draws_offline_and_keeps_text_as_text(run, width):
     with opened(write_report(run.folder), width) as page:
         assert page.evaluate("window.hacked") is None
-        assert page.locator("li").inner_text() == NASTY
+        assert page.locator("ul li").inner_text() == NASTY
+        page.wait_for_function("fittedTo")
         titles = page.locator(".gtitle").all_text_contents()
         assert ["".join(title.split()) for title in titles] == ["".join(NASTY.split())] * 4
 
@@ -60,11 +61,11 @@ def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, wit
             exec(cell, variables)
         torch.set_default_dtype(torch.float32)  # the first notebook works in float64
 
-    for width in (1280, 390):
-        with opened(write_report(tmp_path / "run"), width) as page:
+    with opened(write_report(tmp_path / "run"), 390) as page:
+        for width in (390, 844, 1280, 390):  # a phone is turned, and a window is resized
+            page.set_viewport_size({"width": width, "height": 800})
             assert faults(page) == []
-            assert page.locator("h2").count() == 11 and page.locator("#summary li").count() == 9
-            page.evaluate(
-                "document.querySelector('#summary b').append(' 123.4'); document.body.style.minWidth = '2000px'"
-            )
-            assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(faults(page))
+        assert page.locator("nav a").count() == 9 and page.locator("#summary li").count() == 10
+        page.evaluate("document.querySelector('#summary b').append(' 123.4'); document.body.style.minWidth = '2000px'")
+        page.evaluate("fitAll()")
+        assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(faults(page))

@@ -20,8 +20,7 @@ from hyplib.runs.store import Store
 def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
     if item["kind"] == "figure":
         figure = plotly.io.read_json(folder / "figures" / f"{name}.json", skip_invalid=True)  # from any Plotly
-        options = TOOLBAR | {"responsive": True}
-        drawn = figure.to_html(full_html=False, include_plotlyjs=False, auto_play=False, config=options)
+        drawn = figure.to_html(full_html=False, include_plotlyjs=False, auto_play=False, config=TOOLBAR)
         title = html.unescape((figure.layout.title.text or name).replace("<br>", " "))
         return item | {"html": drawn, "caption": item["caption"] or title}
     if item["kind"] == "table":
