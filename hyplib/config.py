@@ -210,7 +210,7 @@ class AbsenceSettings(RecipeSettings):
     layers: Count | None = None
     lora_rank: Count = 64
     batch_size: Annotated[int, Field(ge=2)] = 16
-    epochs: Count | None = 2
+    epochs: Count | None = 3
     lr: Positive = 4e-3
     warmup_steps: Annotated[int, Field(ge=0)] = 10
     temperature: Positive = 0.03
