@@ -2,7 +2,7 @@
 
     python benchmarks/defaults.py DATA CLASSES [BACKBONE]
 
-DATA is the folder that docs/results.md describes, and CLASSES is CIFAR-100's training set, one folder a class. Each
+DATA is the folder that docs/data.md describes, and CLASSES is CIFAR-100's training set, one folder a class. Each
 candidate trains on three unlike tasks, and is scored on validation rows, which are training rows that it did not get.
 """
 

@@ -1,4 +1,4 @@
-# `photos`, with faithful long captions and more training on them. docs/results.md has its results, and describes the folder.
+# `photos`, with faithful long captions and more training on them. docs/data.md describes the folder.
 #   hyplib run narratives --set data.root=FOLDER
 extends: photos
 name: narratives
@@ -45,6 +45,18 @@ ablations:
         no entropy: {entropy_weight: 0}
         hyperbolic twin: {entailment_weight: 0, entropy_weight: 0}
         Euclidean control: {geometry: euclidean, against: hyperbolic twin}
+    robustness:
+      question: What makes long captions robust?
+      recipe: hyfl
+      benchmarks: [long]
+      cells:
+        HyFL: {}
+        HyFL, Euclidean: {geometry: euclidean}
+        active cones: {cone_constant: 0.1, radius: 2.0}
+        sampled short caption: {short_caption: sampled}
+        sampled short caption, Euclidean: {short_caption: sampled, geometry: euclidean, against: sampled short caption}
+        perturbed training: {perturb: [drop50]}
+        perturbed training, Euclidean: {perturb: [drop50], geometry: euclidean, against: perturbed training}
     windows:
       question: Does reading on beat cutting short, with no training?
       benchmarks: [faithful, long, comprecap, invented]

@@ -1,4 +1,4 @@
-# The notebooks on real photos: a cut of COCO with NegBench's questions. docs/results.md describes the folder.
+# The notebooks on real photos: a cut of COCO with NegBench's questions. docs/data.md describes the folder.
 #   hyplib run photos --set data.root=FOLDER
 name: photos
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 from open_clip.model import convert_to_custom_text_state_dict
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
@@ -92,7 +91,8 @@ def read_weights(path: Path) -> Any:
         raise HyplibError(f"There is no weights file {path}. Download it, or correct the path.")
     try:
         if path.suffix.lower() == ".safetensors":
-            return {key: value.clone() for key, value in load_file(path).items()}  # or they would change with the file
+            with safe_open(path, "pt", backend="pread") as file:  # a mapped file would be in memory beside its copy
+                return {key: file.get_tensor(key).clone() for key in list(file.keys())}
         with torch.serialization.safe_globals([(_Note, name) for name in _NOTES]):
             contents = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
