@@ -74,18 +74,23 @@ function drawEdges() {
   }
 }
 
-// The names that have room, the nearest first. A name stands beside its point, where a photo may lie.
-function labels() {
+// The names that have room, the nearest first. Only those next to the current node may cover a photo.
+function labels(pictures) {
   const near = nodes.filter(node => room(node.view) > 0.03 || node.parent === current), placed = [];
-  const weight = node => (node === current) + room(node.view) * (1 + Math.log1p(node.photos.length));
+  const weight = node => 20 * (node === current) + 10 * (node.parent === current) +
+    room(node.view) * (1 + Math.log1p(node.photos.length));
   for (const node of near.sort((a, b) => weight(b) - weight(a)).slice(0, 150)) {
     const size = Math.round(12 + 6 * room(node.view)), [x, y] = pixel(node.view);
     const text = node.name.length > 28 ? node.name.slice(0, 27) + "…" : node.name;
     pen.font = `${node === current ? 700 : 500} ${size}px system-ui, sans-serif`;
     const w = pen.measureText(text).width + 8, h = size + 6, gap = photoSize(node.view) / 2 + h / 2 + 1;
-    const inward = node.view[1] > 0 ? 1 : -1, shifts = node.children.length ? [0, inward] : [inward, -inward];
-    const boxes = shifts.map(shift => ({x: Math.min(Math.max(x, w / 2), width - w / 2), y: y + shift * gap, w, h}));
-    const box = boxes.find(one => one.y > h / 2 && one.y < height - h / 2 && !placed.some(by => overlap(one, by)));
+    const [left, down] = [-Math.sign(node.view[0]) * (gap + (w - h) / 2), node.view[1] > 0 ? gap : -gap];
+    const shifts = [...(node.children.length ? [[0, 0]] : []), [0, down], [left, 0], [0, -down]];
+    const clear = (one, others) => !others.some(other => overlap(one, other));
+    const boxes = shifts.map(([dx, dy]) => ({x: Math.min(Math.max(x + dx, w / 2), width - w / 2), y: y + dy, w, h}))
+      .filter(one => one.y > h / 2 && one.y < height - h / 2 && clear(one, placed));
+    const needed = [node, node.parent].includes(current) || node === current.parent;
+    const box = boxes.find(one => clear(one, pictures)) ?? (needed && boxes[0]);
     if (box) placed.push({...box, node, text, font: pen.font});
   }
   return placed;
@@ -142,7 +147,7 @@ function draw() {
   pen.fill();
   pen.stroke();
   drawEdges();
-  const pictures = thumbnails(), names = labels();
+  const pictures = thumbnails(), names = labels(pictures);
   pictures.forEach(drawPhoto);
   names.forEach(drawLabel);
   targets = [...names, ...pictures];
