@@ -38,7 +38,7 @@ def faults(page):
     found += [f"{text} is empty" for text in page.locator("figcaption").all_inner_texts() if len(text.split()) < 6]
     for line in page.locator("#summary li").all():
         link = line.locator("a")
-        cells = " ".join(page.locator(f"[id='{link.get_attribute('href')[1:]}'] td").all_inner_texts())
+        cells = " ".join(page.locator(f"[id='{link.get_attribute('href')[1:]}'] tbody tr").all_inner_texts())
         said = _numbers(line.inner_text().removesuffix(link.inner_text()))
         found += [f"{number} is not in {link.inner_text()}" for number in said - _numbers(cells)]
         found += ["a summary line has no numbers"] * (not said)

@@ -49,7 +49,7 @@ def test_one_cell_runs_alone(command, tmp_path):
     [
         (["run", "tiny.yaml", "--set", "hyfl.rl=1"], "Unknown parameter hyfl.rl"),
         (["run", "tiny.yaml", "--set", "seed"], "KEY=VALUE"),
-        (["run", "tiny.yaml", "--only", "09"], "notebooks"),
+        (["run", "tiny.yaml", "--only", "10"], "notebooks"),
         (["run", "tiny.yaml", "--set", "backbone=nobody/nothing"], "nobody/nothing"),
         (["run", "tiny.yaml", "--set", "device=abacus"], "abacus"),
         (["run", "tiny.yaml", "--set", "hanclip.templates=none.txt"], "none.txt is missing"),
@@ -67,7 +67,7 @@ def test_a_mistake_is_one_message_before_any_work(command, arguments, message, t
 
 def test_init_overwrites_nothing(command, tmp_path):
     command("init", "course")
-    assert len(list((tmp_path / "course/notebooks").glob("*.ipynb"))) == 8
+    assert len(list((tmp_path / "course/notebooks").glob("*.ipynb"))) == 9
     (tmp_path / "course/params/quick.yaml").write_text("mine")
     command("init", "course")
     assert (tmp_path / "course/params/quick.yaml").read_text() == "mine"

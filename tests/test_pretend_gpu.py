@@ -124,6 +124,7 @@ def test_every_task_scores_as_on_the_processor(make_run, backbone, scenes, tmp_p
         (hyfl, "classification", published("cifar10") | {"prompts": ["a {}", "the {}"]}),
         (depth, "hierarchy", {"data": chains, "limit": 6}),
         *((backbone, "hierarchy", {"data": chains, "limit": 6, "scorer": x}) for x in ("words", "gromov")),
+        (hyfl, "taxonomy", {"data": chains, "limit": 6, "prompts": ["{}"]}),
         (hyfl, "composed", published("fashioniq")),
         (hyfl, "sketch", published("sketchy")),
     ]
