@@ -82,7 +82,7 @@ def sweep_curve(lines: pd.DataFrame, sweep: Mapping[str, Sequence[Any]], title: 
     ticks = sorted(map(float, sweep[swept]))
     axis = {"title": plain(swept), "type": "log" if 0 < 20 * ticks[0] <= ticks[-1] else "linear", "tickvals": ticks}
     legend = {"yref": "container", "y": 0, "yanchor": "bottom"}
-    styled(figure, title, 400 + 20 * len(figure.data))
+    styled(figure, title, 400 + 20 * len(figure.data)).update_xaxes(tickformat="~g")
     return figure.update_layout(xaxis=axis, yaxis_title="score (%)", legend=legend, showlegend=True)
 
 
