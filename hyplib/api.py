@@ -145,7 +145,8 @@ def traverse(model: Model | Location, photo: ImageSource, texts: Table) -> list[
 
 
 def _indexed(model: Model, photos: Table, images: Location | None) -> search.Index:
-    photos = [photos] if isinstance(photos, str | Path) and is_image(Path(photos).name) else photos
+    if isinstance(photos, str | Path) and is_image(Path(photos).name):
+        photos = [photos]
     if isinstance(photos, list | tuple):
         photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
     if (path := as_file(photos)).is_dir():

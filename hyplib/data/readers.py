@@ -93,8 +93,9 @@ def read_source(source: Source, use: str, **options: Any) -> list[Record]:
     options |= {"also": source.also or (), **choice_of(source, use)}
     records = read_records(source.path, source.images, **options)
     require_count(source, len(records))
-    for record in records:
-        record.label = record.label and (protocol_of(source).class_name or str)(record.label)
+    if spelt := protocol_of(source).class_name:
+        for record in records:
+            record.label = record.label and spelt(record.label)
     return records[: source.limit]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hyplib.config import HierarchySettings
 from hyplib.errors import HyplibError
+from hyplib.evaluation.ranking import spans
 from hyplib.evaluation.scorers import Planar, Scorer
 from hyplib.evaluation.statistics import Values, by_image
 from hyplib.geometry.scores import cone_aperture, cone_excess
@@ -57,8 +58,9 @@ class Landscape:
         radii, order = self.radii.sort(stable=True)
         limits = torch.linspace(radii[-1].item(), radii[0].item(), THRESHOLDS, device=radii.device)
         last = torch.searchsorted(radii, limits + EQUAL_RADII, right=True) - 1
+        texts = self.texts[order]
         for images in self.images.split(max(1, BLOCK // len(order))):
-            best_so_far = self.lift.similarity(images, self.texts[order]).cummax(1).indices
+            best_so_far = self.lift.similarity(images, texts).cummax(1).indices
             for picks in order[best_so_far[:, last]].tolist():
                 yield list(dict.fromkeys(picks))
 
@@ -86,8 +88,7 @@ def cone_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int
     places = [(text, owners[i], level) for i, chain in enumerate(chains) for level, text in enumerate(chain)]
     text, image, level = torch.tensor(places).T
     holds_own = (excess.pairs(text, image) <= 0).cpu()
-    size = max(1, BLOCK // images)
-    blocks = (excess.block(slice(start, start + size), slice(None)) for start in range(0, excess.shape[0], size))
+    blocks = (excess.block(rows, slice(None)) for rows in spans(excess.shape[0], max(1, BLOCK // images)))
     held = torch.cat([(block <= 0).sum(1).cpu() for block in blocks])
     others = (held[text] - holds_own.long()) / max(1, images - 1)
     wide = (cone_aperture(landscape.texts, **cone) >= math.pi / 2 - 1e-6).cpu()

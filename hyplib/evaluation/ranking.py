@@ -63,7 +63,7 @@ def to_beat(scores: Tensor) -> Tensor:
     return scores - TIE * scores.abs().clamp_min(1)
 
 
-def _spans(count: int, size: int) -> Iterator[slice]:
+def spans(count: int, size: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, count, size))
 
 
@@ -79,8 +79,8 @@ def _blocks(
     row_kinds, column_kinds = (kind.to(rows.device) for kind in kinds or map(torch.arange, shape))
     size = 1024 if rows.device.type == "cpu" else 8192
     limit = int(torch.cat([rows, columns, row_kinds, column_kinds]).max()) + 1
-    strips = [(across, column_kinds[across].unique(return_inverse=True)) for across in _spans(shape[1], size)]
-    for down in _spans(shape[0], size):
+    strips = [(across, column_kinds[across].unique(return_inverse=True)) for across in spans(shape[1], size)]
+    for down in spans(shape[0], size):
         distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
         here = _among(rows, distinct_rows, limit)
         local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
@@ -135,7 +135,7 @@ def target_positions(
 ) -> Iterator[Tensor]:
     """For each query, where its right items stand in its ranking, from 1 and ascending."""
     n, m = scores.shape
-    for down in _spans(n, max(1, 2**24 // m)):
+    for down in spans(n, max(1, 2**24 // m)):
         for row, right, left_out in zip(
             scores.block(down, slice(0, m)).cpu(), targets[down], excluded[down], strict=True
         ):
