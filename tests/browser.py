@@ -38,8 +38,9 @@ def faults(page):
     found += [f"{text} is empty" for text in page.locator("figcaption").all_inner_texts() if len(text.split()) < 6]
     for line in page.locator("#summary li").all():
         link = line.locator("a")
-        cells = " ".join(page.locator(f"[id='{link.get_attribute('href')[1:]}'] tbody tr").all_inner_texts())
-        said = _numbers(line.inner_text().removesuffix(link.inner_text()))
+        cells = " ".join(page.locator(f"[id='{link.get_attribute('href')[1:]}'] td").all_inner_texts())
+        sentence = line.inner_text().removesuffix(link.inner_text())
+        said = _numbers(re.sub("“.*?”", "", sentence))  # a row's name may hold a number that is no score
         found += [f"{number} is not in {link.inner_text()}" for number in said - _numbers(cells)]
         found += ["a summary line has no numbers"] * (not said)
     found += page.evaluate(

@@ -16,7 +16,7 @@ from hyplib.data.records import GuidedQuery, GuidedSet, Question, Record
 from hyplib.evaluation.benchmark import evaluate, read_benchmark
 from hyplib.evaluation.prompts import class_embeddings, class_names
 from hyplib.evaluation.ranking import Products, average_precision, first_hit_ranks, target_positions
-from hyplib.evaluation.scorers import Planar, Scorer
+from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import by_image, interval, relative_drop, score_interval, verdict
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
@@ -50,7 +50,8 @@ class Lookup(Model):
 
 
 def exterior_angles(texts, images, curvature):
-    return Planar(texts, images, lambda text, image: -geometry.exterior_angle(text, image, curvature))
+    model = SimpleNamespace(curvature=curvature, encode_text=lambda *_: texts, encode_image=lambda _: images)
+    return Scorer(model, "entailment").ranking([], [])
 
 
 def metrics(model, task, items, **settings):
