@@ -17,7 +17,7 @@ import psutil
 from samples import write_rows
 
 # Compiling takes longest, so it comes last.
-CHECKS = ("machine", "gradients", "hyfl", "hanclip", "resume", "processes", "compiled")
+CHECKS = ("machine", "gradients", "hyfl", "hanclip", "evaluation", "resume", "processes", "notebooks", "compiled")
 NOT_APPLICABLE = 77  # a check's exit status where the machine lacks what it needs
 
 

@@ -17,12 +17,14 @@ from gpu import NOT_APPLICABLE
 from safetensors.torch import load_file
 from steps import PAPER, prepared, stock_parts
 
+import hyplib
 from hyplib.config import Trainer
 from hyplib.errors import HyplibError
 from hyplib.models.checkpoint import RESUME, read_resume
 from hyplib.models.devices import pick_device, release_memory
 from hyplib.parameters import load_config
 from hyplib.runs.run import Run
+from hyplib.runs.runner import run_notebooks
 from hyplib.training import loop
 from hyplib.training.batches import Batches
 from hyplib.training.recipes import RECIPES
@@ -229,6 +231,34 @@ def hyfl(options):
 
 def hanclip(options):
     speed(options, "hanclip")
+
+
+def evaluation(options):
+    """Photos a second as a run scores them, beside a loop that decodes a batch and then encodes it in float32."""
+    run = preset(options, "hyfl", "unused")
+    model = hyplib.load(run.config.backbone, options.device)
+    model.cache.limit, size = 0, model.image.batch_size
+    photos = [record.image for record in run.training_records("hyfl")]
+
+    def in_turn():
+        return torch.cat([model.image_features(photos[i : i + size]).cpu() for i in range(0, len(photos), size)])
+
+    features, speeds = [], []
+    for bf16, encode in ((False, in_turn), (run.bf16, lambda: model.image_features(photos).cpu())):
+        model.bf16 = bf16
+        model.image_features(photos[:size])  # the warm-up
+        started = time.perf_counter()
+        features.append(encode())
+        speeds.append(len(photos) / (time.perf_counter() - started))
+    precision = "bf16" if run.bf16 else "float32"
+    print(f"Evaluation: {speeds[1]:.0f} photos a second in {precision}, against {speeds[0]:.0f} without decoding ahead")
+    require("Its features, against float32", relative(features[1], features[0]), 0.05)
+
+
+def notebooks(options):
+    """Notebooks 02 and 03 assert that their steps by hand equal the packaged loop's."""
+    settings = [f"backbone={arch(options, 'hanclip')}:random", f"device={options.device}", "notebooks=[2,3]"]
+    run_notebooks(load_config("class", [*settings, f"out={options.folder / 'class'}"]))
 
 
 def trained(options, out, *changes):

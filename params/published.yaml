@@ -4,7 +4,7 @@
 name: published
 backbone: ViT-B-32-quickgelu:openai
 notebooks: [4]
-trainer: {shared_layers: null}
+trainer: {shared_layers: null, precision: fp32}  # also on a GPU, where bf16 would move the figures
 
 data:
   root: data  # laid out as in docs/data.md

@@ -251,9 +251,10 @@ def test_the_gpu_benchmarks_checks_run_on_a_pretend_gpu(backbone, monkeypatch, t
         monkeypatch.setattr(torch.cuda, name, lambda *_: 2e9)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # so that it is restored
     with pretend_gpu():
-        for check in ("gradients", "hyfl", "hanclip"):
+        for check in ("gradients", "hyfl", "hanclip", "evaluation"):
             getattr(gpu_checks, check)(options)
-        assert capsys.readouterr().out.count("peak 2.0 GB") == 4
+        printed = capsys.readouterr().out
+        assert printed.count("peak 2.0 GB") == 4 and "photos a second" in printed
         monkeypatch.setattr("hyplib.training.loop.seed_random", lambda *_: None)
         with pytest.raises(AssertionError, match="with dropout"):
             gpu_checks.gradients(options)

@@ -5,19 +5,25 @@ import multiprocessing
 import shutil
 import subprocess
 import sys
+import threading
 from collections import Counter
 
+import numpy as np
+import open_clip
 import pytest
 import torch
 from gradients import prepared
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from open_clip.tokenizer import SimpleTokenizer
+from PIL import ExifTags, Image, ImageCms
+from test_users_files import profile_with_red_and_blue_swapped
 
 import hyplib
 from hyplib import HyplibError
 from hyplib.models import inputs
 from hyplib.parameters import load_config
+from hyplib.training.batches import Batches
 
 SPAWNED_RECIPE = """
 from words import PREFIX
@@ -108,6 +114,79 @@ def test_a_perturbed_benchmark_reads_each_photo_once(make_run, scenes, monkeypat
     monkeypatch.setattr(inputs, "image_digest", lambda path: read.update([path]) or digest(path))
     hyplib.evaluate(model, "long-retrieval", scenes / "test.jsonl", perturb="drop50,keep2", scorer=scorer)
     assert list(read.values()) == [1] * 9
+
+
+def smooth_photo(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)).resize((width, height))
+
+
+@pytest.mark.parametrize("size", [(640, 480), (333, 500), (641, 480), (40, 30)])
+@pytest.mark.parametrize("kind", ["plain", "turned", "sRGB", "swapped", "grey"])
+def test_the_quick_resize_keeps_the_crop_the_orientation_and_the_colours(tmp_path, size, kind):
+    stored, exif, path = smooth_photo(*size), Image.Exif(), tmp_path / "photo.jpg"
+    exif[ExifTags.Base.Orientation] = 6 if kind == "turned" else 1
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = {"sRGB": srgb, "swapped": profile_with_red_and_blue_swapped()}.get(kind)
+    stored.convert("L" if kind == "grey" else "RGB").save(path, exif=exif, icc_profile=profile)
+
+    shown = Image.open(path).convert("RGB").rotate(-90 * (kind == "turned"), expand=True)
+    expected = (255 * open_clip.image_transform(224, False, mean=(0,) * 3, std=(1,) * 3)(shown)).round()
+    expected = expected.flip(0) if kind == "swapped" else expected
+    read = inputs.ImageReader(224, [0] * 3, [1] * 3)
+    assert (read(path) - expected).abs().max() <= (kind == "swapped")
+    assert (read(path, quick=True) - expected).abs().max() <= 2
+
+
+@pytest.mark.parametrize(("workers", "cache", "quick"), [(1, False, True), (1, True, False), (0, False, False)])
+def test_only_a_worker_resizes_quickly_and_never_for_the_cache(make_run, tmp_path, monkeypatch, workers, cache, quick):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
+    for name in "ab":
+        smooth_photo(300 + ord(name), 200).save(tmp_path / f"{name}.png")
+    (tmp_path / "train.csv").write_text("image,caption\na.png,a dog\nb.png,a cat")
+    run = make_run(data={"root": str(tmp_path), "train": "train.csv"})
+    model = run.pretrained()
+    model.cache.limit *= cache
+    (part,) = next(Batches(run.recipe(run.job("contrastive")), model, model, 0).stream(model, 0, workers, False))
+    for image in part.images:
+        assert [torch.equal(image.pixels, model.image.read(image.source, x)) for x in (True, False)] == [
+            quick,
+            not quick,
+        ]
+
+
+def test_the_next_photos_are_decoded_while_the_tower_works_and_cached_ones_never(
+    backbone, scenes, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path))
+    model, photos = hyplib.load(backbone, "cpu"), sorted(scenes.glob("images/*.png"))
+    opened, ahead, open_image = [], threading.Event(), inputs.open_image
+
+    def watched(path, *options):
+        opened.append(path)
+        if path == photos[model.image.batch_size]:
+            ahead.set()
+        return open_image(path, *options)
+
+    def wait(*_):
+        assert ahead.wait(60)
+
+    monkeypatch.setattr(inputs, "open_image", watched)
+    model.image.register_forward_hook(wait)
+    assert torch.equal(model.encode_image(photos), model.encode_image(photos))
+    assert sorted(opened) == photos
+
+
+def test_a_run_scores_in_its_precision_and_keeps_the_two_apart(make_run, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
+    seen = []
+    for precision in ("bf16", "fp32", "bf16"):
+        run = make_run(trainer={"precision": precision})
+        seen.append(kinds := set())
+        for tower in (run.pretrained().image, run.pretrained().text):
+            tower.blocks[0].attn.q.register_forward_hook(lambda _, __, output, kinds=kinds: kinds.add(output.dtype))
+        run.compare("02_table", "", {"pretrained": {}}, ["short"])
+        assert ("bf16" in capsys.readouterr().out) == (precision == "bf16") and not run.pretrained().bf16
+    assert seen == [{torch.bfloat16}, {torch.float32}, set()]
 
 
 OPEN_CLIP = SimpleTokenizer()

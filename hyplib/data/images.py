@@ -68,12 +68,18 @@ def open_image(source: str | Path | Image.Image, colour_profile: bool = True) ->
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=128)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is damaged or does not fit the pixels, which a viewer ignores too."""
-    with suppress(ImageCms.PyCMSError):
-        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
-    return None
+    """None for sRGB itself, and for a profile that is damaged or does not fit the pixels, which viewers ignore too."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    # A third of photos name sRGB, and converting one takes twice as long as decoding it.
+    colours = 5 * np.indices((52, 52, 52), np.uint8).T.reshape(52, -1, 3)
+    if mode == "RGB" and np.allclose(np.asarray(transform.apply(Image.fromarray(colours))), colours, rtol=0, atol=1):
+        return None
+    return transform
 
 
 def _decoded(source: str | Path | Image.Image) -> Image.Image:

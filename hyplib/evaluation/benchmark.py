@@ -120,26 +120,26 @@ def _own_metric(name: str, function: Callable[..., Any], model: Model, items: li
     return by_image(outcomes, owners, len(photos))
 
 
-def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None) -> Result:
-    """Score `model`. `items` spares reading the benchmark again."""
+def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None, bf16: bool = False) -> Result:
+    """Score `model`, whose towers may run in `bf16`. `items` spares reading the benchmark again."""
     items = read_benchmark(benchmark) if items is None else items
     trained = count_trained(model.trained_on, benchmark, items)
     # Published figures come from code that cuts long texts, and ignores colour profiles.
     overflow = benchmark.overflow or ("cut" if benchmark.protocol else "windows")
     scorer = Scorer(model, benchmark.scorer, overflow)
     settings = benchmark.model_copy(update={"captions": benchmark.captions or protocol_of(benchmark).captions})
-    reader = model.image.read
-    model.image.read = copy(reader)
+    before = model.image.read, model.bf16
+    model.image.read, model.bf16 = copy(model.image.read), bf16
     model.image.read.colour_profiles = not benchmark.protocol
     try:
         result = task_named(benchmark.task).run(scorer, items, settings)
     finally:
-        model.image.read = reader
+        model.image.read, model.bf16 = before
     for name, metric in benchmark.metrics.items():
         result.values[name] = _own_metric(name, load_own(metric), model, items, result)
     departure = _departure(benchmark, overflow, items)
     result.protocol |= {"task": benchmark.task, "published_protocol": None if departure else benchmark.protocol}
-    result.protocol |= {"not_comparable": departure, "shared_with_training": trained}
+    result.protocol |= {"not_comparable": departure, "shared_with_training": trained, "bf16": bf16}
     return result
 
 

@@ -9,7 +9,7 @@ from hyplib.evaluation.statistics import Result, difference_interval, score_inte
 
 PROTOCOL_COLUMNS = (
     *("gallery", "context_length", "truncated_percent", "scorer", "overflow", "shared_with_training"),
-    "not_comparable",
+    *("not_comparable", "bf16"),
 )
 DIFFERENCE_COLUMNS = ("difference", "difference_low", "difference_high", "verdict")
 

@@ -156,6 +156,12 @@ class TextReader:
         return TextInput(tuple(ids), len(whole))
 
 
+def _padded_pixels(image: Image.Image) -> Tensor:
+    """(4, height, width). Pillow holds four bytes a pixel, and PyTorch resizes four fastest."""
+    pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    return pixels.view(image.height, image.width, 4).permute(2, 0, 1)
+
+
 @dataclass
 class ImageReader:
     size: int
@@ -167,19 +173,22 @@ class ImageReader:
     resize_tensor: bool = False
     colour_profiles = True  # a published protocol turns them off, since its reference code ignores them
 
-    def __call__(self, source: ImageSource) -> Tensor:
-        """(3, size, size) bytes. They become floats on the device, which quarters what workers must send."""
+    def __call__(self, source: ImageSource, quick: bool = False) -> Tensor:
+        """(3, size, size) bytes. They become floats on the device, which quarters what workers must send.
+
+        A `quick` resize takes a seventh of Pillow's time, and rounds a few pixels the other way.
+        """
         image: Any = open_image(source, self.colour_profiles)
         if self.resize_mode != "squash" and max(image.size) > 100 * min(image.size):
             # Enlarging a sliver before its centre is cut out would take gigabytes.
             image = transforms.center_crop(image, [min(side, 3 * min(image.size)) for side in image.size[::-1]])
-        image = transforms.pil_to_tensor(image) if self.resize_tensor else image
-        size = [self.size] * (2 if self.resize_mode == "squash" else 1)
+        as_tensor, size = quick or self.resize_tensor, [self.size] * (2 if self.resize_mode == "squash" else 1)
+        image = _padded_pixels(image) if as_tensor else image
         image = transforms.resize(image, size, InterpolationMode(self.interpolation), antialias=True)
-        if self.resize_tensor:
-            top, left = ((side - self.size) // 2 for side in image.shape[1:])
-            return image[:, top : top + self.size, left : left + self.size].contiguous()
-        return transforms.pil_to_tensor(transforms.center_crop(image, [self.size] * 2))
+        image = image[:3] if as_tensor else transforms.pil_to_tensor(image)
+        margins = [(side - self.size) / 2 for side in image.shape[1:]]
+        top, left = map(int if self.resize_tensor else round, margins)
+        return image[:, top : top + self.size, left : left + self.size].contiguous()
 
     def normalise(self, pixels: Tensor) -> Tensor:
         mean, std = send(torch.tensor([self.mean, self.std], dtype=torch.float32), pixels.device)[..., None, None]

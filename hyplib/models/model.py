@@ -3,8 +3,11 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -46,6 +49,7 @@ class Model(nn.Module):
         self.cached_text, self.cached_image = CachedTower(self.text, self.cache), CachedTower(self.image, self.cache)
         self.lift = Lift("euclidean", self.width)
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
+        self.bf16 = False  # whether the towers encode in it. Lifts and scores never do
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
         self.trained_on = np.empty(0, np.uint64)  # marks of the photos and groups that it has trained on
         self.requires_grad_(False).eval()
@@ -86,15 +90,36 @@ class Model(nn.Module):
         # Sorted texts share their beginnings within a batch, and equal ones meet.
         order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
         result = torch.empty(len(items), self.width, device=self.device)
-        with self.inference(), tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None) as progress:
+        parts = [order[start : start + tower.batch_size] for start in range(0, len(items), tower.batch_size)]
+        precision = torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext()
+        progress = tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None)
+        with self.inference(), precision, progress:
             # Even on a GPU a photo's features are worth fetching, for that spares decoding it.
             pays = tower.frozen and (cached.pays or (tower is self.image and self.cache.limit))
             key = cached.output_key("pooled") if pays else ""
-            for start in range(0, len(items), tower.batch_size):
-                rows = order[start : start + tower.batch_size]
-                result[rows] = torch.cat(cached.fetch(key, [items[i] for i in rows], cached.pooled))
+            batches: Iterable[list[Any]] = ([items[i] for i in rows] for rows in parts)
+            if tower is self.image:
+                batches = self._decoded_ahead(batches, {key, cached.entry_key()} - {""})
+            for rows, batch in zip(parts, batches, strict=True):
+                result[rows] = torch.cat(cached.fetch(key, batch, cached.pooled))
                 progress.update(len(rows))
         return result
+
+    def _decoded_ahead(self, batches: Iterable[list[ImageInput]], keys: set[str]) -> Iterator[list[ImageInput]]:
+        """While the tower works on a batch, threads decode the next, but for the photos cached under one of `keys`."""
+
+        def decoded(item: ImageInput, is_cached: bool) -> ImageInput:
+            return item if is_cached else replace(item, pixels=self.image.read(item.source))
+
+        def begin(batch: list[ImageInput]) -> Iterator[ImageInput]:
+            held = np.zeros(len(batch), bool)
+            for key in keys:
+                held |= self.cache.holds([key + item.key for item in batch])
+            return pool.map(decoded, batch, held)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for current, _ in pairwise(chain(map(begin, batches), [None])):
+                yield list(current or ())
 
     def image_features(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
         """The backbone's features before the lift: (n, d)."""

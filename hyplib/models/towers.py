@@ -1,7 +1,6 @@
 """One class for each kind of tower. Each reads as stem, blocks, head."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -220,8 +219,7 @@ class ImageTower(Tower):
     def stem(self, items: Sequence[ImageInput]) -> States:
         pixels: list[Any] = [item.pixels for item in items]
         if any(one is None for one in pixels):
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                pixels = list(pool.map(lambda x: self.read(x.source) if x.pixels is None else x.pixels.cpu(), items))
+            pixels = [self.read(item.source) if item.pixels is None else item.pixels.cpu() for item in items]
         x = self.embed_patches(self.read.normalise(send(torch.stack(pixels), self.device)))
         return States(x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device))
 

@@ -70,6 +70,7 @@ class Run:
         self.config, self.data = config, RunData(config)
         self.launched = int(os.environ.get("WORLD_SIZE", 1)) > 1  # then each has its own GPU, whichever is named
         self.device = pick_device(config.device.partition(":")[0] if self.launched else config.device)
+        self.bf16 = uses_bf16(config.trainer.precision, self.device)
         self._loaded: dict[str, tuple[Any, Model]] = {}
         # What the results that are shown from now on rest on.
         self._used: dict[str, Any] = {"models": {}, "code": {}, "settings": {"seed": config.seed}}
@@ -121,7 +122,7 @@ class Run:
             # The rest is no part of the key.
             "source": self.data.recorded(self.data.training_source(job.recipe, job.settings.data)),
             "trainer": self.config.trainer.model_dump(),
-            "bf16": uses_bf16(self.config.trainer.precision, self.device),
+            "bf16": self.bf16,
             "environment": self.data.once("environment", lambda: environment(device_name(self.device))),
         }
 
@@ -222,7 +223,7 @@ class Run:
         items, headline = self._validation_items(benchmark), TASKS[benchmark.task].headline
 
         def validate(model: Model) -> dict[str, float]:
-            metrics = scoring.evaluate(model, benchmark, items).metrics
+            metrics = scoring.evaluate(model, benchmark, items, self.bf16).metrics
             return {name: metrics[name] for name in headline if name in metrics}
 
         return validate
@@ -324,12 +325,13 @@ class Run:
         self._used["code"] |= code
 
         data = self.data.digests(json.dumps(["benchmark", name]))
+        changes |= {"bf16": True} if self.bf16 else {}
         stem = f"{name}-{digest([weights, data, changes])[:10]}"
         path = folder / "scores" / f"{stem}-{digest(code)[:6]}.json"
         others = sorted(path.parent.glob(f"{stem}-*.json"), key=os.path.getmtime) if self.config.keep else []
         if not path.is_file() and not others:
             model = self._kept("trained", weights, folder, job.own_lift()) if job else self.pretrained(backbone)
-            result = scoring.evaluate(model, benchmark, items)
+            result = scoring.evaluate(model, benchmark, items, self.bf16)
             result.protocol["shared_with_training"] = result.protocol["shared_with_training"] or trained
             parts = {metric: parts_of(values).tolist() for metric, values in result.values.items()}
             write_json(path, {"protocol": result.protocol, "parts": parts}, indent=None)

@@ -117,6 +117,7 @@ def protocol(lines: pd.DataFrame) -> str:
         note += "".join(f", NOT AS PUBLISHED ({why})" for why in _given(group, "not_comparable"))
         notes.append(note)
     said = f"{'; '.join(notes)}. Seeds: {lines.seeds.max()}."
+    said += " The towers were scored in bf16." * (True in _given(lines, "bf16"))
     said += "".join(f" Not scored, since their files are not there: {names}." for names in _given(lines, "left_out"))
     for row, own in lines.groupby("model", sort=False):
         said += "".join(f" “{row}” gets no verdict: {why}." for why in _given(own, "shortfall"))

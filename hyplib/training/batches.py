@@ -102,7 +102,7 @@ class Batches(Dataset):
         self.per_step, self.steps_per_epoch = len(self.spots), math.ceil(rows / self.batch_size)
         self.steps: int = settings.total_steps(self.steps_per_epoch)
         self.read_text, self.read_teacher_text, self.read_image = model.text.read, teacher.text.read, model.image.read
-        self.cache, self.cached_as = model.cache, ""
+        self.cache, self.cached_as, self.quick = model.cache, "", False
         recipe.prepare(teacher)
 
     def __getstate__(self) -> bytes:
@@ -138,7 +138,7 @@ class Batches(Dataset):
             try:
                 image = ImageInput.of(records[candidate].image or BLANK)
                 if not (self.cached_as and self.cache.holds([self.cached_as + image.key])[0]):
-                    image.pixels = self.read_image(image.source)
+                    image.pixels = self.read_image(image.source, self.quick)
                 return candidate, image
             except HyplibError as error:
                 if not self.recipe.skip_unreadable:
@@ -176,6 +176,8 @@ class Batches(Dataset):
         """Each step's micro-batches, from step `start` on, with their pixels on the model's device."""
         with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
             self.cached_as = model.cached_image.entry_key()  # a photo that is cached under this is not decoded
+        self.quick = workers > 0 and not self.cached_as  # what is cached must be what scoring would compute
+        bytes(30_000_000)  # once glibc has freed a block this large, it reuses a photo's buffers and maps no new ones
         parts = self._delivered(start, workers, model.device)
         while step := list(islice(parts, self.per_step)):
             yield step
