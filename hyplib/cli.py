@@ -2,7 +2,7 @@
 
 import io
 import json
-import shutil
+import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -16,7 +16,7 @@ from typer.core import TyperCommand
 
 import hyplib
 from hyplib.errors import HyplibError
-from hyplib.files import atomic, say, write_text
+from hyplib.files import say, write_text
 from hyplib.text.captions import PERTURBATIONS
 
 if TYPE_CHECKING:
@@ -384,8 +384,20 @@ def export(
     print(folder)
 
 
+def _without_solutions(path: Path) -> str:
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.source = re.sub(r"\s*<details><summary>Solution.*?</details>", "", cell.source, flags=re.DOTALL)
+    return nbformat.writes(notebook)
+
+
 @app.command()
-def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    solutions: Annotated[bool, Option(help="Whether the exercises keep their solutions.")] = True,
+) -> None:
     """Copy the notebooks and parameter files into a folder of your own. No file is overwritten."""
     from hyplib.parameters import NOTEBOOKS, shipped
 
@@ -394,9 +406,10 @@ def init(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
         target = folder / source.relative_to(shipped("params").parent)
         if target.exists():
             say(f"Kept your {target}")
+        elif solutions or source not in notebooks:
+            write_text(target, source.read_text("utf-8"))
         else:
-            with atomic(target) as copy:
-                shutil.copyfile(source, copy)
+            write_text(target, _without_solutions(source))
     print(f"In {folder}, run `jupyter lab notebooks` or `hyplib run params/quick.yaml`.")
 
 

@@ -319,7 +319,7 @@ QUICK_STUDIES = {
         "question": "Does each of HyFL's terms help, and does the geometry?",
         "recipe": "hyfl",
         "benchmarks": ["long"],
-        "set": {"steps": 4},
+        "set": {"steps": 8},
         "cells": {
             "all terms": {},
             **_switched_off("long_weight", "short_weight", "distill_weight", "entailment_weight", "entropy_weight"),
@@ -331,7 +331,6 @@ QUICK_STUDIES = {
         "question": "Does each of HANCLIP's terms help, and does the geometry?",
         "recipe": "hanclip",
         "benchmarks": ["pairs"],
-        "set": {"steps": 4},
         "cells": {
             "all terms": {},
             **_switched_off("text_to_image_weight", "image_to_text_weight", "text_to_text_weight"),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TextIO
 
 from hyplib.errors import HyplibError
 
@@ -90,7 +90,16 @@ def digest(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def remarks() -> TextIO:
+    """Standard error, which leaves standard output to results. But a notebook would show that in red.
+
+    HYPLIB_REMARKS=stderr keeps them apart there too, so that a check can compare a cell's results alone.
+    """
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return sys.stdout if in_notebook and os.environ.get("HYPLIB_REMARKS") != "stderr" else sys.stderr
+
+
 def say(message: str) -> None:
-    """A remark on standard error, which leaves standard output to results. Of several processes the first speaks."""
+    """A remark to the user. Of several processes the first speaks."""
     if os.environ.get("RANK", "0") == "0":
-        print(message, file=sys.stderr)
+        print(message, file=remarks())

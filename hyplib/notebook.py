@@ -49,15 +49,16 @@ def change(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> str:
     return f"{tables.difference_text(found, ' points')}, {found.verdict}"
 
 
-def _assigned(statements: list[ast.stmt]) -> set[str]:
-    """The names before an equals sign. A loop's variable is none."""
-    names = set()
+def _assigned(statements: list[ast.stmt]) -> dict[str, bool]:
+    """The names before an equals sign, and whether each gets anything but None. A loop's variable is no such name."""
+    names: dict[str, bool] = {}
     for node in statements:
         if isinstance(node, ast.If):
-            names |= _assigned(node.body + node.orelse)
+            names |= dict.fromkeys(_assigned(node.body + node.orelse), True)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
+            is_set = not (isinstance(node.value, ast.Constant) and node.value.value is None)
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                names |= {name.id for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name)}
+                names |= {name.id: is_set for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name)}
     return names
 
 
@@ -68,22 +69,24 @@ def _parameters(variables: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     call's parameters again, and those right below it, can change them.
     """
     if "In" not in variables:
-        return {name: variables[name] for name in _PARAMETERS if name in variables}, set()
+        return {name: variables[name] for name in _PARAMETERS if variables.get(name) is not None}, set()
     seen, given, injected = variables.get(_EARLIER, (0, {}, set()))
     cells = []
     for cell in variables["In"][seen:]:
         with suppress(SyntaxError):
             cells.append((_assigned(ast.parse(cell).body), cell.startswith(_INJECTED)))
-    known, latest = given.keys() or _PARAMETERS, list[tuple[set[str], bool]]()
+    known, latest = given.keys() or _PARAMETERS, list[tuple[dict[str, bool], bool]]()
     for sets_one, adjacent in groupby(cells, lambda cell: cell[1] or not _PARAMETERS.isdisjoint(cell[0])):
         if sets_one:
-            latest = list(dropwhile(lambda cell: not cell[1] and cell[0].isdisjoint(known), adjacent)) or latest
+            latest = list(dropwhile(lambda cell: not cell[1] and cell[0].keys().isdisjoint(known), adjacent)) or latest
     for names, by_papermill in latest:
-        injected = injected | names if by_papermill else injected
-        for name in names & variables.keys():
+        injected = injected | names.keys() if by_papermill else injected
+        for name in names.keys() & variables.keys():
             # Papermill only warns of an unknown name. Here a typing mistake reaches the configuration, and is refused.
             if name in _PARAMETERS or isinstance(variables[name], str | int | float | list | dict):
                 given = given | {name: variables[name]}
+            if not names[name] and not by_papermill and name != "extends":  # it is only listed, for Papermill
+                given = {key: value for key, value in given.items() if key != name}
     variables[_EARLIER] = len(variables["In"]), {name: given[name] for name in given.keys() & _PARAMETERS}, injected
     return given, injected
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -62,6 +63,7 @@ def photograph_map(page_file: Path) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["HYPLIB_REMARKS"] = "stderr"  # which `adopt` leaves out
     config = load_config("quick", ["force=true", *sys.argv[1:]])  # arguments are overrides, such as notebooks=[2]
     folder = run_notebooks(config).parent
     for number in config.notebooks:

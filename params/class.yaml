@@ -3,7 +3,7 @@ extends: quick
 name: class
 
 data:
-  scenes: {train: 48, test: 30}
+  scenes: {train: 48, test: 32}
 
 benchmarks:
   long: {task: long-retrieval, path: test.jsonl, perturbations: [drop50], perturbation_seeds: 1, overflow: cut}
@@ -13,6 +13,7 @@ benchmarks:
   negated: {task: retrieval, path: negated.jsonl}
   far: {task: long-retrieval, path: far.jsonl, limit: 16, overflow: cut}
 
-hyfl: {batch_size: 16, epochs: 2}
+hyfl: {batch_size: 16, epochs: 3}
 hanclip: {batch_size: 16}
-absence: {rows: 24, batch_size: 12, epochs: 10, warmup_steps: 4}
+absence: {batch_size: 4, steps: 32}
+one_model: {batch_size: 2}

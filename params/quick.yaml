@@ -1,7 +1,7 @@
-# The default: generated scenes and a real pretrained model, on a laptop's processor.
+# The default: generated scenes and the papers' own pretrained model, on a laptop's processor.
 # Its numbers are chosen to be quick. For data of your own start from the defaults, which docs/parameters.md lists.
 name: quick
-backbone: google/siglip-base-patch16-224
+backbone: ViT-B-32-quickgelu:openai
 seed: 0
 
 data:
@@ -14,7 +14,7 @@ benchmarks:  # as in the papers, a model is shown only what fits its context
 
 hyfl:
   variants: 1  # every epoch has the same texts, so their frozen layers run once
-  stretch: 2  # 64 positions become 107
+  stretch: 4  # 77 positions become 248
   lift: lossless
   layers: 1  # adapters on the text tower's top layer; all below is encoded once
   lora_rank: 8
@@ -25,19 +25,15 @@ hyfl:
 
 hanclip:
   variants: 1
-  layers: 1
+  layers: 2
   lora_rank: 8
   batch_size: 32
   epochs: 4
   lr: 5.0e-3
   alpha: 1.0
 
-absence:
-  variants: 1
-  rows: 64
-  tuning: full  # turning a noun's vector round in one layer is no low-rank change
-  layers: 1
-  batch_size: 32
-  epochs: 12
-  lr: 4.0e-4
-  score_weight: 0
+absence:  # adapters on every text layer, since the top ones alone cannot learn it
+  batch_size: 8
+  steps: 40
+  warmup_steps: 5
+one_model: {batch_size: 4}  # each row also rehearses a long caption

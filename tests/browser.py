@@ -31,18 +31,31 @@ def _numbers(text):
     return set(re.findall(r"(?<![\w@.])[+-]?\d+(?:\.\d+)?", text))
 
 
+def _finding_faults(page):
+    found, findings = [], page.locator(".finding")
+    for line in findings.all():
+        if (link := line.locator("a")).count() != 1:
+            found.append(f"no table is named for: {line.inner_text()}")
+            continue
+        table = page.locator(f"[id='{link.get_attribute('href')[1:]}']")
+        if not table.inner_text().startswith(f"{link.inner_text().replace(chr(160), ' ')}."):
+            found.append(f"{link.inner_text()} leads to another")
+        if line.evaluate("line => !!line.closest('#summary')"):
+            sentence = re.sub("“.*?”", "", line.inner_text().removesuffix(link.inner_text()))  # a name is no score
+            there = _numbers(table.inner_text())
+            there |= {number.translate(str.maketrans("+-", "-+")) for number in there}  # as a control's row has it
+            found += [f"{number} is not in {link.inner_text()}" for number in _numbers(sentence) - there]
+            found += ["a summary line has no numbers"] * (not _numbers(sentence))
+    sentences = [text.rpartition("Table")[0] for text in page.locator("li.finding").all_inner_texts()]
+    return found + [f"this repeats: {text}" for text in set(sentences) if sentences.count(text) > 1]
+
+
 def faults(page):
     """What would hinder a reader of the open report."""
     page.wait_for_function("fittedTo === document.querySelector('h1').clientWidth")
     found = ["the page scrolls sideways"] * page.evaluate("document.documentElement.scrollWidth > innerWidth")
     found += [f"{text} is empty" for text in page.locator("figcaption").all_inner_texts() if len(text.split()) < 6]
-    for line in page.locator("#summary li").all():
-        link = line.locator("a")
-        cells = " ".join(page.locator(f"[id='{link.get_attribute('href')[1:]}'] td").all_inner_texts())
-        sentence = line.inner_text().removesuffix(link.inner_text())
-        said = _numbers(re.sub("“.*?”", "", sentence))  # a row's name may hold a number that is no score
-        found += [f"{number} is not in {link.inner_text()}" for number in said - _numbers(cells)]
-        found += ["a summary line has no numbers"] * (not said)
+    found += _finding_faults(page)
     found += page.evaluate(
         """[...document.querySelectorAll('table')].flatMap(table => {
             table.parentElement.scrollLeft = 1e4;

@@ -27,8 +27,9 @@ TEXTS = ["a dog", "! It’s a Red_apple &amp; no café", "the quick brown fox. "
 IMAGES = noise_images()
 
 
-def run_code_in(page, **names):
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M))
+def run_code_in(page, below="", **names):
+    text = page.read_text(encoding="utf-8")
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text[text.index(below) :], re.S | re.M))
     with torch.no_grad():
         exec(code, names)
     return names
@@ -87,7 +88,7 @@ def test_sdxl_takes_a_clip_export(tmp_path):
     tokenizer = CLIPTokenizer.from_pretrained(folder, model_max_length=77)
     parts = {"vae": None, "unet": None, "text_encoder": None, "tokenizer": None, "scheduler": EulerDiscreteScheduler()}
     pipe = StableDiffusionXLPipeline(**parts, text_encoder_2=second, tokenizer_2=tokenizer)
-    run_code_in(Path(__file__).parents[1] / "docs" / "export.md", pipe=pipe, folder=folder)
+    run_code_in(Path(__file__).parents[1] / "docs" / "models.md", "### SDXL", pipe=pipe, folder=folder)
     with torch.no_grad():
         states, _, pooled, _ = pipe.encode_prompt(TEXTS[2], do_classifier_free_guidance=False)
     assert states.shape == (1, 248, 64) and pooled.shape == (1, 16)

@@ -1,4 +1,4 @@
-"""Imports run one way, as docs/architecture.md shows."""
+"""Imports run one way, as docs/python.md shows."""
 
 import ast
 import json

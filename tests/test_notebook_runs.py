@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 from pretend_gpu import pretend_gpu
 
 from hyplib import HyplibError
+from hyplib.config import Config
 from hyplib.files import read_json
 from hyplib.notebook import start
 from hyplib.parameters import NOTEBOOKS, load_config, shipped
@@ -54,6 +55,36 @@ def test_papermill_extends_the_file_beside_its_own(notebook_02, tmp_path, folder
         [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", "-f", f"{folder}/mine.yaml"], check=True
     )
     assert load_config("run/params.yaml", ["out=run"]) == load_config(f"{folder}/mine.yaml")
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS.values())
+def test_papermill_knows_every_parameter(name):
+    assert set(papermill.inspect_notebook(shipped("notebooks") / name)) == {"extends", *Config.model_fields}
+
+
+def test_a_parameter_that_is_only_listed_ignores_a_lessons_variable_of_its_name(command):
+    parameters, variables = code_cells(shipped("notebooks") / NOTEBOOKS[2])[0], {}
+    run_cells([parameters.replace("name = None", "name = 'mine'")], variables)
+    assert start(variables).config.name == "mine"
+    run_cells([parameters, "for name in ['HyFL']: pass"], variables)
+    assert start(variables).config == load_config("tiny.yaml")
+
+
+def test_remarks_are_not_red(notebook_02):
+    notebook_02.cells.append(notebook_02.cells[-1].copy())
+    NotebookClient(notebook_02, kernel_name="python3").execute()
+    streams = [output for cell in notebook_02.cells[2:] for output in cell.outputs if "name" in output]
+    assert {stream.name for stream in streams} == {"stdout"}
+    assert "Using the finished hyfl" in "".join(stream.text for stream in streams)
+
+
+def test_a_teacher_gets_the_exercises_without_their_solutions(command, tmp_path):
+    command("init", "course", "--no-solutions")
+    for name in NOTEBOOKS.values():
+        ours, theirs = (nbformat.read(x / name, 4) for x in (shipped("notebooks"), tmp_path / "course/notebooks"))
+        assert ours.cells[:-1] == theirs.cells[:-1]
+        questions = [re.findall(r"^\*\*\d\.\*\* .*", x.cells[-1].source, re.MULTILINE) for x in (ours, theirs)]
+        assert questions[0] == questions[1] != [] and not re.search("Solution|```|details", theirs.cells[-1].source)
 
 
 def test_an_extends_that_may_mean_two_files_is_refused(command, tmp_path):
@@ -123,9 +154,10 @@ def test_a_notebook_and_its_solutions_run_twice_on_a_pretend_gpu_and_it_trains_w
     assert len(solutions) == exercises.count("<summary>Solution") >= 2
     variables = {}
     with pretend_gpu() as gpu:
-        run_cells(code_cells(path), variables)
+        run_cells([cell for cell in code_cells(path) for _ in range(2)], variables)  # each cell twice in a row
         first = variables["run"].config
         assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)
         run_cells(solutions + code_cells(path), variables)
+        run_cells(code_cells(path)[:1:-1], variables)  # and out of order
     assert variables["run"].config == first
     assert gpu.used or path.name[1] == "1"  # the first has no model

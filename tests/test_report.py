@@ -1,6 +1,7 @@
 import re
 
 import nbformat
+import pandas as pd
 import pytest
 import torch
 from browser import faults, needs_browser, opened
@@ -27,6 +28,7 @@ def run(parameters, without_kernel):
     for number, figure in enumerate(figures):
         run.show(figure, f"05_figure{number}", NASTY)
     run.finding("02_finding", NASTY)
+    run.plain_table("02_plain", NASTY, pd.DataFrame({NASTY: [NASTY, "=1+1"]}, [NASTY, "a"]))
     return run
 
 
@@ -36,6 +38,15 @@ def test_results_of_other_parameters_are_marked(run, parameters):
     page = (run.folder / "report.html").read_text("utf-8")
     assert "made with other models" in page and "this section has <code>seed=0" in page
     assert "<script>window.hacked" not in page
+    assert "a,'=1+1" in (run.folder / "tables/02_plain.csv").read_text("utf-8")
+
+
+def test_a_table_says_why_its_baseline_is_not_the_main_model(run, capsys):
+    for baseline, is_said in (({"steps": 1}, True), ({}, False)):
+        rows = {"all": {"recipe": "hyfl", **baseline}, "other": {"recipe": "hyfl", "steps": 3}}
+        run.compare("04_terms", "", rows, ["short"])
+        printed = capsys.readouterr().out
+        assert ("The baseline “all” has hyfl.steps=1, so" in printed) == ("The baseline" in printed) == is_said
 
 
 @needs_browser
@@ -66,6 +77,9 @@ def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, wit
             page.set_viewport_size({"width": width, "height": 800})
             assert faults(page) == []
         assert page.locator("nav a").count() == 9 and page.locator("#summary li").count() == 10
-        page.evaluate("document.querySelector('#summary b').append(' 123.4'); document.body.style.minWidth = '2000px'")
+        assert page.locator("li.finding").count() > 20
+        page.evaluate("document.querySelector('.finding').prepend('123.4 '); document.body.style.minWidth = '2000px'")
+        page.evaluate("document.querySelector('li.finding a').remove()")
         page.evaluate("fitAll()")
-        assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(faults(page))
+        assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(found := faults(page))
+        assert sum(fault.startswith("no table is named") for fault in found) == 1

@@ -195,7 +195,7 @@ def test_a_failed_attempt_does_not_keep_the_main_place(make_run):
 
 def test_each_model_keeps_the_record_of_its_machine(make_run, monkeypatch):
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr("hyplib.runs.run.device_name", lambda _: "A100")
+        elsewhere.setattr("hyplib.runs.work.device_name", lambda _: "A100")
         folder, _ = trained(make_run())
     make_run().record()
     make_run().score(Cell(recipe="contrastive"), 0, "short")

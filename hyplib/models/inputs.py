@@ -187,7 +187,7 @@ class ImageReader:
         image = transforms.resize(image, size, InterpolationMode(self.interpolation), antialias=True)
         image = image[:3] if as_tensor else transforms.pil_to_tensor(image)
         margins = [(side - self.size) / 2 for side in image.shape[1:]]
-        top, left = map(int if self.resize_tensor else round, margins)
+        top, left = (int(margin) if self.resize_tensor else round(margin) for margin in margins)
         return image[:, top : top + self.size, left : left + self.size].contiguous()
 
     def normalise(self, pixels: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from hyplib.evaluation.names import score_name
 from hyplib.plots.style import COLOURS, plain, styled
 
 _LABEL = 24  # characters a line, so that a label leaves a phone room for the plot
+_DASHES = ("solid", "dash", "dot", "dashdot")
 
 
 def score_bars(lines: pd.DataFrame, title: str) -> go.Figure:
@@ -78,7 +79,9 @@ def sweep_curve(lines: pd.DataFrame, sweep: Mapping[str, Sequence[Any]], title: 
             own = panel.assign(x=panel.model.map(places)).dropna(subset="x").sort_values("x")
             errors = {"array": own.high - own.value, "arrayminus": own.value - own.low, "thickness": 1, "width": 3}
             name = plain(", ".join(filter(None, [score_name(*score), others])), 48)
-            figure.add_scatter(x=own.x, y=own.value.round(2), error_y=errors, name=name, mode="lines+markers")
+            turn = len(figure.data) % len(_DASHES)  # equal curves must both show
+            look = {"line_dash": _DASHES[turn], "marker": {"symbol": "circle-open", "size": 6 + 4 * turn}}
+            figure.add_scatter(x=own.x, y=own.value.round(2), error_y=errors, name=name, mode="lines+markers", **look)
     ticks = sorted(map(float, sweep[swept]))
     axis = {"title": plain(swept), "type": "log" if 0 < 20 * ticks[0] <= ticks[-1] else "linear", "tickvals": ticks}
     legend = {"yref": "container", "y": 0, "yanchor": "bottom"}
@@ -120,7 +123,8 @@ def triangles(sides: Mapping[str, tuple[float, float, float]], title: str) -> go
             name=plain(name),
             fill="toself",
             opacity=0.7,
-            text=["P", "P′", "N", ""],
+            line_dash=_DASHES[len(figure.data) % len(_DASHES)],
+            text=[] if figure.data else ["P", "P′", "N", ""],  # a second set would lie on the first
             textposition=["bottom center", "top center", "bottom center", "top center"],
             cliponaxis=False,
         )
@@ -162,7 +166,7 @@ def histograms(samples: Mapping[str, ArrayLike], axis: str, title: str) -> go.Fi
     edges = np.histogram_bin_edges(np.concatenate(list(arrays.values())).round(6), 50)
     figure = go.Figure()
     for name, values in arrays.items():
-        figure.add_bar(
-            x=(edges[1:] + edges[:-1]) / 2, y=np.histogram(values.round(6), edges)[0], name=plain(name), opacity=0.65
-        )
-    return styled(figure, title).update_layout(barmode="overlay", bargap=0, xaxis_title=axis, yaxis_title="count")
+        figure.add_bar(x=(edges[1:] + edges[:-1]) / 2, y=np.histogram(values.round(6), edges)[0], name=plain(name))
+    return styled(figure, title).update_layout(
+        barmode="stack", bargap=0, xaxis_title=axis, yaxis_title="count, stacked"
+    )

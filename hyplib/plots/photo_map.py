@@ -27,6 +27,9 @@ class PhotoMap:
         data = {"names": names, "parents": tree.parents, "points": to_poincare(points).tolist(), "photos": shown}
         self.page = render("map.html", data=data, confidence=confidence)
 
+    def __repr__(self) -> str:
+        return "A map of photos"
+
     def _repr_html_(self) -> str:
         frame = 'title="A map of photos" sandbox="allow-scripts" style="width: 100%; height: 680px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.page)}"></iframe>'

@@ -23,7 +23,7 @@ def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
         drawn = figure.to_html(full_html=False, include_plotlyjs=False, auto_play=False, config=TOOLBAR)
         title = html.unescape((figure.layout.title.text or name).replace("<br>", " "))
         return item | {"html": drawn, "caption": item["caption"] or title}
-    if item["kind"] == "table":
+    if "lines" in item:
         lines = lines_of(item)
         shown = {"tables": tables.in_words(lines), "published": tables.beside_published(lines)}
         return item | shown | {"protocol": tables.protocol(lines)}

@@ -1,7 +1,6 @@
 """Runs the notebooks through Papermill, after checking all that can be checked in seconds."""
 
 import json
-import logging
 import os
 import shlex
 import time
@@ -206,7 +205,6 @@ def preflight(run: Run) -> None:
 
 def execute(source: Path, folder: RunFolder, parameters: dict[str, Any]) -> None:
     os.environ.update(REUSE_MEMORY | dict(os.environ))
-    logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each name that the parameters cell lacks
     name, temporary = f"notebooks/{source.name}", TemporaryDirectory()
     executed = Path(temporary.name, source.name)
     try:

@@ -16,7 +16,7 @@ from hyplib.runs import tables
 from hyplib.runs.store import Job
 
 if TYPE_CHECKING:
-    from hyplib.runs.run import Run
+    from hyplib.runs.work import Work
 
 
 @cache
@@ -58,7 +58,7 @@ def cell_job(config: Config, cell: Cell, seed: int) -> Job | None:
     )
 
 
-def unusual_settings(run: "Run", jobs: Sequence[Job]) -> str:
+def unusual_settings(run: "Work", jobs: Sequence[Job]) -> str:
     """The jobs' settings that are not hyplib's defaults, or not those of the folder's main models, one a line."""
     recorded = {name: value for main in run.store.mains() for name, value in main.record["settings"].items()}
     found = []
@@ -70,11 +70,17 @@ def unusual_settings(run: "Run", jobs: Sequence[Job]) -> str:
     return "\n".join(dict.fromkeys(found))
 
 
-def present_benchmarks(run: "Run", study: Study) -> list[str]:
+def unlike_main(run: "Work", job: Job) -> str | None:
+    """The settings in which a job differs from its recipe as the parameters have it."""
+    main = run.job(job.recipe, seed=job.seed).named_settings()
+    return ", ".join(tables.setting(*x) for x in job.named_settings().items() if x not in main.items()) or None
+
+
+def present_benchmarks(run: "Work", study: Study) -> list[str]:
     return [name for name in study.benchmarks if not run.data.lacking(name)]
 
 
-def shortfall(run: "Run", job: Job) -> str | None:
+def shortfall(run: "Work", job: Job) -> str | None:
     """Why a model has trained so much less than its settings are meant for that it says nothing of its method."""
     settings, history = job.settings, run.history(job)
     if 0 < history["step"] < settings.warmup_steps:
@@ -84,7 +90,7 @@ def shortfall(run: "Run", job: Job) -> str | None:
     return None
 
 
-def run_cell(run: "Run", study: Study, row: str, seed: int) -> dict[str, Result]:
+def run_cell(run: "Work", study: Study, row: str, seed: int) -> dict[str, Result]:
     if not (names := present_benchmarks(run, study)):
         raise HyplibError("\n".join(line for name in study.benchmarks for line in run.data.lacking(name)))
     for name in names:  # a mistake in any of them is found before training
@@ -100,7 +106,7 @@ def _cited(cell: Cell, protocol: str | None, metric: str) -> dict[str, Any]:
     return {"published": found.value.iloc[0], "published_model": cell.published}
 
 
-def run_study(run: "Run", study: Study, seeds: Sequence[int]) -> pd.DataFrame:
+def run_study(run: "Work", study: Study, seeds: Sequence[int]) -> pd.DataFrame:
     """A line for each row, benchmark and metric. Each row is compared with its `against`, or else with the first."""
     cells, lines, jobs = study.rows(), [], dict[str, list[Job]]()
     for row, cell in cells.items():
@@ -116,6 +122,7 @@ def run_study(run: "Run", study: Study, seeds: Sequence[int]) -> pd.DataFrame:
         against = None if (first := cell.against or next(iter(cells))) == row else first
         origin: dict[str, Any] = {"against": against, "settings": unusual_settings(run, jobs[row][:1])}
         origin |= {"shortfall": short.get(row), "left_out": left_out}
+        origin["unlike_main"] = unlike_main(run, jobs[row][0]) if jobs[row] and not against else None
         for name in present:
             own, baseline = ([found[name] for found in results.get(label, [])] for label in (row, against))
             benchmark, origin["kept"] = run.config.all_benchmarks[name], any("kept" in x.protocol for x in own)

@@ -121,6 +121,8 @@ def protocol(lines: pd.DataFrame) -> str:
     said += "".join(f" Not scored, since their files are not there: {names}." for names in _given(lines, "left_out"))
     for row, own in lines.groupby("model", sort=False):
         said += "".join(f" “{row}” gets no verdict: {why}." for why in _given(own, "shortfall"))
+        for settings in _given(own, "unlike_main"):
+            said += f" The baseline “{row}” has {settings}, so its scores are not those of the run's main model."
     if "kept" in lines and lines.kept.any():
         said += " Some of this was made by other code, and accepted with --keep."
     if "out_of_date" in lines:

@@ -8,6 +8,7 @@ import pandas as pd
 from hyplib.evaluation.names import benchmark_name, direction, metric_name, score_name
 from hyplib.evaluation.statistics import NO_VERDICT
 from hyplib.runs.tables import difference_text
+from hyplib.text.captions import listed
 
 _VERBS = {1: "wins", -1: "loses", 0: "differs"}
 
@@ -18,13 +19,17 @@ def outcome(line: Any) -> int | None:
     return sign and sign * direction(line.metric)
 
 
-def _named(lines: Sequence[Any], numbers: bool = True) -> str:
+def _named(lines: Sequence[Any]) -> str:
     by_benchmark: dict[str, list[str]] = {}
     for line in lines:
-        by_benchmark.setdefault(line.benchmark, []).append(
-            metric_name(line.metric) + f" {difference_text(line)}" * numbers
-        )
+        remark = ", where lower is better" * (direction(line.metric) < 0)
+        score = f"{metric_name(line.metric)} {difference_text(line)}{remark}"
+        by_benchmark.setdefault(line.benchmark, []).append(score)
     return " and on ".join(f"{benchmark_name(name)} ({'; '.join(scores)})" for name, scores in by_benchmark.items())
+
+
+def _tests(lines: pd.DataFrame) -> str:
+    return " or on ".join(map(benchmark_name, lines.benchmark.unique()))
 
 
 def _clear(lines: pd.DataFrame) -> list[str]:
@@ -34,53 +39,71 @@ def _clear(lines: pd.DataFrame) -> list[str]:
 
 def verdicts(lines: pd.DataFrame) -> list[str]:
     """Every clear difference among the shown scores, row by row, and then the rows that have none."""
-    said, level = [], dict[str, list[str]]()
+    said, level = [], dict[tuple[str, str], list[str]]()
     for (model, against), own in lines[lines.shown & lines.verdict.notna()].groupby(["model", "against"], sort=False):
         if (own.verdict == NO_VERDICT).all():
-            said.append(f"Against “{against}”, “{model}” gets no verdict, since one of them has hardly trained.")
+            why = "since one of them has hardly trained"
+            said.append(f"Against “{against}”, “{model}” gets no verdict on {_tests(own)}, {why}.")
         elif clear := _clear(own):
-            rest = " Its other scores show no clear difference." * (own.verdict == "no clear difference").any().item()
+            unclear = own[own.verdict == "no clear difference"]
+            rest = f" No other score on {_tests(unclear)} clearly differs." if len(unclear) else ""
             said.append(f"Against “{against}”, “{model}” {'. It '.join(clear)}.{rest}")
         else:
-            level.setdefault(against, []).append(f"“{model}”")
-    return said + [f"Against “{against}”, no score clearly differs for {', '.join(x)}." for against, x in level.items()]
+            level.setdefault((against, _tests(own)), []).append(f"“{model}”")
+    for (against, tests), models in level.items():
+        said.append(f"Against “{against}”, no score on {tests} clearly differs for {listed(models)}.")
+    return said
 
 
-def _judged(line: Any, other: str, flipped: bool = False) -> str:
-    """A model against another. A `flipped` line is the other's own, whose difference is that from the model."""
+def _judged(line: Any) -> str:
     if line.verdict == NO_VERDICT:
-        return f"gets no verdict against {other}, since one of them has hardly trained"
+        return f"gets no verdict against “{line.against}”, since one of them has hardly trained"
     if (sign := outcome(line)) is None:
-        return f"is not clearly different from {other}"
-    if flipped and sign:
-        return f"is {'worse' if sign > 0 else 'better'} than {other}, whose difference is {difference_text(line)}"
-    return f"is {({1: 'better than', -1: 'worse than', 0: 'different from'})[sign]} {other}, by {difference_text(line)}"
+        return f"is not clearly different from “{line.against}”"
+    how = {1: "better than", -1: "worse than", 0: "different from"}[sign]
+    return f"is {how} “{line.against}”, by {difference_text(line)}"
 
 
-def headline(lines: pd.DataFrame, model: str, scores: Sequence[tuple[str, str]], control: str | None) -> list[str]:
-    """For each (benchmark, metric): a model's score beside its baseline's and its `control`'s, and both verdicts.
+def _turned(line: pd.Series) -> pd.Series:
+    """A control's line, as the model that it is compared with sees it."""
+    turned = {"against": line.model, "difference": -line.difference}
+    turned |= {"difference_low": -line.difference_high, "difference_high": -line.difference_low}
+    turned["verdict"] = {"higher": "lower", "lower": "higher"}.get(line.verdict, line.verdict)
+    return pd.Series(line.to_dict() | turned)
 
-    The `control` is a row that is compared with the model, or a metric such as "shuffled_images".
+
+def headline(lines: pd.DataFrame, model: str, scores: Sequence[tuple[str, str]], controls: Sequence[str]) -> list[str]:
+    """For each (benchmark, metric): a model's score beside its baseline's and its controls', and the verdicts.
+
+    A control is a row that is compared with the model, or a metric such as "shuffled_images".
     """
     said = []
     for benchmark, wanted in scores:
         shown = lines[lines.shown & (lines.benchmark == benchmark)].set_index(["model", "metric"], drop=False)
         metric = wanted if (model, wanted) in shown.index else shown.metric.iloc[0]
         own, better = shown.loc[model, metric], {1: "higher", -1: "lower", 0: "neither way"}[direction(metric)]
-        beside = [f"{shown.value[own.against, metric]:.1f} for “{own.against}”"]
-        judged = [_judged(own, f"“{own.against}”")]
-        if (control, metric) in shown.index:
-            beside.append(f"{shown.value[control, metric]:.1f} for “{control}”")
-            judged.append(_judged(shown.loc[control, metric], f"“{control}”", flipped=True))
-        elif (model, control) in shown.index:
-            beside.append(f"{shown.value[model, control]:.1f} {metric_name(str(control))}")
+        compared = [own, *(_turned(shown.loc[row, metric]) for row in controls if (row, metric) in shown.index)]
+        beside = [f"{shown.value[line.against, metric]:.1f} for “{line.against}”" for line in compared]
+        beside += [f"{shown.value[model, x]:.1f} {metric_name(x)}" for x in controls if (model, x) in shown.index]
         name = score_name(benchmark, metric)
-        score = f"{name[0].upper()}{name[1:]} ({better} is better): {own.value:.1f}"
-        said.append(f"{score}, beside {' and '.join(beside)}. It {', and '.join(judged)}.")
+        test = f"{name[0].upper()}{name[1:]} ({own.gallery:,} images; {better} is better)"
+        judged = " ".join(f"It {_judged(line)}." for line in compared)
+        said.append(f"{test}: “{model}” has {own.value:.1f}, beside {listed(beside)}. {judged}")
     return said
 
 
-def costs(lines: pd.DataFrame, model: str) -> list[str]:
-    """A sentence on where a model clearly loses to its baseline, if it does."""
-    lost = [line for line in lines[lines.shown & (lines.model == model)].itertuples() if outcome(line) == -1]
-    return [f"It loses on {_named(lost, numbers=False)}."] if lost else []
+def costs(lines: pd.DataFrame, model: str, besides: Sequence[tuple[str, str]] = ()) -> str:
+    """A sentence on where a model clearly loses to its baseline, if it does so `besides` these scores."""
+    own = lines[lines.shown & (lines.model == model)].itertuples()
+    lost = [line for line in own if outcome(line) == -1 and (line.benchmark, line.metric) not in besides]
+    return f"Against “{lost[0].against}”, it loses on {_named(lost)}." if lost else ""
+
+
+def where_geometry_wins(leads: pd.DataFrame, test: str) -> str:
+    """`leads` has a row for each `depth` and `dimensions`, with the verdict on hyperbolic space against flat space."""
+    said = []
+    for verdict, space in (("higher", "hyperbolic"), ("lower", "flat")):
+        won = leads[leads.verdict == verdict].itertuples()
+        if places := [f"at depth {trial.depth} in {trial.dimensions} dimensions" for trial in won]:
+            said.append(f"{space} space clearly wins {listed(places)}")
+    return f"{test} ({len(leads)} trials), {'; '.join(said) or 'neither hyperbolic nor flat space clearly wins'}."

@@ -22,6 +22,7 @@ from tqdm import tqdm
 from hyplib.config import RecipeSettings, Trainer
 from hyplib.data.images import all_marks
 from hyplib.errors import HyplibError
+from hyplib.files import remarks
 from hyplib.models import checkpoint
 from hyplib.models.devices import device_name, seed_random, send, uses_bf16
 from hyplib.models.model import Model
@@ -77,7 +78,7 @@ def train(
     if main and trainer.tracker and folder:
         start_tracker(accelerator, trainer.tracker, folder, progress.step, name, described)
     quiet: dict[str, Any] = {} if main else {"disable": True}
-    bar = tqdm(desc=name, total=batches.steps, initial=progress.step, mininterval=2, **quiet)
+    bar = tqdm(desc=name, total=batches.steps, initial=progress.step, mininterval=2, file=remarks(), **quiet)
     with training_mode(model, batches, trainer, accelerator), bar:
         stream = batches.stream(model, progress.step, trainer.workers, bf16)
         meet()

@@ -17,6 +17,7 @@ from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 from hyplib.losses import absence as losses
 from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, evidence, neutral
+from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 from hyplib.text import absence
@@ -120,6 +121,12 @@ class Absence(Contrastive):
         options = [torch.stack([self.base + shift(text, BESIDE_THINGS) for text in texts[role]]) for role in OPTIONS]
         denial = torch.stack([shift(text, BESIDE_DESCRIPTION) for text in texts["denial"]])
         return {"option_targets": torch.stack(options, dim=1), "denial_shift": denial}
+
+    def outputs(self, model: Model, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
+        outputs = super().outputs(model, images, {role: x for role, x in texts.items() if role != "rehearsed"})
+        if "rehearsed" in texts:  # alone, or every short text would be padded to a long caption's length
+            outputs["rehearsed"] = model.lift(model.cached_text(texts["rehearsed"]).pooled, "text")
+        return outputs
 
     def weights(self) -> dict[str, float]:
         return {name: getattr(self.settings, f"{name}_weight") for name in ("choice", "meaning", "distill", "score")}

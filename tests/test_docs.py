@@ -1,0 +1,40 @@
+"""The docs' links lead somewhere, and the tables that notebooks show are those of docs/results.md."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+STORED = yaml.safe_load((ROOT / "hyplib/evaluation/stored.yaml").read_text("utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{file}#{anchor}"
+
+
+def holds(table, label, values):
+    """Whether a Markdown table has a row of that label, with cells that begin with these values in their order."""
+    for line in table.splitlines():
+        cells = iter(cell.strip(" *").replace("**", "") + " " for cell in line.split("|"))
+        if all(any(re.match(f"{re.escape(x)}[ ,]", cell) for cell in cells) for x in [label, *values]):
+            return True
+    return False
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_table_is_one_of_the_results_page(name):
+    tables = re.findall(r"(?:^\|.*\n)+", (ROOT / "docs/results.md").read_text("utf-8"), re.MULTILINE)
+    rows = STORED[name]["rows"]
+    assert any(all(holds(table, *row) for row in rows.items()) for table in tables)
+    assert not any(holds(table, label, [*values[:-1], "12.34"]) for table in tables for label, values in rows.items())
