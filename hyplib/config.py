@@ -322,6 +322,7 @@ QUICK_STUDIES = {
         "set": {"steps": 8},
         "cells": {
             "all terms": {},
+            "stretched only": {"steps": 0, "geometry": "euclidean"},
             **_switched_off("long_weight", "short_weight", "distill_weight", "entailment_weight", "entropy_weight"),
             "hyperbolic twin": _TWIN,
             "Euclidean control": {"geometry": "euclidean", "against": "hyperbolic twin"},

@@ -69,7 +69,7 @@ def _add_labels(figure: go.Figure, places: Mapping[str, complex], levels: Mappin
     for text, point in places.items():
         size = 24 - 5 * levels[text]
         reach = 0.001 * size * min(len(text), 20)  # half its width, in the disk's units
-        spots = (point + 0.04j * lift for lift in (1, -1, 2, -2, 3, -3, 4, -4))
+        spots = (point + 0.06j * lift for lift in (1, -1, 2, -2, 3, -3))
         for spot in spots:
             if all(abs((spot - x).real) > reach + other or abs((spot - x).imag) > 0.065 for x, other in taken):
                 break

@@ -167,6 +167,5 @@ def histograms(samples: Mapping[str, ArrayLike], axis: str, title: str) -> go.Fi
     figure = go.Figure()
     for name, values in arrays.items():
         figure.add_bar(x=(edges[1:] + edges[:-1]) / 2, y=np.histogram(values.round(6), edges)[0], name=plain(name))
-    return styled(figure, title).update_layout(
-        barmode="stack", bargap=0, xaxis_title=axis, yaxis_title="count, stacked"
-    )
+    styled(figure, title).update_layout(barmode="stack", bargap=0, legend_traceorder="normal")
+    return figure.update_layout(xaxis_title=axis, yaxis_title="count, stacked")

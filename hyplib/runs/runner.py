@@ -213,7 +213,7 @@ def execute(source: Path, folder: RunFolder, parameters: dict[str, Any]) -> None
             executed,
             parameters,
             kernel_name="python3",
-            extra_arguments=["--log-level=ERROR"],
+            extra_arguments=["--log-level=CRITICAL"],  # or it reports the interrupt that shuts it down
             progress_bar={"desc": source.stem, "disable": None},
         )
     except PapermillExecutionError as error:
