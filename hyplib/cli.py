@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -16,7 +17,7 @@ from typer.core import TyperCommand
 
 import hyplib
 from hyplib.errors import HyplibError
-from hyplib.files import say, write_text
+from hyplib.files import atomic, say, write_text
 from hyplib.text.captions import PERTURBATIONS
 
 if TYPE_CHECKING:
@@ -407,7 +408,8 @@ def init(
         if target.exists():
             say(f"Kept your {target}")
         elif solutions or source not in notebooks:
-            write_text(target, source.read_text("utf-8"))
+            with atomic(target) as copy:
+                shutil.copyfile(source, copy)
         else:
             write_text(target, _without_solutions(source))
     print(f"In {folder}, run `jupyter lab notebooks` or `hyplib run params/quick.yaml`.")

@@ -112,5 +112,7 @@ def pretend_gpu(count=1):
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "'pin_memory' argument")
         stack.enter_context(patch.object(torch.autocast, "__init__", on_processor))
+        for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype):
+            stack.enter_context(patch.object(torch, ask.__name__, lambda _=None, ask=ask: ask("cpu")))
         stack.enter_context(patch.object(torch.autograd, "backward", unwatched))
         yield stack.enter_context(mode)

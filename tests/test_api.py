@@ -60,7 +60,7 @@ def test_a_cells_code_is_the_users_own_whatever_started_python(monkeypatch):
 
 
 def test_train_evaluate_compare(train, backbone, scenes, tmp_path, command):
-    mine, test = train("hyfl", lr=0.02)[0], scenes / "test.jsonl"
+    mine, test = train("hyfl", lr=0.02, steps=12)[0], scenes / "test.jsonl"
     assert mine.fingerprint() == hyplib.load(tmp_path / "run/hyfl").fingerprint()
     assert load_config(tmp_path / "run/params.yaml").hyfl.lr == 0.02
     before, after = (hyplib.evaluate(model, "retrieval", test).metrics for model in (backbone, mine))

@@ -71,7 +71,7 @@ def test_a_parameter_that_is_only_listed_ignores_a_lessons_variable_of_its_name(
 
 
 def test_remarks_are_not_red(notebook_02):
-    notebook_02.cells.append(notebook_02.cells[-1].copy())
+    notebook_02.cells += [nbformat.v4.new_code_cell(cell.source) for cell in notebook_02.cells[1:]]
     NotebookClient(notebook_02, kernel_name="python3").execute()
     streams = [output for cell in notebook_02.cells[2:] for output in cell.outputs if "name" in output]
     assert {stream.name for stream in streams} == {"stdout"}

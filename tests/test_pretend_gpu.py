@@ -100,6 +100,17 @@ def test_training_resumes_and_validates_in_bf16(gpu, make_run, monkeypatch, tmp_
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_runs_bf16_features_are_not_served_as_float32(make_run, backbone, monkeypatch, tmp_path):
+    monkeypatch.setenv("HYPLIB_CACHE", str(tmp_path / "cache"))
+    photos = [record.image for record in make_run().items("short")]
+    expected = hyplib.load(backbone, "cpu").image_features(photos)
+    with pretend_gpu():
+        run = make_run(device="auto")
+        assert run.compare("02_table", "", {"pretrained": {}}, ["short"]).bf16.all()
+        found = run.pretrained().image_features(photos).cpu()
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
 def test_every_task_scores_as_on_the_processor(make_run, backbone, scenes, tmp_path):
     from layouts import LAYOUTS, write_layouts
 
@@ -132,7 +143,8 @@ def test_every_task_scores_as_on_the_processor(make_run, backbone, scenes, tmp_p
     for model, task, options in cases:
         expected = hyplib.evaluate(model, task, device="cpu", **options).metrics
         with pretend_gpu() as gpu:
-            assert hyplib.evaluate(model, task, **options).metrics == pytest.approx(expected, abs=1e-3), task
+            found = hyplib.evaluate(model, task, **options).metrics
+        assert found == pytest.approx(expected, abs=1e-3), (task, options)
         assert gpu.used == {0}
 
 

@@ -68,7 +68,7 @@ class History:
             run.compare(f"{NOTEBOOKS[recipe]}_table", "", {"ours": {"recipe": recipe}}, ["short"])
             run.finding(f"{NOTEBOOKS[recipe]}_finding", f"About {recipe}.")
             self.findings[recipe] = folder, weights, self.data_versions()
-            assert f"<li>About {recipe}.</li>" in write_report(self.folder).read_text("utf-8")
+            assert f'<li class="finding">About {recipe}.</li>' in write_report(self.folder).read_text("utf-8")
 
     def kill(self):
         self.train(stop=self.rng.randrange(2))
@@ -99,7 +99,7 @@ class History:
             for recipe, (folder, weights, versions) in self.findings.items():
                 places = [path / WEIGHTS for path in (folder, self.folder / recipe)]
                 in_place = weights in [path.read_bytes() for path in places if path.is_file()]
-                current = f"<li>About {recipe}.</li>"
+                current = f'<li class="finding">About {recipe}.</li>'
                 assert current not in kept or in_place
                 assert (current in fresh) == (in_place and versions == self.data_versions())
                 assert (current in fresh) != (f"<b>Out of date:</b> About {recipe}." in fresh)

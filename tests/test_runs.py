@@ -75,7 +75,7 @@ def test_findings_on_replaced_data_are_marked(make_run, own_scenes, replaced):
     assert 'class="stale"' not in run_notebook("03", "hanclip", "Second.")
     edit_rows(own_scenes / replaced, lambda _, row: {"caption": f"Now {row['caption']}"})
     page = run_notebook("03", "hanclip", "Third.")
-    assert "<b>Out of date:</b> First." in page and "<li>Third.</li>" in page and "<li>First." not in page
+    assert "<b>Out of date:</b> First." in page and '"finding">Third.</li>' in page and '"finding">First.' not in page
     assert 'class="stale"' not in run_notebook("02", "hyfl", "Fourth.")
 
 

@@ -33,6 +33,8 @@ from hyplib.text.captions import later_windows, window_weights
 class Model(nn.Module):
     """Embeddings are tangent vectors at the origin, or a Euclidean model's raw features."""
 
+    bf16 = False  # whether the towers encode in it. Lifts and scores never do
+
     def __init__(self, backbone: Backbone, state: dict[str, Tensor]) -> None:
         super().__init__()
         clip, config = backbone.build(state), backbone.config
@@ -49,7 +51,6 @@ class Model(nn.Module):
         self.cached_text, self.cached_image = CachedTower(self.text, self.cache), CachedTower(self.image, self.cache)
         self.lift = Lift("euclidean", self.width)
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
-        self.bf16 = False  # whether the towers encode in it. Lifts and scores never do
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
         self.trained_on = np.empty(0, np.uint64)  # marks of the photos and groups that it has trained on
         self.requires_grad_(False).eval()
