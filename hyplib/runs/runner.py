@@ -1,6 +1,7 @@
 """Runs the notebooks through Papermill, after checking all that can be checked in seconds."""
 
 import json
+import logging
 import os
 import shlex
 import time
@@ -205,6 +206,7 @@ def preflight(run: Run) -> None:
 
 def execute(source: Path, folder: RunFolder, parameters: dict[str, Any]) -> None:
     os.environ.update(REUSE_MEMORY | dict(os.environ))
+    logging.getLogger("papermill").setLevel(logging.ERROR)  # a user's notebook need not list what we pass to it
     name, temporary = f"notebooks/{source.name}", TemporaryDirectory()
     executed = Path(temporary.name, source.name)
     try:
