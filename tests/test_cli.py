@@ -39,8 +39,8 @@ def test_train_eval_search_embed_export(command, scenes, tmp_path):
 
 
 def test_one_cell_runs_alone(command, tmp_path):
-    assert command("cell", "tiny.yaml")[1].splitlines()[1] == "1\thyfl_terms\tno long\tseed 0"
-    assert "t2i_r1" in json.loads(command("cell", "tiny.yaml", 1)[1])["long"]
+    assert command("cell", "tiny.yaml")[1].splitlines()[2] == "2\thyfl_terms\tno long\tseed 0"
+    assert "t2i_r1" in json.loads(command("cell", "tiny.yaml", 2)[1])["long"]
     assert len(list((tmp_path / "run" / "cells").iterdir())) == 1
 
 
