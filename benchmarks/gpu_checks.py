@@ -17,7 +17,6 @@ from gpu import NOT_APPLICABLE
 from safetensors.torch import load_file
 from steps import PAPER, prepared, stock_parts
 
-import hyplib
 from hyplib.config import Trainer
 from hyplib.errors import HyplibError
 from hyplib.models.checkpoint import RESUME, read_resume
@@ -236,7 +235,7 @@ def hanclip(options):
 def evaluation(options):
     """Photos a second as a run scores them, beside a loop that decodes a batch and then encodes it in float32."""
     run = preset(options, "hyfl", "unused")
-    model = hyplib.load(run.config.backbone, options.device)
+    model = run.pretrained()
     model.cache.limit, size = 0, model.image.batch_size
     photos = [record.image for record in run.training_records("hyfl")]
 

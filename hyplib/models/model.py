@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -119,8 +118,12 @@ class Model(nn.Module):
             return pool.map(decoded, batch, held)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for current, _ in pairwise(chain(map(begin, batches), [None])):
-                yield list(current or ())
+            begun = map(begin, batches)
+            current = next(begun, None)
+            while current is not None:
+                following = next(begun, None)
+                yield list(current)
+                current = following
 
     def image_features(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
         """The backbone's features before the lift: (n, d)."""
