@@ -41,6 +41,12 @@ def test_results_of_other_parameters_are_marked(run, parameters):
     assert "a,'=1+1" in (run.folder / "tables/02_plain.csv").read_text("utf-8")
 
 
+def test_a_section_gives_its_tables_before_its_figures(run):
+    run.plain_table("05_late", "Made after the figures", pd.DataFrame({"score": [1]}))
+    page = write_report(run.folder).read_text("utf-8")
+    assert re.findall(r"<b>(Table|Figure) \d", page) == ["Table"] * 3 + ["Figure"] * 4
+
+
 def test_a_table_says_why_its_baseline_is_not_the_main_model(run, capsys):
     for baseline, is_said in (({"steps": 1}, True), ({}, False)):
         rows = {"all": {"recipe": "hyfl", **baseline}, "other": {"recipe": "hyfl", "steps": 3}}

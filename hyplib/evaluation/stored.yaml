@@ -1,4 +1,14 @@
 # Tables from docs/results.md, which the notebooks show beside their own small runs. A test holds the two equal.
+distortion:
+  caption: >-
+    The mean relative error of the distances between the 163 nodes of a WordNet tree over CIFAR-100's classes, by the
+    layout's dimensions, after `hyplib run trees --only 09`.
+  columns: [hyperbolic, flat]
+  rows:
+    "2": ["0.060", "0.213"]
+    "3": ["0.047", "0.155"]
+    "5": ["0.026", "0.107"]
+    "10": ["0.018", "0.074"]
 long_captions:
   caption: >-
     R@1 of CLIP B/16 after `hyplib run long_captions`, which trains on 694 photos with one seed. The tests are 417 spoken

@@ -40,7 +40,7 @@ def write_report(folder: Path, only_if_there: bool = False) -> Path:
     for main in Store(data.folder).mains():
         recorded |= main.record["settings"]
     sections: dict[str, list[dict[str, Any]]] = {}
-    for name, item in sorted(items.items(), key=lambda named: named[0][:2]):
+    for name, item in sorted(items.items(), key=lambda named: (named[0][:2], named[1]["kind"] == "figure")):
         settings = item.get("made_from", {}).get("settings", {})
         unlike = [tables.setting(key, value) for key, value in settings.items() if recorded.get(key, value) != value]
         shown = _rendered(folder, name, item) | {"name": name, "stale": item.get("out_of_date", []), "unlike": unlike}
