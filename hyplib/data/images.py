@@ -60,12 +60,20 @@ def is_image(name: str) -> bool:
 
 def open_image(source: str | Path | Image.Image, colour_profile: bool = True) -> Image.Image:
     """Decode a photo as a viewer shows it: upright, in sRGB by its `colour_profile`, with transparency over white."""
+    image, transform = open_unconverted(source, colour_profile)
+    return transform.apply(image) if transform else image
+
+
+def open_unconverted(
+    source: str | Path | Image.Image, colour_profile: bool = True
+) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
+    """The photo in RGB, and the transform that it still needs to be in sRGB, which costs less once it is small."""
     image = _decoded(source)
     profile = image.info.pop("icc_profile", None)
     transform = _to_srgb(profile, image.mode) if profile and colour_profile else None
-    if transform:
-        return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode == "RGB":
+        return image, transform
+    return transform.apply(image) if transform else image.convert("RGB"), None
 
 
 @lru_cache(maxsize=128)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from hyplib.data.images import image_digest, open_image
+from hyplib.data.images import image_digest, open_image, open_unconverted
 from hyplib.errors import HyplibError
 from hyplib.files import digest
 from hyplib.models.devices import send
@@ -176,13 +176,20 @@ class ImageReader:
     def __call__(self, source: ImageSource, quick: bool = False) -> Tensor:
         """(3, size, size) bytes. They become floats on the device, which quarters what workers must send.
 
-        A `quick` resize takes a seventh of Pillow's time, and rounds a few pixels the other way.
+        A `quick` resize takes a seventh of Pillow's time, and rounds a few pixels the other way. It also comes before
+        the conversion to sRGB, which then has fewer pixels to convert. That order matters most at sharp edges.
         """
-        image: Any = open_image(source, self.colour_profiles)
+        if not quick:
+            return self._resized(open_image(source, self.colour_profiles), self.resize_tensor)
+        image, to_srgb = open_unconverted(source, self.colour_profiles)
+        pixels = self._resized(image, as_tensor=True)
+        return transforms.pil_to_tensor(to_srgb.apply(transforms.to_pil_image(pixels))) if to_srgb else pixels
+
+    def _resized(self, image: Any, as_tensor: bool) -> Tensor:
         if self.resize_mode != "squash" and max(image.size) > 100 * min(image.size):
             # Enlarging a sliver before its centre is cut out would take gigabytes.
             image = transforms.center_crop(image, [min(side, 3 * min(image.size)) for side in image.size[::-1]])
-        as_tensor, size = quick or self.resize_tensor, [self.size] * (2 if self.resize_mode == "squash" else 1)
+        size = [self.size] * (2 if self.resize_mode == "squash" else 1)
         image = _padded_pixels(image) if as_tensor else image
         image = transforms.resize(image, size, InterpolationMode(self.interpolation), antialias=True)
         image = image[:3] if as_tensor else transforms.pil_to_tensor(image)
