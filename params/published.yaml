@@ -37,7 +37,8 @@ ablations:
       benchmarks: [hierarcaps]
       cells:
         CLIP B/32: {published: CLIP B/32}
-        "CLIP B/32, beside RCME": {published: CLIP B/32 as RCME reran it}
+        # The same model again. A row that is set against itself is compared with none.
+        "CLIP B/32, beside RCME": {published: CLIP B/32 as RCME reran it, against: "CLIP B/32, beside RCME"}
     b16:
       question: Does CLIP B/16 score here as it is published?
       benchmarks: [cifar10, cifar100, imagenet, voc-mcq, mcq, negated, coco, flickr30k, urban1k, sharegpt4v, docci, dci, long-dci, hierarcaps]

@@ -47,6 +47,11 @@ def test_a_section_gives_its_tables_before_its_figures(run):
     assert re.findall(r"<b>(Table|Figure) \d", page) == ["Table"] * 3 + ["Figure"] * 4
 
 
+def test_a_row_that_is_set_against_itself_is_compared_with_none(run):
+    lines = run.compare("04_alone", "", {"first": {}, "alone": {"against": "alone"}, "usual": {}}, ["short"])
+    assert set(lines[lines.verdict.notna()].model) == {"usual"}
+
+
 def test_a_table_says_why_its_baseline_is_not_the_main_model(run, capsys):
     for baseline, is_said in (({"steps": 1}, True), ({}, False)):
         rows = {"all": {"recipe": "hyfl", **baseline}, "other": {"recipe": "hyfl", "steps": 3}}

@@ -158,6 +158,7 @@ def test_published_scores_what_is_there_and_names_the_rest(tiny_published, backb
     assert re.search(r"38.72 +not comparable: 3 of its 5,031 rows", printed) and "CLIP B/16" not in printed
     table = Path("runs/published/tables/04_b32.md").read_text("utf-8")
     assert "their files are not there: cifar100, imagenet, mcq," in table and "38.72 (not comparable)" in table
+    assert "<td>not comparable <small>3 of its 5,031 rows" in Path("runs/published/report.html").read_text("utf-8")
     printed = tiny_published("--study", "b16")[1]
     assert "90.81" in printed and "89.76" in printed  # the other study's results stay
     assert "Did you mean 'b32'" in tiny_published("--study", "b33")[0]
