@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from folders import Killed, snapshot
+from folders import snapshot
 from photos import album, table
 from PIL import Image, ImageCms
 
@@ -130,21 +130,35 @@ def test_an_apple_library_gives_only_its_originals(tmp_path):
     assert list_images(tmp_path) == list_images(library) == list(map(str, originals))
 
 
-@pytest.mark.parametrize("moved", [0, 2])
-def test_a_killed_export_can_be_tried_again(command, backbone, tmp_path, monkeypatch, moved):
-    rename, calls = Path.rename, iter(range(100))
+def test_a_killed_export_can_be_tried_again(command, backbone, tmp_path, monkeypatch):
+    killed = []
 
-    def dying(path, target):
-        if next(calls) == moved:
-            raise Killed
-        return rename(path, target)
+    def copying_first(move):
+        def moving(path, target):
+            # A kill lets nothing clean up, so it leaves the folder as it is at this moment.
+            killed.append(shutil.copytree(tmp_path / "whole", tmp_path / f"killed{len(killed)}"))
+            return move(path, target)
 
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Path, "rename", dying)
-        patch.setattr(shutil, "rmtree", lambda *_, **__: None)  # a kill lets nothing clean up
-        command("export", backbone, "out")
-    assert command("export", backbone, "out")[0] == command("export", backbone, "whole")[0] == 0
-    assert sorted(os.listdir("out")) == sorted(os.listdir("whole"))  # noqa: PTH208
+        return moving
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copying_first(Path.rename))
+        patch.setattr(Path, "replace", copying_first(Path.replace))
+        assert command("export", backbone, "whole")[0] == 0
+    whole = {path.name: path.read_bytes() for path in (tmp_path / "whole").iterdir()}
+    assert len(killed) > len(whole)
+    for folder in killed:
+        assert not (folder / "model.safetensors").exists()
+        assert command("export", backbone, folder)[0] == 0
+        assert {path.name: path.read_bytes() for path in folder.iterdir()} == whole
+
+
+def test_an_export_deletes_nothing_outside_its_folder(command, backbone, tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    (tmp_path / "out/.hyplib-partial").mkdir(parents=True)
+    (tmp_path / "out/.hyplib-partial/.files").write_text("../mine.txt")
+    assert command("export", backbone, "out")[0] == 0
+    assert (tmp_path / "mine.txt").read_text() == "mine"
 
 
 def test_init_can_be_tried_again_after_a_full_disk(command, tmp_path, monkeypatch):

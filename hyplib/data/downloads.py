@@ -68,7 +68,7 @@ class Download:
         if self.more:
             self.more(arrived, root)
         for path in self.gives:
-            found = sorted(arrived.rglob(Path(path).name), key=lambda file: len(file.parts))
+            found = sorted(arrived.rglob(Path(path).name), key=lambda file: (len(file.parts), file))
             if not (root / path).exists():
                 if not found:
                     raise ValueError(f"it holds no {Path(path).name}")

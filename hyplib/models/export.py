@@ -196,14 +196,14 @@ def export(model: Model, folder: str | Path, format: str = "transformers") -> No
         raise HyplibError("A lift of your own is code, which an export cannot hold. Share the folder and the class.")
     merge_adapters(model)
     with writing(folder / "README.md"):
-        for name in leftovers - {partial.name}:
-            (folder / name).unlink(missing_ok=True)
+        for path in set(folder.iterdir()) - {partial}:
+            path.unlink()
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         WRITERS[format](model, partial)
         _write_lift_and_card(model, partial, format)
         # The weights come last, so that the folder does not load before its lift is there.
-        files = sorted(partial.iterdir(), key=lambda file: file.name.endswith("model.safetensors"))
+        files = sorted(partial.iterdir(), key=lambda file: (file.name.endswith("model.safetensors"), file))
         listing.write_text("\n".join(file.name for file in files), "utf-8")
         for file in files:
             file.rename(folder / file.name)
