@@ -19,11 +19,19 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HYPLIB_CACHE") or Path.home() / ".cache" / "hyplib").expanduser()
 
 
+def make_folder(path: Path) -> None:
+    """Making `new` would turn new/../mine into a path to files, after the checks that protect them had seen none."""
+    for step in (path, *path.parents):
+        if step.name == ".." and not step.exists():
+            raise HyplibError(f"{path} leads through {step.parent}, which does not exist. Check the path.")
+    path.mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Makes the folder of `path`, and turns a full disk or a read-only folder into one message."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         yield
     except Exception as error:
         # Libraries written in Rust pass the system's error on as text.

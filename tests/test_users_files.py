@@ -161,6 +161,25 @@ def test_an_export_deletes_nothing_outside_its_folder(command, backbone, tmp_pat
     assert (tmp_path / "mine.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("writer", ["export", "embed", "search", "init"])
+def test_a_path_through_a_missing_folder_replaces_nothing(command, backbone, tmp_path, writer):
+    album(tmp_path / "album", 1)
+    (tmp_path / "mine/notebooks").mkdir(parents=True)
+    for name in ("README.md", "ids.txt", "page.html", "notebooks/01_geometry.ipynb"):
+        (tmp_path / "mine" / name).write_text("mine")
+    before = snapshot(tmp_path / "mine")
+    arguments = {
+        "export": [backbone, "new/../mine"],
+        "embed": [backbone, "album", "new/../mine"],
+        "search": [backbone, "album", "a dog", "--page", "new/../mine/page.html"],
+        "init": ["new/../mine"],
+    }
+    outcome = command(writer, *arguments[writer])[0]
+    assert snapshot(tmp_path / "mine") == before
+    assert "leads through new, which does not exist" in outcome
+    assert command("init", "album/../fresh")[0] == 0
+
+
 def test_init_can_be_tried_again_after_a_full_disk(command, tmp_path, monkeypatch):
     def full(source, target):
         Path(target).write_bytes(Path(source).read_bytes()[:10])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hyplib.errors import HyplibError
-from hyplib.files import cache_folder, digest
+from hyplib.files import cache_folder, digest, make_folder
 from hyplib.models.backbones import tensor_digests
 from hyplib.models.blocks import Layout
 from hyplib.models.towers import Features, States, Tower
@@ -63,7 +63,7 @@ class FeatureCache:
         # A connection for each use, since one cannot cross into a data loader's workers.
         path = self.folder / "features-v1.sqlite"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self.folder)
             with closing(sqlite3.connect(path, timeout=600)) as database, database:
                 database.execute(SCHEMA)
                 yield database

@@ -196,8 +196,9 @@ def export(model: Model, folder: str | Path, format: str = "transformers") -> No
         raise HyplibError("A lift of your own is code, which an export cannot hold. Share the folder and the class.")
     merge_adapters(model)
     with writing(folder / "README.md"):
-        for path in set(folder.iterdir()) - {partial}:
-            path.unlink()
+        # Only what is both listed and here, since a list from elsewhere could name any path.
+        for name in leftovers & {path.name for path in folder.iterdir() if path != partial}:
+            (folder / name).unlink()
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         WRITERS[format](model, partial)
