@@ -189,15 +189,15 @@ def export(model: Model, folder: str | Path, format: str = "transformers") -> No
     # Until an export is whole it has this folder, with the list of the files that have left it.
     partial = folder / ".hyplib-partial"
     listing = partial / ".files"
-    leftovers = {partial.name, *(listing.read_text("utf-8").splitlines() if listing.is_file() else ())}
-    if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - leftovers):
+    listed = listing.read_text("utf-8").splitlines() if listing.is_file() else []
+    present = {path.name for path in folder.iterdir() if path != partial} if folder.is_dir() else set()
+    if folder.exists() and not (folder.is_dir() and present.issubset(listed)):
         raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
     if model.lift.own is not None:
         raise HyplibError("A lift of your own is code, which an export cannot hold. Share the folder and the class.")
     merge_adapters(model)
     with writing(folder / "README.md"):
-        # Only what is both listed and here, since a list from elsewhere could name any path.
-        for name in leftovers & {path.name for path in folder.iterdir() if path != partial}:
+        for name in present:  # not `listed`, since a list from elsewhere could name any path
             (folder / name).unlink()
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
