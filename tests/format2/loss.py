@@ -1,0 +1,2 @@
+def first_column(batch, curvature):
+    return batch["text"][:, 0].mean()

@@ -1,0 +1,515 @@
+# hyplib parameters, format 2
+name: quick
+backbone: ../format1/backbone
+seed: 0
+device: cpu
+notebooks:
+- 1
+- 2
+- 3
+- 4
+- 5
+- 6
+- 7
+- 8
+- 9
+figure_formats: []
+data:
+  root: null
+  scenes:
+    train: 6
+    test: 4
+  train:
+    path: train.jsonl
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: null
+    also: null
+  long_train: null
+  validation: null
+  skip_unreadable: false
+benchmarks:
+  long:
+    path: test.jsonl
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: null
+    also: null
+    task: long-retrieval
+    partial: false
+    gallery: null
+    tree: null
+    confidence: 0.7
+    captions: null
+    perturbations:
+    - drop50
+    - no_first
+    perturbation_seeds: 1
+    scorer: plain
+    overflow: null
+    allow_trained: false
+    prompts: null
+    metrics: {}
+    show: null
+  short:
+    path: test.jsonl
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: null
+    also: null
+    task: retrieval
+    partial: false
+    gallery: null
+    tree: null
+    confidence: 0.7
+    captions: null
+    perturbations: []
+    perturbation_seeds: 5
+    scorer: plain
+    overflow: null
+    allow_trained: false
+    prompts: null
+    metrics: {}
+    show: null
+  pairs:
+    path: test.jsonl
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: null
+    also: null
+    task: negation-pairs
+    partial: false
+    gallery: null
+    tree: null
+    confidence: 0.7
+    captions: null
+    perturbations: []
+    perturbation_seeds: 5
+    scorer: plain
+    overflow: null
+    allow_trained: false
+    prompts: null
+    metrics: {}
+    show: null
+  mcq:
+    path: mcq.csv
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: null
+    also: null
+    task: mcq
+    partial: false
+    gallery: null
+    tree: null
+    confidence: 0.7
+    captions: null
+    perturbations: []
+    perturbation_seeds: 5
+    scorer: plain
+    overflow: null
+    allow_trained: false
+    prompts: null
+    metrics: {}
+    show: null
+  negated:
+    path: negated.jsonl
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: null
+    also: null
+    task: retrieval
+    partial: false
+    gallery: null
+    tree: null
+    confidence: 0.7
+    captions: null
+    perturbations: []
+    perturbation_seeds: 5
+    scorer: plain
+    overflow: null
+    allow_trained: false
+    prompts: null
+    metrics: {}
+    show: null
+  far:
+    path: far.jsonl
+    images: null
+    split: null
+    protocol: null
+    count: null
+    held_back: null
+    limit: 32
+    also: null
+    task: long-retrieval
+    partial: false
+    gallery: null
+    tree: null
+    confidence: 0.7
+    captions: null
+    perturbations: []
+    perturbation_seeds: 5
+    scorer: plain
+    overflow: null
+    allow_trained: false
+    prompts: null
+    metrics: {}
+    show: null
+hyfl:
+  data: null
+  start_from: null
+  geometry: hyperbolic
+  lift: lossless
+  dimension: null
+  radius: 1.2
+  curvature: 1.0
+  stretch: 2
+  towers: text
+  tuning: lora
+  layers: 1
+  lora_rank: 8
+  lora_scale: null
+  lora_dropout: 0.0
+  rows: null
+  sample_rows: false
+  variants: null
+  batch_size: 4
+  micro_batch_size: null
+  epochs: 1
+  steps: null
+  lr: 0.01
+  weight_decay: 0.025
+  warmup_steps: 2
+  temperature: 0.03
+  losses: {}
+  short_caption: given
+  perturb: []
+  long_weight: 1.0
+  short_weight: 0.1
+  distill_weight: 0.05
+  entailment_weight: 0.1
+  entropy_weight: 0.1
+  distill_temperature: 0.005
+  entailment_temperature: 0.07
+  cone_constant: 1.0
+  aperture_scale: 1.2
+hanclip:
+  data: null
+  start_from: hyfl
+  geometry: hyperbolic
+  lift: fixed
+  dimension: null
+  radius: 2.0
+  curvature: 0.1
+  stretch: 1
+  towers: text
+  tuning: lora
+  layers: 1
+  lora_rank: 8
+  lora_scale: null
+  lora_dropout: 0.0
+  rows: null
+  sample_rows: false
+  variants: null
+  batch_size: 4
+  micro_batch_size: null
+  epochs: 3
+  steps: null
+  lr: 0.005
+  weight_decay: 0.05
+  warmup_steps: 2
+  temperature: 0.01
+  losses: {}
+  templates: null
+  text_to_image_weight: 1.0
+  image_to_text_weight: 1.0
+  text_to_text_weight: 1.0
+  alpha: 1.0
+absence:
+  data: null
+  start_from: null
+  geometry: hyperbolic
+  lift: fixed
+  dimension: null
+  radius: 2.0
+  curvature: 0.1
+  stretch: 1
+  towers: text
+  tuning: lora
+  layers: null
+  lora_rank: 64
+  lora_scale: null
+  lora_dropout: 0.0
+  rows: null
+  sample_rows: false
+  variants: null
+  batch_size: 16
+  micro_batch_size: null
+  epochs: 3
+  steps: null
+  lr: 0.004
+  weight_decay: 0.025
+  warmup_steps: 10
+  temperature: 0.03
+  losses: {}
+  choice_weight: 50.0
+  meaning_weight: 20.0
+  distill_weight: 300.0
+  score_weight: 10000.0
+one_model: {}
+contrastive:
+  data: null
+  start_from: null
+  geometry: hyperbolic
+  lift: lossless
+  dimension: null
+  radius: 1.2
+  curvature: 1.0
+  stretch: 1
+  towers: text
+  tuning: full
+  layers: 1
+  lora_rank: 8
+  lora_scale: null
+  lora_dropout: 0.0
+  rows: null
+  sample_rows: false
+  variants: null
+  batch_size: 4
+  micro_batch_size: null
+  epochs: null
+  steps: 2
+  lr: 0.0002
+  weight_decay: 0.025
+  warmup_steps: 2
+  temperature: 0.01
+  losses:
+    mine:
+      function: loss.py:first_column
+      weight: 1.0
+      settings: {}
+hierarchy:
+  data: null
+  start_from: null
+  geometry: hyperbolic
+  lift: depth
+  dimension: null
+  radius: 3.0
+  curvature: 1.0
+  stretch: 1
+  towers: none
+  tuning: lora
+  layers: 2
+  lora_rank: 8
+  lora_scale: null
+  lora_dropout: 0.0
+  rows: null
+  sample_rows: false
+  variants: null
+  batch_size: 16
+  micro_batch_size: null
+  epochs: 10
+  steps: null
+  lr: 0.001
+  weight_decay: 1.0
+  warmup_steps: 2
+  temperature: 0.005
+  losses: {}
+  text_radii:
+  - 0.7
+  - 0.92
+  cone_constant: 0.1
+  depth_weight: 100.0
+  contrast_weight: 0.0
+  cone_weight: 0.0
+recipes: {}
+trainer:
+  processes: 1
+  workers: 0
+  precision: auto
+  compile: false
+  activation_checkpointing: false
+  shared_layers: 2
+  cache: true
+  save_every: 2
+  validate_every: 200
+  tracker: null
+ablations:
+  seeds: null
+  studies:
+    hyfl_terms:
+      question: Does each of HyFL's terms help, and does the geometry?
+      recipe: hyfl
+      benchmarks:
+      - long
+      set:
+        steps: 8
+      cells:
+        all terms:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+        stretched only:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          steps: 0
+          geometry: euclidean
+        no long:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          long_weight: 0
+        no short:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          short_weight: 0
+        no distill:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          distill_weight: 0
+        no entailment:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          entailment_weight: 0
+        no entropy:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          entropy_weight: 0
+        hyperbolic twin:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          entailment_weight: 0
+          entropy_weight: 0
+        Euclidean control:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: hyperbolic twin
+          published: null
+          seeds: null
+          geometry: euclidean
+      sweep: {}
+    hanclip_terms:
+      question: Does each of HANCLIP's terms help, and does the geometry?
+      recipe: hanclip
+      benchmarks:
+      - pairs
+      set: {}
+      cells:
+        all terms:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+        no text to image:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          text_to_image_weight: 0
+        no image to text:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          image_to_text_weight: 0
+        no text to text:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          text_to_text_weight: 0
+        no angular:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          alpha: 0
+        Euclidean control:
+          recipe: null
+          backbone: null
+          scorer: null
+          overflow: null
+          against: null
+          published: null
+          seeds: null
+          geometry: euclidean
+      sweep: {}
+  only: null
+  other_runs: []
+own_data:
+  manifest: null
+  images: null
+  test_share: 0.25
+  query: a dog, without a balloon
