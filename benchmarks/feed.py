@@ -17,7 +17,7 @@ import torch
 from samples import write_rows
 
 from hyplib.models import towers
-from hyplib.models.cache import CachedTower
+from hyplib.models.cached_tower import CachedTower
 from hyplib.models.lift import Lift
 from hyplib.parameters import load_config
 from hyplib.runs.run import Run

@@ -5,13 +5,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from hyplib.code_hashes import ImportWatcher
 from hyplib.errors import HyplibError
-from hyplib.source import ImportWatcher
 
 if TYPE_CHECKING:
     from hyplib import geometry
     from hyplib.api import check, classify, compare, embed, evaluate, export, find, photo_map, train, traverse
-    from hyplib.models.checkpoint import load
+    from hyplib.models.loading import load
 
 __all__ = [
     "HyplibError",
@@ -37,5 +37,5 @@ def __getattr__(name: str) -> Any:
     if not name.startswith("_") and find_spec(f"hyplib.{name}"):
         return import_module(f"hyplib.{name}")
     if name in __all__:
-        return getattr(import_module("hyplib.models.checkpoint" if name == "load" else "hyplib.api"), name)
+        return getattr(import_module("hyplib.models.loading" if name == "load" else "hyplib.api"), name)
     raise AttributeError(f"module 'hyplib' has no attribute {name!r}")

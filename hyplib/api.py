@@ -10,8 +10,8 @@ import pandas as pd
 from hyplib import search
 from hyplib.config import CONFIDENCE, RECIPE_NAMES, Benchmark
 from hyplib.data.images import check_images, is_image
+from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.readers import read_records, read_texts
-from hyplib.data.rows import Table, as_file
 from hyplib.data.trees import holds_tree, read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation import benchmark as scoring
@@ -22,13 +22,13 @@ from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result
 from hyplib.files import write_text
 from hyplib.models import export as exporting
-from hyplib.models.checkpoint import load
-from hyplib.models.inputs import ImageSource, Tokenizer
+from hyplib.models.inputs import ImageLike, Tokenizer
+from hyplib.models.loading import load
 from hyplib.models.model import Model
-from hyplib.parameters import explained, validated
+from hyplib.parameters import plain_errors, validated
+from hyplib.plots.pages import require_own_page
 from hyplib.plots.photo_map import PhotoMap
 from hyplib.runs import check as checking
-from hyplib.runs.pages import require_own_page
 from hyplib.runs.run import Run
 from hyplib.text.captions import PERTURBATIONS
 
@@ -93,7 +93,7 @@ def _scored(
     device, perturb = options.pop("device", "auto"), options.pop("perturb", None) or []
     if isinstance(perturb, str):
         perturb = list(PERTURBATIONS) if perturb == "all" else [name.strip() for name in perturb.split(",")]
-    with explained():
+    with plain_errors():
         given = {"task": task, "path": as_file(data), "perturbations": perturb}
         benchmark = Benchmark.model_validate(_plain(given | options))
     items = scoring.read_benchmark(benchmark)
@@ -122,7 +122,7 @@ def compare(models: Mapping[str, Model | Location], task: str, data: Table, **op
     )
 
 
-def walk(model: Model | Location, photo: ImageSource, texts: Table) -> list[dict[str, Any]]:
+def walk(model: Model | Location, photo: ImageLike, texts: Table) -> list[dict[str, Any]]:
     """`traverse`'s steps, each with its `text`, `radius` and `score`."""
     texts = texts if isinstance(texts, str | Path | pd.DataFrame) else list(texts)
     model, is_tree = _loaded(model), holds_tree(texts)
@@ -139,7 +139,7 @@ def walk(model: Model | Location, photo: ImageSource, texts: Table) -> list[dict
     return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in steps]
 
 
-def traverse(model: Model | Location, photo: ImageSource, texts: Table) -> list[str]:
+def traverse(model: Model | Location, photo: ImageLike, texts: Table) -> list[str]:
     """The texts met on the way from a photo to the root, specific to general. In a tree they are one path."""
     return [step["text"] for step in walk(model, photo, texts)]
 

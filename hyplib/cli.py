@@ -55,7 +55,7 @@ class _Listing(TyperCommand):
     """Ends a command's help with the recipes or tasks, which are slow to import and so are asked only then."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from hyplib.evaluation.tasks import TASKS
+        from hyplib.evaluation.catalogue import TASKS
         from hyplib.training.recipes import RECIPES
 
         recipes = [(name, f"Needs {recipe.needs}.") for name, recipe in RECIPES.items()]
@@ -284,7 +284,7 @@ def search(
 
     Only new or changed photos are encoded. Put -- before a query that starts with a minus sign.
     """
-    from hyplib.runs.pages import require_own_page
+    from hyplib.plots.pages import require_own_page
     from hyplib.search import Index, results_page
 
     if page:
@@ -424,7 +424,7 @@ def main() -> None:
     except (HyplibError, OSError) as error:
         sys.exit(f"Error: {error}")
     except Exception as error:
-        from hyplib.user_code import users_line, with_line
+        from hyplib.custom_code import users_line, with_line
 
         if not users_line(error):  # then the fault is hyplib's, and a traceback helps to report it
             raise

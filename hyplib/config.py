@@ -25,22 +25,24 @@ Code = Annotated[
 ]
 
 
-def is_own(code: Any) -> bool:
+def is_custom(code: Any) -> bool:
     return callable(code) or bool(re.match(_OWN_CODE, str(code)))
 
 
-_OR_OWN = WrapValidator(lambda lift, check: lift if is_own(lift) else check(lift))
+_OR_OWN = WrapValidator(lambda lift, check: lift if is_custom(lift) else check(lift))
 LiftName = Annotated[Literal["lossless", "paper", "fixed"], _OR_OWN, _BY_NAME]
 ScorerName = Literal["plain", "clauses", "entailment", "words", "gromov"]
 
 
-def laid_over(section: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def with_settings(section: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """A name with dots, such as losses.spread.weight, changes one value inside another."""
     for name, value in settings.items():
         outer, dot, inner = name.partition(".")
         if dot:
             held = section.get(outer) or {}
-            value = laid_over(dict(held) if isinstance(held, dict | BaseModel) else {"function": held}, {inner: value})
+            value = with_settings(
+                dict(held) if isinstance(held, dict | BaseModel) else {"function": held}, {inner: value}
+            )
         section = section | {outer: value}
     return section
 
@@ -49,7 +51,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class Source(Section):
+class DataSource(Section):
     """A data file or folder. Relative paths start at `data.root`."""
 
     path: str
@@ -76,7 +78,7 @@ class Source(Section):
         return self.model_copy(update={**paths, "also": also})
 
 
-class Benchmark(Source):
+class Benchmark(DataSource):
     task: str
     partial: bool = False  # score the rows whose photos are there, and say that it is not the whole set
     gallery: str | None = None  # a sketch set's list of photos
@@ -101,9 +103,9 @@ class Scenes(Section):
 class Data(Section):
     root: str | None = None  # None: generated scenes
     scenes: Scenes = Scenes()
-    train: Source = Source(path="train.jsonl")
-    long_train: Source | None = None  # HyFL's data, if not `train`
-    validation: Source | None = None
+    train: DataSource = DataSource(path="train.jsonl")
+    long_train: DataSource | None = None  # HyFL's data, if not `train`
+    validation: DataSource | None = None
     skip_unreadable: bool = False
 
     @field_validator("train", mode="before")
@@ -112,7 +114,7 @@ class Data(Section):
         return {"path": "train.jsonl"} | value if isinstance(value, dict) else value
 
 
-class OwnLoss(Section):
+class CustomLoss(Section):
     function: Code
     weight: Weight = 1.0
     settings: dict[str, Any] = {}
@@ -133,7 +135,7 @@ class OwnLoss(Section):
 class RecipeSettings(Section):
     """What all recipes share, and all that the plain `contrastive` one needs."""
 
-    data: Source | None = None  # by default data.train
+    data: DataSource | None = None  # by default data.train
     start_from: str | None = None  # another recipe's name; by default the backbone
     geometry: Literal["hyperbolic", "euclidean"] = "hyperbolic"
     lift: LiftName = "lossless"
@@ -158,7 +160,7 @@ class RecipeSettings(Section):
     weight_decay: Weight = 0.025
     warmup_steps: Annotated[int, Field(ge=0)] = 2
     temperature: Positive = 0.01
-    losses: dict[Name, OwnLoss] = {}
+    losses: dict[Name, CustomLoss] = {}
 
     def total_steps(self, per_epoch: int) -> int:
         if self.steps is not None:
@@ -245,7 +247,7 @@ class HierarchySettings(RecipeSettings):
         return self
 
 
-class OwnRecipe(Section):
+class CustomRecipe(Section):
     """A recipe of the user's. Any other key is one of its settings."""
 
     model_config = ConfigDict(extra="allow")
@@ -267,7 +269,7 @@ class Trainer(Section):
     tracker: Literal["tensorboard", "wandb"] | None = None
 
 
-class Cell(Section):
+class StudyRow(Section):
     """One row of a table. Any other key is a setting of its recipe."""
 
     model_config = ConfigDict(extra="allow")
@@ -291,19 +293,19 @@ class Study(Section):
     recipe: str = "pretrained"
     benchmarks: list[str] = Field(min_length=1)
     set: dict[str, Any] = {}  # settings for every cell of the study's recipe
-    cells: dict[str, Cell] = {}
+    cells: dict[str, StudyRow] = {}
     sweep: dict[str, list[Any]] = {}  # adds a cell for each combination
 
-    def rows(self) -> dict[str, Cell]:
+    def rows(self) -> dict[str, StudyRow]:
         """Every cell, with its recipe and the study's shared settings filled in."""
         cells = dict(self.cells)
         for values in itertools.product(*self.sweep.values()) if self.sweep else ():
             chosen = dict(zip(self.sweep, values, strict=True))
-            cells[", ".join(f"{key}={value}" for key, value in chosen.items())] = Cell(**chosen)
+            cells[", ".join(f"{key}={value}" for key, value in chosen.items())] = StudyRow(**chosen)
         rows = {}
         for label, cell in cells.items():
             recipe = cell.recipe or self.recipe
-            rows[label] = Cell.model_validate(
+            rows[label] = StudyRow.model_validate(
                 (self.set if recipe == self.recipe else {}) | cell.model_dump(exclude_unset=True) | {"recipe": recipe}
             )
         return rows
@@ -390,7 +392,7 @@ class Config(Section):
     one_model: dict[str, Any] = {}  # laid over `absence` when notebook 06 continues HyFL with it
     contrastive: RecipeSettings = RecipeSettings()
     hierarchy: HierarchySettings = HierarchySettings()
-    recipes: dict[Name, OwnRecipe] = {}
+    recipes: dict[Name, CustomRecipe] = {}
     trainer: Trainer = Trainer()
     ablations: Ablations = Ablations()
     own_data: OwnData = OwnData()
@@ -407,7 +409,7 @@ class Config(Section):
 
     def recipe(self, name: str, settings: dict[str, Any] | None = None) -> RecipeSettings:
         """A recipe's section with `settings` laid over it."""
-        return RECIPE_SETTINGS[name].model_validate(laid_over(dict(getattr(self, name)), settings or {}))
+        return RECIPE_SETTINGS[name].model_validate(with_settings(dict(getattr(self, name)), settings or {}))
 
 
 RECIPE_SETTINGS = {name: type(value) for name, value in Config() if isinstance(value, RecipeSettings)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class HyplibError(ValueError):
@@ -16,6 +17,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> HyplibError:
     return HyplibError(f"Unknown {kind} {name!r}. {fix}")
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
+def quoted_names(names: Iterable[object], most: int = 12) -> str:
     names = [repr(str(name)[:40]) for name in names]
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def file_error(path: Path, row: int, cause: object) -> HyplibError:
+    """The error for a fault in a data file. A `row` of 0 means the file as a whole."""
+    return HyplibError(f"{path}, row {row}: {cause}" if row else f"{path}: {cause}")

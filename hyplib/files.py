@@ -94,7 +94,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return versioned(path.read_bytes(), path)
 
 
-def digest(contents: Any) -> str:
+def json_hash(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -137,7 +137,7 @@ def _section_keys(section: type[Section] = Section) -> set[str]:
 
 
 @contextmanager
-def explained(where: str = "") -> Iterator[None]:
+def plain_errors(where: str = "") -> Iterator[None]:
     """Turns pydantic's report into plain sentences."""
     try:
         yield
@@ -164,7 +164,7 @@ def validated(values: dict[str, Any]) -> Config:
     if isinstance(given := values.get("benchmarks"), dict) and not all(map(_is_whole, given.values())):
         patched = {name: entry for name, entry in QUICK_BENCHMARKS.items() if not _is_whole(given.get(name, {}))}
         values = values | {"benchmarks": _merged(patched, given)}
-    with explained():
+    with plain_errors():
         config = Config.model_validate(values)
     if "benchmarks" in values and "studies" not in values.get("ablations", {}):
         # The default studies cannot run on benchmarks that the user has replaced.
@@ -172,7 +172,7 @@ def validated(values: dict[str, Any]) -> Config:
         config.ablations.studies = {k: study for k, study in usable if set(study.benchmarks) <= set(config.benchmarks)}
     if taken := config.recipes.keys() & _TAKEN:
         raise HyplibError(f"The name {taken.pop()!r} is taken. Give your recipe another.")
-    with explained("one_model"):
+    with plain_errors("one_model"):
         config.recipe("absence", config.one_model)
     for name in RECIPE_NAMES:
         chain = [name]
@@ -189,7 +189,7 @@ def validated(values: dict[str, Any]) -> Config:
         for benchmark in study.benchmarks:
             if benchmark not in config.all_benchmarks:
                 raise unknown(f"benchmark in the study {name}:", benchmark, config.all_benchmarks)
-        with explained(f"ablations.studies.{name}"):
+        with plain_errors(f"ablations.studies.{name}"):
             rows = study.rows()
         if not rows:
             raise HyplibError(f"The study {name} has no rows. Give it `cells` or a `sweep`.")
@@ -201,7 +201,7 @@ def validated(values: dict[str, Any]) -> Config:
             if cell.recipe not in (recipes := ["pretrained", *RECIPE_NAMES, *config.recipes]):
                 raise unknown(f"recipe in the study {name}:", str(cell.recipe), recipes)
             if cell.recipe in RECIPE_NAMES:
-                with explained(f"ablations.studies.{name}.cells.{label}"):
+                with plain_errors(f"ablations.studies.{name}.cells.{label}"):
                     config.recipe(str(cell.recipe), cell.settings)
     return config
 

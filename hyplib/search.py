@@ -16,15 +16,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hyplib.data.images import file_sizes, image_digests, image_problem, is_image, is_stray
+from hyplib.data.hashes import hash_files
+from hyplib.data.images import file_sizes, image_problem, is_image, is_stray
+from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.paths import list_images, survey
 from hyplib.data.readers import read_records, sugarcrepe_files
-from hyplib.data.rows import Table, as_file
 from hyplib.errors import HyplibError
-from hyplib.files import atomic, checksum, digest, read_json, say, verify, write_json, write_text
+from hyplib.files import atomic, checksum, json_hash, read_json, say, verify, write_json, write_text
 from hyplib.models.cache import FeatureCache
 from hyplib.models.model import Model
-from hyplib.runs.pages import render
+from hyplib.plots.pages import render
 from hyplib.text.clauses import Reading, read_query, unread_negations
 
 INDEX = "index.json"
@@ -91,7 +92,7 @@ class Index:
     ) -> "Index":
         """Encode the photos that `store` does not know by their path, size and time of change."""
         store, prefix = store or model.cache, model.fingerprint()
-        keys = {path: prefix + digest([path, *_stamp(path)]) for path in images}
+        keys = {path: prefix + json_hash([path, *_stamp(path)]) for path in images}
         found = {path: x for path, x in zip(keys, store.get(list(keys.values())), strict=True) if x is not None}
         new, skipped = [path for path in keys if path not in found], dict[str, str]()
         if new:
@@ -175,7 +176,7 @@ class Index:
 
 def _stale(index: Index, stored: dict[str, Any], written: float) -> dict[str, str]:
     """The photos that are no longer what was embedded, each with the cause."""
-    now = image_digests(file_sizes(index.images))
+    now = hash_files(file_sizes(index.images))
     if not any(folder.parent.exists() for folder in {Path(photo).parent for photo in index.images}):
         say(f"The photos are on another machine or disk, so their {len(index.images):,} vectors cannot be checked.")
         return {}
@@ -227,7 +228,7 @@ def _of_another_album(stored: dict[str, Any], images: Sequence[str]) -> list[str
     absent = [(row, photo) for row, photo in enumerate(stored["ids"]) if photo not in given]
     if not absent:
         return []
-    moved = {digest[:16] for digest in image_digests(file_sizes(images)).values()}
+    moved = {file_hash[:16] for file_hash in hash_files(file_sizes(images)).values()}
     home = Path(os.path.commonpath([Path(photo).parent for photo in images] or [Path()]))
     same_album = len(absent) < len(stored["ids"])
     others = []
@@ -256,7 +257,7 @@ def embed(model: Model, images: Sequence[str], folder: Path, skip_unreadable: bo
         "curvature": model.curvature,
         "metric": "inner product",
     }
-    digests = image_digests(index.images)
+    digests = hash_files(index.images)
     described |= {"skipped": index.skipped, "ids": index.images, "digests": [digests[x][:16] for x in index.images]}
     # Nothing is replaced until all three are written. The index comes last, so that it never describes other vectors.
     with (

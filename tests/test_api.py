@@ -16,7 +16,7 @@ import hyplib
 from hyplib import HyplibError
 from hyplib.parameters import load_config
 from hyplib.runs.check import check
-from hyplib.training.own import code_of
+from hyplib.training.custom import code_of
 from hyplib.training.recipes import RECIPES, Contrastive
 
 RECIPE = """
@@ -196,9 +196,9 @@ def test_python_finds_what_the_command_does(command, backbone, scenes):
 
 
 def test_the_documented_calls_need_no_other_import(backbone, tmp_path):
-    code = f"import hyplib; hyplib.models.export.export(hyplib.load({backbone!r}), 'out', 'open_clip'); "
+    code = f"import hyplib; model = hyplib.load({backbone!r}); hyplib.models.checkpoint.save(model, 'out'); "
     subprocess.run([sys.executable, "-c", code + "hyplib.plots.disk.disk_figure"], cwd=tmp_path, check=True)
-    assert (tmp_path / "out/open_clip_model.safetensors").is_file()
+    assert (tmp_path / "out/model.safetensors").is_file()
 
 
 MISTAKES = """from hyplib.training.recipes import Contrastive

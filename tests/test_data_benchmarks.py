@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from layouts import LAYOUTS, write_layouts
 
-from hyplib.data.guided import read_guided
+from hyplib.data.parsers.guided import read_guided
 from hyplib.data.protocols import PROTOCOLS
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import read_records

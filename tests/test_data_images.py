@@ -12,7 +12,8 @@ from photos import encoded, exif_block, flat_jpeg, tiff_of_12_bits
 from PIL import Image, ImageOps
 
 from hyplib.data import images
-from hyplib.data.images import image_digest, image_problem, open_image
+from hyplib.data.hashes import hash_image
+from hyplib.data.images import image_problem, open_image
 from hyplib.data.paths import list_images
 from hyplib.errors import HyplibError
 
@@ -83,11 +84,11 @@ def test_listing_keeps_photos_and_leaves_strays(tmp_path):
 
 def test_digests_follow_content(tmp_path, noise):
     noise.save(tmp_path / "a.png")
-    assert image_digest(tmp_path / "a.png") == hashlib.sha256((tmp_path / "a.png").read_bytes()).hexdigest()
-    assert image_digest(noise) == image_digest(noise.convert("RGBA")) != image_digest(noise.rotate(180))
-    assert image_digest(Image.new("RGB", (2, 3))) != image_digest(Image.new("RGB", (3, 2)))
+    assert hash_image(tmp_path / "a.png") == hashlib.sha256((tmp_path / "a.png").read_bytes()).hexdigest()
+    assert hash_image(noise) == hash_image(noise.convert("RGBA")) != hash_image(noise.rotate(180))
+    assert hash_image(Image.new("RGB", (2, 3))) != hash_image(Image.new("RGB", (3, 2)))
     with pytest.raises(HyplibError, match=r"gone\.png"):
-        image_digest(tmp_path / "gone.png")
+        hash_image(tmp_path / "gone.png")
 
 
 RAMP = np.linspace(0, 1, 64).reshape(8, 8)

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from hyplib.data.parsers.rows import MAX_CAPTION_CHARACTERS, names, texts
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import read_records
-from hyplib.data.rows import MAX_CAPTION_CHARACTERS, names, texts
 from hyplib.errors import HyplibError
 from hyplib.runs.tables import to_csv
 

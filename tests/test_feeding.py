@@ -75,12 +75,12 @@ def test_a_micro_batch_travels_as_one_tensor_which_the_loader_pins(backbone, sce
     from pretend_gpu import pretend_gpu
     from torch.utils.data._utils.pin_memory import pin_memory
 
-    from hyplib.training.batches import Parcel
+    from hyplib.training.batches import PackedBatch
 
     (part,) = prepared(backbone, scenes, "hanclip").parts
     part.images[2].pixels = None  # as if its features were cached
     with pretend_gpu() as gpu:
-        parcel = pin_memory(Parcel.of(part))
+        parcel = pin_memory(PackedBatch.of(part))
         assert gpu.places[parcel.pixels.untyped_storage()] == "pinned" and len(parcel.pixels) == 7
         found = parcel.unpack(torch.device("cuda"))
         assert not gpu.waits and found.images[0].pixels.is_cuda and found.images[2].pixels is None
@@ -110,8 +110,8 @@ def test_a_papers_preset_trains_without_the_cache(make_run, monkeypatch, tmp_pat
 
 @pytest.mark.parametrize("scorer", ["plain", "clauses", "entailment"])
 def test_a_perturbed_benchmark_reads_each_photo_once(make_run, scenes, monkeypatch, scorer):
-    model, read, digest = make_run().model("hyfl", steps=0), Counter(), inputs.image_digest
-    monkeypatch.setattr(inputs, "image_digest", lambda path: read.update([path]) or digest(path))
+    model, read, digest = make_run().model("hyfl", steps=0), Counter(), inputs.hash_image
+    monkeypatch.setattr(inputs, "hash_image", lambda path: read.update([path]) or digest(path))
     hyplib.evaluate(model, "long-retrieval", scenes / "test.jsonl", perturb="drop50,keep2", scorer=scorer)
     assert list(read.values()) == [1] * 9
 

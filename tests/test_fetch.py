@@ -17,7 +17,7 @@ from layouts import write_layouts
 from PIL import Image
 from test_published_files import cells, write_parquet
 
-from hyplib.data import cuts, downloads
+from hyplib.data.downloads import public_sets, subsets
 from hyplib.data.readers import read_records
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.parameters import load_config
@@ -69,15 +69,15 @@ def publishers(tmp_path, monkeypatch):
 
     drive = [SimpleNamespace(id=file, path=f"csvs/{file.name}") for file in (theirs / "negbench").iterdir()]
     drive.append(SimpleNamespace(id=None, path="models/large.pt"))
-    monkeypatch.setattr(downloads.gdown, "download_folder", lambda **_: drive)
-    monkeypatch.setattr(downloads.gdown, "download", lambda id, output, **_: shutil.copy(id, output))
+    monkeypatch.setattr(public_sets.gdown, "download_folder", lambda **_: drive)
+    monkeypatch.setattr(public_sets.gdown, "download", lambda id, output, **_: shutil.copy(id, output))
     monkeypatch.setattr("hyplib.runs.fetch.load", lambda *_: None)
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
         Thread(target=server.serve_forever, args=[0.01]).start()
         address = f"http://127.0.0.1:{server.server_port}"
         voc = {"url": f"{address}/voc.tar", "md5": hashlib.md5(files["/voc.tar"]).hexdigest()}
-        monkeypatch.setitem(downloads.DATASET_YEAR_DICT, "2007-test", voc)
-        for module, name in ((cuts, "COCO"), (downloads, "GITHUB"), (downloads, "GOOGLE")):
+        monkeypatch.setitem(public_sets.DATASET_YEAR_DICT, "2007-test", voc)
+        for module, name in ((subsets, "COCO"), (public_sets, "GITHUB"), (public_sets, "GOOGLE")):
             monkeypatch.setattr(module, name, address)
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         for name, value in {
@@ -87,7 +87,7 @@ def publishers(tmp_path, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert all(download.url is None or download.url.startswith(address) for download in downloads.downloads())
+        assert all(download.url is None or download.url.startswith(address) for download in public_sets.downloads())
         yield state
         server.shutdown()
 
@@ -109,7 +109,7 @@ def test_the_papers_files_get_their_sets_and_are_told_of_their_weights(command, 
 
 
 def test_the_two_cuts_of_coco_are_built_and_go_on_after_a_lost_photo(command, publishers, monkeypatch):
-    monkeypatch.setattr(cuts, "CAPTIONED", 2)
+    monkeypatch.setattr(subsets, "CAPTIONED", 2)
     *_, last = photos = sorted(address for address in publishers.files if address.startswith("/train2017"))
     lost = publishers.files.pop(last)
     assert "coco_captioned could not be got" in command("fetch", "coco")[0] and not Path("data/coco_captioned").exists()
@@ -129,15 +129,15 @@ def test_the_two_cuts_of_coco_are_built_and_go_on_after_a_lost_photo(command, pu
 
 def test_long_captions_are_built_for_the_listed_photos(command, publishers, monkeypatch):
     ids = sorted(int(Path(address).stem) for address in publishers.files if address.startswith("/train2017"))
-    listed = {name: ids[:2] if name.endswith("train") else ids[2:] for name in cuts.photo_ids()}
-    monkeypatch.setattr(cuts, "photo_ids", lambda: listed)
+    listed = {name: ids[:2] if name.endswith("train") else ids[2:] for name in subsets.photo_ids()}
+    monkeypatch.setattr(subsets, "photo_ids", lambda: listed)
     spoken = [{"image_id": str(id), "caption": f"{text} {id}"} for text in ("we can see", "see") for id in ids]
     served = {
         "coco_val_captions.jsonl": "\n".join(map(json.dumps, spoken)),
         "GPT-4o.json": json.dumps({f"{id:012}.jpg": f"Written {id}." for id in ids}),
         "gt-gpt4v-prefer.json": json.dumps({f"{id:012}": [f"Detailed {id}."] for id in ids}),
     }
-    for download in downloads.downloads():
+    for download in public_sets.downloads():
         if (name := Path(download.url or "").name) in served:
             publishers.files[urlparse(download.url).path] = served[name].encode()
     status, printed = command("fetch", "long_captions")
@@ -153,7 +153,7 @@ def test_long_captions_are_built_for_the_listed_photos(command, publishers, monk
 
 
 def test_no_listed_photo_both_trains_and_tests():
-    ids = cuts.photo_ids()
+    ids = subsets.photo_ids()
     assert not {*ids["narratives_train"], *ids["comprecap_train"]} & {*ids["narratives_test"], *ids["comprecap_test"]}
 
 

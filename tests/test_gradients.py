@@ -30,7 +30,7 @@ def plain_backward(step):
     ]
     batch = {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
     loss = sum(recipe.weights()[name] * term for name, term in recipe.terms(batch, model.lift).items())
-    for own, weight in recipe.own_losses.values():
+    for own, weight in recipe.custom_losses.values():
         loss = loss + weight * own(batch | {"text": batch[recipe.main_role]}, model.lift.curvature)
     model.zero_grad()
     loss.backward()

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from tiny import tiny_siglip
 
 import hyplib
-from hyplib.config import Cell
-from hyplib.evaluation.tasks import TASKS
+from hyplib.config import StudyRow
+from hyplib.evaluation.catalogue import TASKS
 from hyplib.models import blocks, cache, checkpoint, towers
 from hyplib.training import loop
 from hyplib.training.recipes import RECIPES
@@ -42,9 +42,9 @@ def gpu(parameters, monkeypatch, tmp_path):
         lambda x, host: (x * 2).view(1, 2).numpy(),
     ],
 )
-def test_it_refuses_what_a_gpu_refuses(gpu, mistake):
+def test_it_refuses_what_a_gpu_refuses(gpu, file_error):
     with pytest.raises((RuntimeError, TypeError), match=r"same device|to numpy"):
-        mistake(torch.ones(2, device="cuda"), torch.ones(2))
+        file_error(torch.ones(2, device="cuda"), torch.ones(2))
 
 
 def test_it_allows_what_a_gpu_allows(gpu):
@@ -70,7 +70,7 @@ def test_it_catches_a_forgotten_copy(gpu, make_run, monkeypatch, module, owner, 
     monkeypatch.setattr(owner, name, broken[name])
     with pytest.raises(RuntimeError, match="same device"):
         for _ in range(2):  # the second time, the photos' features come from the cache
-            make_run(force=True).score(Cell(recipe="hyfl"), 0, "short")
+            make_run(force=True).score(StudyRow(recipe="hyfl"), 0, "short")
 
 
 @pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])
@@ -213,6 +213,6 @@ def test_running_out_of_memory_names_the_setting(gpu, make_run, monkeypatch):
 def test_a_gpu_caches_only_finished_features_of_photos(gpu, make_run, tmp_path):
     (run := make_run(hyfl={"lift": "paper"})).model("hyfl")
     assert not (tmp_path / "cache/features-v1.sqlite").exists()
-    run.score(Cell(recipe="hyfl"), 0, "long")
+    run.score(StudyRow(recipe="hyfl"), 0, "long")
     with sqlite3.connect(tmp_path / "cache/features-v1.sqlite") as database:
         assert database.execute("SELECT count(*) FROM features").fetchone() == (len(run.items("long")),)

@@ -18,7 +18,7 @@ import hyplib
 from hyplib import HyplibError
 from hyplib.data.protocols import PROTOCOLS
 from hyplib.data.readers import read_records
-from hyplib.evaluation.tasks import TASKS
+from hyplib.evaluation.catalogue import TASKS
 from hyplib.parameters import load_config
 from hyplib.runs.studies import published_figures
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.config import Cell
+from hyplib.config import StudyRow
 from hyplib.parameters import load_config
 from hyplib.runs.report import write_report
 from hyplib.runs.run import Run
@@ -98,9 +98,9 @@ def test_an_explicit_precision_is_honoured(make_run):
 
 
 def test_damaged_weights_are_refused_even_where_a_score_is_stored(make_run):
-    make_run().score(Cell(recipe="hyfl"), 0, "short")
+    make_run().score(StudyRow(recipe="hyfl"), 0, "short")
     zero_some_bytes((folder := make_run().folder / "hyfl") / "model.safetensors")
-    for use in (lambda: hyplib.load(folder), lambda: make_run().score(Cell(recipe="hyfl"), 0, "short")):
+    for use in (lambda: hyplib.load(folder), lambda: make_run().score(StudyRow(recipe="hyfl"), 0, "short")):
         with pytest.raises(HyplibError, match=r"model\.safetensors is damaged"):
             use()
     assert make_run(force=True).model("hyfl").curvature
@@ -207,7 +207,7 @@ def test_saved_files_follow_the_umask(command, scenes, tmp_path, umask):
 
 def test_stored_scores_give_the_intervals_of_fresh_ones(make_run):
     run = make_run()
-    stored = run.score(Cell(recipe="pretrained"), 0, "mcq").summary()
+    stored = run.score(StudyRow(recipe="pretrained"), 0, "mcq").summary()
     fresh = hyplib.evaluate(run.pretrained(), "mcq", run.data.benchmark("mcq").path).summary()
     assert np.allclose(*(list(one["intervals"].values()) for one in (stored, fresh)))
     assert json.dumps(stored["metrics"]) == json.dumps(fresh["metrics"])

@@ -13,7 +13,7 @@ from folders import before_each_step, edit_rows, snapshot, steps_taken, stop_tra
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.config import Cell
+from hyplib.config import StudyRow
 from hyplib.data import images
 from hyplib.files import read_json
 from hyplib.parameters import load_config
@@ -135,16 +135,16 @@ def test_changed_data_is_named_at_any_size(make_run, own_scenes, monkeypatch, ca
 
 def test_a_photos_digest_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
     (photo := tmp_path / "a.png").write_bytes(b"one")
-    read, digest, now = [], images.image_digest, time.time()
-    monkeypatch.setattr(images, "image_digest", lambda path: read.append(path) or digest(path))
+    read, digest, now = [], images.hash_image, time.time()
+    monkeypatch.setattr(images, "hash_image", lambda path: read.append(path) or digest(path))
     monkeypatch.setattr(time, "time", lambda: now + 10)
-    first = images.image_digests([str(photo)])
-    assert images.image_digests([str(photo)]) == first and len(read) == 1
+    first = images.hash_files([str(photo)])
+    assert images.hash_files([str(photo)]) == first and len(read) == 1
     stat = photo.stat()
     time.sleep(0.05)  # a tick of the file system's clock
     photo.write_bytes(b"two")
     os.utime(photo, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert images.image_digests([str(photo)]) != first
+    assert images.hash_files([str(photo)]) != first
 
 
 def test_a_changed_backbone_trains_again_and_a_moved_one_does_not(make_run, backbone, tmp_path, capsys):
@@ -198,7 +198,7 @@ def test_each_model_keeps_the_record_of_its_machine(make_run, monkeypatch):
         elsewhere.setattr("hyplib.runs.work.device_name", lambda _: "A100")
         folder, _ = trained(make_run())
     make_run().record()
-    make_run().score(Cell(recipe="contrastive"), 0, "short")
+    make_run().score(StudyRow(recipe="contrastive"), 0, "short")
     assert read_json(folder.parent / "environment.json")["device"] == "A100"
     other, _ = trained(make_run(), "hyfl")
     assert [read_json(x / "training.json")["environment"]["device"] for x in (folder, other)] == ["A100", "cpu"]

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.config import Cell
+from hyplib.config import StudyRow
 from hyplib.models import checkpoint
 from hyplib.models.checkpoint import RESUME
 from hyplib.training import loop
@@ -149,7 +149,7 @@ def test_changed_data_trains_again_and_keeps_the_old_model(make_run, own_scenes,
     first = weights(make_run(data={"root": str(own_scenes)}), "contrastive")
     shutil.copy(own_scenes / "images/test_0000.png", own_scenes / "images/train_0001.png")
     run = make_run(data={"root": str(own_scenes)}, benchmarks={"short": {"allow_trained": True}})
-    assert run.score(Cell(recipe="contrastive"), 0, "short").protocol["shared_with_training"] == 1
+    assert run.score(StudyRow(recipe="contrastive"), 0, "short").protocol["shared_with_training"] == 1
     (earlier,) = (tmp_path / "run").glob("cells/contrastive-*")
     assert_equal(load_file(earlier / "model.safetensors"), first)
 
@@ -197,7 +197,9 @@ def test_validation_and_tensorboard(make_run):
     )
     log = run.log("hyfl")
     assert ["validation_t2i_r1" in row for row in log] == [False, True, True]
-    assert log[-1]["validation_t2i_r1"] == pytest.approx(run.score(Cell(recipe="hyfl"), 0, "long").metrics["t2i_r1"])
+    assert log[-1]["validation_t2i_r1"] == pytest.approx(
+        run.score(StudyRow(recipe="hyfl"), 0, "long").metrics["t2i_r1"]
+    )
     events = EventAccumulator(str(run.folder / "hyfl" / "logs" / "hyplib")).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in log])
 

@@ -1,28 +1,22 @@
 """Which files are photos, what identifies one, and decoding it to upright 8-bit RGB."""
 
-import hashlib
 import io
 import os
-import sqlite3
 import threading
-import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
-from tqdm import trange
 
 from hyplib.data.jpeg import decode_unended
 from hyplib.data.records import GuidedSet
 from hyplib.errors import HyplibError
-from hyplib.files import cache_folder
 
 with suppress(ImportError):  # an extra, because its wheels are under the GPL
     import pillow_heif
@@ -92,9 +86,9 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 def _decoded(source: str | Path | Image.Image) -> Image.Image:
     if isinstance(source, Image.Image):
-        with _explained(getattr(source, "filename", "") or "in memory"):
+        with image_errors(getattr(source, "filename", "") or "in memory"):
             return _shown(_within_limit(source)).copy()
-    with _file(source) as file:
+    with image_file(source) as file:
         stored = _header(file)
         if stored.format == "HEIF" and stored.width * stored.height > FULL_SIZE:
             with _ALONE:  # the plugin would hold all pixels twice
@@ -115,72 +109,17 @@ def image_problem(path: str | Path, decode: bool = False) -> str | None:
         if decode:
             _decoded(path)
         else:
-            with _file(path) as file:
+            with image_file(path) as file:
                 _header(file)
     except HyplibError as error:
         return str(error)
     return None
 
 
-def image_digest(source: str | Path | Image.Image) -> str:
-    """SHA-256 of a file's bytes, or of the pixels of an image in memory."""
-    if isinstance(source, Image.Image):
-        image = open_image(source)
-        return hashlib.sha256(f"{image.mode} {image.size}".encode() + image.tobytes()).hexdigest()
-    with _file(source) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def image_digests(paths: Iterable[str]) -> dict[str, str]:
-    """`image_digest` of each file. The cache remembers it for as long as the file's size and times stay the same."""
-    found, stamps = {}, {}
-    with closing(_remembered_digests()) as memory, ThreadPoolExecutor() as pool:
-        for path in dict.fromkeys(paths):
-            with _explained(path):
-                stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million photos is slow)
-            stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {path!a}"
-            if known := memory.execute("SELECT digest FROM photos WHERE stamp = ?", [stamp]).fetchone():
-                found[path] = known[0]
-            else:  # a file that has just been written could change again within one tick of its clock
-                stamps[path] = stamp if time.time() - stat.st_ctime > 2 else None
-        new = list(stamps)
-        for start in trange(0, len(new), 1000, desc="reading photos", unit_scale=1000, delay=5, disable=None):
-            chunk = new[start : start + 1000]
-            found |= zip(chunk, pool.map(image_digest, chunk), strict=True)
-            with suppress(sqlite3.Error), memory:
-                rows = [(stamps[path], found[path]) for path in chunk if stamps[path]]
-                memory.executemany("REPLACE INTO photos VALUES (?, ?)", rows)
-    return found
-
-
-def _remembered_digests() -> sqlite3.Connection:
-    """Where the cache cannot be used, nothing is remembered, which costs only time."""
-    schema = "CREATE TABLE IF NOT EXISTS photos (stamp TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID"
-    try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        return sqlite3.connect(cache_folder() / "photos.sqlite", timeout=600).execute(schema).connection
-    except (OSError, sqlite3.Error):
-        return sqlite3.connect(":memory:").execute(schema).connection
-
-
 def image_paths(items: Sequence[Any]) -> list[str]:
     if items and isinstance(items[0], GuidedSet):
         return list(dict.fromkeys(p for one in items for p in [*one.gallery, *(query.image for query in one.queries)]))
     return list(dict.fromkeys(item.image for item in items if item.image))
-
-
-def marks(items: Sequence[Any]) -> dict[str, set[int]]:
-    """For each photo, numbers that stand for its bytes and for its group. A model keeps those that it trained on."""
-    digests = image_digests(file_sizes(image_paths(items)))
-    found = {path: {int(digest[:16], 16)} for path, digest in digests.items()}
-    for item in items:
-        if getattr(item, "product", None) and item.image in found:
-            found[item.image].add(int(hashlib.sha256(item.product.encode()).hexdigest()[:16], 16))
-    return found
-
-
-def all_marks(items: Sequence[Any]) -> np.ndarray:
-    return np.unique(np.fromiter(chain.from_iterable(marks(items).values()), np.uint64))
 
 
 def file_sizes(paths: Iterable[str]) -> dict[str, int]:
@@ -268,8 +207,8 @@ def _within_limit(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _file(path: str | Path) -> Iterator[io.BufferedReader]:
-    with _explained(path):
+def image_file(path: str | Path) -> Iterator[io.BufferedReader]:
+    with image_errors(path):
         if not Path(path).is_file() and Path(path).exists():  # opening a pipe would wait for ever
             raise OSError("it is not a file")
         with Path(path).open("rb") as file:
@@ -277,7 +216,7 @@ def _file(path: str | Path) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def _explained(name: str | Path) -> Iterator[None]:
+def image_errors(name: str | Path) -> Iterator[None]:
     try:
         yield
     except HyplibError:

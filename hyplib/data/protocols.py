@@ -9,7 +9,7 @@ class Protocol:
     count: int | None  # records, questions or guided queries after the split; None if no source gives it
     split: str | None
     captions: int | None  # keep the first so many captions of each image
-    source: str
+    publisher: str
     class_name: Callable[[str], str] | None = None  # a label as the reference code puts it into its prompts
 
 

@@ -3,12 +3,12 @@
 from itertools import chain
 from pathlib import Path
 
-from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE
+from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE
+from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.readers import read_rows, sugarcrepe_files
 from hyplib.data.records import Question
-from hyplib.data.rows import Table, as_file, mistake
 from hyplib.data.sides import select_split, split_names
-from hyplib.errors import unknown
+from hyplib.errors import file_error, unknown
 
 
 def read_questions(
@@ -25,7 +25,7 @@ def read_questions(
     if path.is_dir() and (files := {file.stem.lower(): file for file in sugarcrepe_files(path)}):
         wanted = split_names(split) or set(files)
         if absent := sorted(wanted - set(files)):
-            raise mistake(path, 0, unknown("SugarCrepe file", absent[0], files))
+            raise file_error(path, 0, unknown("SugarCrepe file", absent[0], files))
         parts = (read_questions(files[stem], images, need_images=need_images) for stem in sorted(wanted))
         return list(chain.from_iterable(parts))
 
@@ -37,7 +37,7 @@ def read_questions(
             expected = (
                 "NegBench multiple choice, SugarCrepe, CC-Neg, or a `caption` and a `negative_caption` in each row"
             )
-            raise mistake(path, row.row, f"there is no question here; expected {expected}.")
+            raise file_error(path, row.row, f"there is no question here; expected {expected}.")
         if name == MULTIPLE_CHOICE:
             questions.append(Question(row.image, row.captions + row.negative_captions, row.label))
             continue

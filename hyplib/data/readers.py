@@ -10,18 +10,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hyplib.config import Source
-from hyplib.data.chains import HIERARCAPS, split_paths
-from hyplib.data.folders import files_in, metadata_in, read_folder
-from hyplib.data.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file, unread_columns
+from hyplib.config import DataSource
 from hyplib.data.images import is_stray
-from hyplib.data.parquet import shards_in
+from hyplib.data.parsers.chains import HIERARCAPS, split_paths
+from hyplib.data.parsers.folders import files_in, metadata_in, read_folder
+from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file, unread_columns
+from hyplib.data.parsers.parquet import shards_in
+from hyplib.data.parsers.rows import Table, as_file, open_text, tables_folder, texts
 from hyplib.data.paths import ImageFinder, survey
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.records import Record
-from hyplib.data.rows import Table, as_file, mistake, open_text, tables_folder, texts
 from hyplib.data.sides import SIDES, UNCLEAR, require_groups_apart, select_split, split_names
-from hyplib.errors import HyplibError, listed, unknown
+from hyplib.errors import HyplibError, file_error, quoted_names, unknown
 from hyplib.files import say
 
 File = tuple[ImageFinder, list[Record]]
@@ -50,12 +50,16 @@ def read_records(
     for file in (as_file(path), *map(as_file, also)):
         name, rows, finder = read_rows(file, images, held_back, only_test)
         if name == MULTIPLE_CHOICE:
-            raise mistake(file, 0, "expected images with captions, but these are multiple-choice questions (task mcq).")
+            raise file_error(
+                file, 0, "expected images with captions, but these are multiple-choice questions (task mcq)."
+            )
         if lone_chains and lacks_its_photos(name, rows, images, finder):
             say(f"{file}: none of its photos is beside it, so its chains are read alone. `images` names their folder.")
             rows = [replace(row, image="") for row in rows]
         if not lone_chains and (alone := next((row for row in rows if not row.image), None)):
-            raise mistake(file, alone.row, "the row names no image. Chains without photos can only train `hierarchy`.")
+            raise file_error(
+                file, alone.row, "the row names no image. Chains without photos can only train `hierarchy`."
+            )
         files.append((finder, merge_rows(file, rows)))
     records = []
     for finder, chosen in _chosen(files, split, use):
@@ -76,18 +80,18 @@ def _chosen(files: list[File], split: str | None, use: str | None) -> list[File]
     divided = merge_rows(path, map(copy, divided))
     wanted = {record.split for record in select_split(path, divided, split, use)}
     splits = {record.image: record.split for record in divided if record.image}
-    grouped = [replace(x, split=splits.get(x.image)) for _, records in files for x in records if x.product]
+    grouped = [replace(x, split=splits.get(x.image)) for _, records in files for x in records if x.known_group]
     require_groups_apart(path, grouped)
     photos = {photo for photo, found in splits.items() if found not in wanted}
-    groups = {record.product for record in grouped if record.image in photos}
+    groups = {record.known_group for record in grouped if record.image in photos}
 
     def is_wanted(record: Record) -> bool:
-        return record.split in (None, *wanted) and record.image not in photos and record.product not in groups
+        return record.split in (None, *wanted) and record.image not in photos and record.known_group not in groups
 
     return [(finder, list(filter(is_wanted, records))) for finder, records in files]
 
 
-def read_source(source: Source, use: str, **options: Any) -> list[Record]:
+def read_source(source: DataSource, use: str, **options: Any) -> list[Record]:
     """The records of a source in the parameters, for a `use`. `options` are `read_records`'."""
     require(source)
     options |= {"also": source.also or (), **choice_of(source, use)}
@@ -99,7 +103,7 @@ def read_source(source: Source, use: str, **options: Any) -> list[Record]:
     return records[: source.limit]
 
 
-def choice_of(source: Source, use: str) -> dict[str, Any]:
+def choice_of(source: DataSource, use: str) -> dict[str, Any]:
     """Which of a source's rows count. A published test set is taken as its protocol has it."""
     return {
         "split": source.split or protocol_of(source).split,
@@ -108,15 +112,15 @@ def choice_of(source: Source, use: str) -> dict[str, Any]:
     }
 
 
-def protocol_of(source: Source) -> Protocol:
+def protocol_of(source: DataSource) -> Protocol:
     if source.protocol is not None and source.protocol not in PROTOCOLS:
         raise unknown("protocol", source.protocol, PROTOCOLS)
     return PROTOCOLS.get(source.protocol or "", Protocol(None, None, None, ""))
 
 
-def missing(source: Source) -> list[str]:
+def missing(source: DataSource) -> list[str]:
     """A line for each file or folder that is not there, with where to get it."""
-    origin = protocol_of(source).source
+    origin = protocol_of(source).publisher
     paths = [*source.paths().values(), *(source.also or ())]
     return [
         f"{path} is missing" + (f": get it from {origin}" if origin else "")
@@ -125,12 +129,12 @@ def missing(source: Source) -> list[str]:
     ]
 
 
-def require(source: Source) -> None:
+def require(source: DataSource) -> None:
     if absent := missing(source):
         raise HyplibError(f"{absent[0]}. Correct the path; in a parameter file it starts at data.root.")
 
 
-def require_count(source: Source, found: int) -> None:
+def require_count(source: DataSource, found: int) -> None:
     if (expected := source.count or protocol_of(source).count) not in (None, found):
         raise HyplibError(
             f"{source.path} gives {found:,} rows, but {source.protocol or 'its count'} expects {expected:,}. "
@@ -176,11 +180,11 @@ def read_rows(
         name = "Parquet files"
         source = (replace(row, split=row.split or shards[file]) for file in shards for row in open_file(file)[1])
     else:
-        raise mistake(path, 0, f"the folder holds no images. {passed_over(path) or 'Give a folder of photos.'}")
+        raise file_error(path, 0, f"the folder holds no images. {passed_over(path) or 'Give a folder of photos.'}")
     with _without_collection():
         rows = list(source)
     if not rows:
-        raise mistake(path, 0, "the file has no rows.")
+        raise file_error(path, 0, "the file has no rows.")
     found = finder.find_all([record.image for record in rows], splits=[record.split for record in rows])
     for record, image in zip(rows, found, strict=True):
         record.image = image
@@ -215,7 +219,7 @@ def passed_over(path: str | Path) -> str:
     if tables:
         fix = f"If {tables[0].name} lists the photos, give that file in place of the folder."
     names = dict.fromkeys(file.name for file in tables + others)
-    return f"These files were passed over: {listed(names)}. {fix}" if names else ""
+    return f"These files were passed over: {quoted_names(names)}. {fix}" if names else ""
 
 
 @contextmanager
@@ -252,6 +256,6 @@ def merge_rows(path: Path, rows: Iterable[Record]) -> list[Record]:
             for number, value in given:
                 if value != given[0][1]:
                     cause = f"{Path(image).name} has the {field} {value!r}, but {given[0][1]!r} in row {given[0][0]}."
-                    raise mistake(path, number, f"{cause} Keep one.")
+                    raise file_error(path, number, f"{cause} Keep one.")
                 setattr(record, field, value)
     return list(records.values())

@@ -28,7 +28,7 @@ class Record:
     chains: tuple[tuple[str, ...], ...] = ()  # each from general to specific; only with these may `image` be empty
 
     @property
-    def product(self) -> str | None:
+    def known_group(self) -> str | None:
         """The group, unless that is `N/A` or its like."""
         return None if self.group is None or is_blank(self.group) else self.group
 
@@ -64,7 +64,7 @@ class GuidedSet:
 def match_ids(records: Sequence[Record]) -> list[int]:
     """One number a record, equal for the records of one `group`."""
     ids: dict[Hashable, int] = {}
-    return [ids.setdefault(record.product or position, len(ids)) for position, record in enumerate(records)]
+    return [ids.setdefault(record.known_group or position, len(ids)) for position, record in enumerate(records)]
 
 
 def placeholders(records: Sequence[Record]) -> list[dict[str, Any]]:

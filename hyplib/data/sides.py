@@ -7,8 +7,7 @@ from pathlib import Path
 
 from hyplib.config import RecipeSettings
 from hyplib.data.records import Record
-from hyplib.data.rows import mistake
-from hyplib.errors import unknown
+from hyplib.errors import file_error, unknown
 from hyplib.files import say
 
 SIDES = {"train": "train", "training": "train", "restval": "train", "test": "test", "testing": "test"}
@@ -30,16 +29,16 @@ def require_known(path: Path, records: Sequence[Record]) -> None:
     for record in records if None in known.values() else ():
         if record.split and not known[record.split] and (record.row or record.split in UNCLEAR):
             fix = "Call it train, val or test, or ask for it as the data's `split`."
-            raise mistake(path, record.row, f"the split {record.split!r} is unknown. {fix}")
+            raise file_error(path, record.row, f"the split {record.split!r} is unknown. {fix}")
 
 
 def require_groups_apart(path: Path, records: Sequence[Record]) -> None:
     first: dict[str, Record] = {}
     for record in records:
-        other = first.setdefault(record.product, record) if record.product and record.split else record
+        other = first.setdefault(record.known_group, record) if record.known_group and record.split else record
         if other.split != record.split and (side_of(other.split) or other.split) != side_of(record.split):
-            cause = f"the group {record.product!r} is in {record.split}, and in {other.split} (row {other.row})."
-            raise mistake(path, record.row, f"{cause} That would flatter its scores: keep it on one side.")
+            cause = f"the group {record.known_group!r} is in {record.split}, and in {other.split} (row {other.row})."
+            raise file_error(path, record.row, f"{cause} That would flatter its scores: keep it on one side.")
 
 
 def rows_for(use: str, path: Path, records: list[Record]) -> list[Record]:
@@ -56,11 +55,11 @@ def rows_for(use: str, path: Path, records: list[Record]) -> list[Record]:
     if use == "train" and not wanted:  # some rows are held out, and the others are left unmarked
         wanted = {None}
     elif "train" in present and (blank := next((x for x in records if x.row and not x.split), None)):
-        raise mistake(path, blank.row, "the split is empty, and others are not. Fill it in.")
+        raise file_error(path, blank.row, "the split is empty, and others are not. Fill it in.")
     kept = [record for record in records if record.split in wanted]
     if not kept:
         fix = "To use one, name it as the data's `split`."
-        raise mistake(path, 0, f"no row is for {_USES[use]}: its splits are {', '.join(sorted(sides))}. {fix}")
+        raise file_error(path, 0, f"no row is for {_USES[use]}: its splits are {', '.join(sorted(sides))}. {fix}")
     if len(kept) < len(records):
         say(f"{path}: {len(kept):,} of {len(records):,} rows are for {_USES[use]}.")
     return kept
@@ -79,15 +78,15 @@ def select_split(path: Path, records: list[Record], split: str | None, use: str 
         return rows_for(use, path, records) if use else records
     present = {record.split for record in records if record.split}
     if not present:
-        raise mistake(
+        raise file_error(
             path, 0, f"there are no splits, so {split!r} cannot be chosen. Add a `split` column, or ask for none."
         )
     # A loose photo beside train/ and test/ is in neither.
     if blank := next((record for record in records if not record.split and record.row), None):
-        raise mistake(path, blank.row, "the split is empty, although other rows have one. Fill it in.")
+        raise file_error(path, blank.row, "the split is empty, although other rows have one. Fill it in.")
     spellings = {name: _spellings(name, present) for name in sorted(wanted)}
     if absent := [name for name, found in spellings.items() if not found]:
-        raise mistake(path, 0, unknown("split", absent[0], sorted(present)))
+        raise file_error(path, 0, unknown("split", absent[0], sorted(present)))
     chosen = set().union(*spellings.values())
     return [record for record in records if record.split in chosen]
 

@@ -11,7 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.images import file_sizes, image_digest, image_digests
+from hyplib.data.hashes import hash_files, hash_image
+from hyplib.data.images import file_sizes
 from hyplib.data.paths import absolute
 from hyplib.data.records import Record, placeholder_keys
 from hyplib.data.sides import require_groups_apart, side_of
@@ -29,14 +30,14 @@ def first_copies(paths: Iterable[str]) -> dict[str, str]:
     sizes = file_sizes(paths)
     counts = Counter(sizes.values())
     first: dict[str, str] = {}
-    copies = {path: first.setdefault(image_digest(path), path) for path, size in sizes.items() if counts[size] > 1}
+    copies = {path: first.setdefault(hash_image(path), path) for path, size in sizes.items() if counts[size] > 1}
     return {path: original for path, original in copies.items() if path != original}
 
 
 def shared_images(train: Iterable[HasImage], test: Iterable[HasImage]) -> list[str]:
     """The test images that are also in training, by path or by content."""
     trained, tested = {item.image for item in train}, dict.fromkeys(item.image for item in test)
-    digests = image_digests(file_sizes([*trained, *tested]))
+    digests = hash_files(file_sizes([*trained, *tested]))
     seen = {digests.get(path, path) for path in trained}
     return [path for path in tested if digests.get(path, path) in seen]
 
@@ -101,8 +102,8 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
     for position, record in enumerate(records):
         captions = set(map(normalised, record.captions + record.long_captions)) - meaningless
         ties = [("image", copies.get(record.image, record.image)), *(("caption", text) for text in captions)]
-        if record.product:
-            ties.append(("group", record.product))
+        if record.known_group:
+            ties.append(("group", record.known_group))
         for tie in ties:
             parent[root(position)] = root(first.setdefault(tie, position))
     clusters: dict[int, list[int]] = {}

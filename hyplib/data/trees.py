@@ -7,11 +7,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.chains import ARROW, HIERARCAPS, Chain, chains, split_paths
+from hyplib.data.parsers.chains import ARROW, HIERARCAPS, Chain, chains, split_paths
+from hyplib.data.parsers.rows import Table, as_file, open_text
 from hyplib.data.readers import is_lines, passed_over, read_rows, read_texts
 from hyplib.data.records import Record
-from hyplib.data.rows import Table, as_file, mistake, open_text
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, file_error
 from hyplib.text.captions import normalised
 
 MAX_NODES = 100_000
@@ -94,10 +94,10 @@ def _lines(path: Path, lines: Iterable[Any]) -> list[Record]:
     split_paths(path, rows, one_a_row=True)
     depths = [max(map(len, row.chains), default=0) for row in rows]
     if max(depths, default=0) < 2 and len({re.match(r"\s*", str(x))[0] for _, x in numbered}) > 1:  # type: ignore[index]
-        raise mistake(path, 0, "its lines are indented. Write each as a whole path, as in: animal > bird > owl.")
+        raise file_error(path, 0, "its lines are indented. Write each as a whole path, as in: animal > bird > owl.")
     stands_apart = len(rows) > 2 and rows[1].row > rows[0].row + 1 and rows[-1].row - rows[1].row == len(rows) - 2
     if stands_apart and depths[0] == 1 and rows[1].chains[0][:1] != rows[0].chains[0]:
-        raise mistake(path, rows[0].row, "this may be a title. Put # before it, or remove the empty line below it.")
+        raise file_error(path, rows[0].row, "this may be a title. Put # before it, or remove the empty line below it.")
     return rows
 
 
@@ -117,7 +117,7 @@ def read_tree(source: Table) -> Tree:
     else:
         rows = read_rows(path, None)[1]
         if not any(row.chains or row.label for row in rows):
-            raise mistake(path, 0, f"a tree needs a column named chain. {passed_over(path)}".strip())
+            raise file_error(path, 0, f"a tree needs a column named chain. {passed_over(path)}".strip())
     return Tree([chain for row in rows for chain in row.chains] or [(row.label,) for row in rows if row.label])
 
 

@@ -8,17 +8,20 @@ import numpy as np
 import torch
 
 from hyplib.config import Benchmark
-from hyplib.data.guided import read_guided
-from hyplib.data.images import check_images, file_sizes, image_paths, marks
+from hyplib.custom_code import load_custom, with_line
+from hyplib.data.hashes import image_hashes
+from hyplib.data.images import check_images, file_sizes, image_paths
+from hyplib.data.parsers.guided import read_guided
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import choice_of, protocol_of, read_records, read_source, require, require_count
 from hyplib.data.records import GuidedSet, say_placeholders
 from hyplib.errors import HyplibError
+from hyplib.evaluation import tasks
+from hyplib.evaluation.catalogue import TASKS, task_named
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result, Values, by_image
-from hyplib.evaluation.tasks import TASKS, check_records, task_named
+from hyplib.evaluation.tasks import check_records
 from hyplib.models.model import Model
-from hyplib.user_code import load_own, with_line
 
 
 def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
@@ -66,7 +69,7 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
     if benchmark.metrics and task.reads == "guided":
         raise HyplibError(f"The task {benchmark.task} takes no metric of your own. Leave `metrics` out.")
     for metric in benchmark.metrics.values():
-        load_own(metric)
+        load_custom(metric)
     items = read_items(benchmark, use)
     if task.reads == "records":
         check_records(items, benchmark)
@@ -81,7 +84,7 @@ def count_trained(trained_on: np.ndarray, benchmark: Benchmark, items: list[Any]
     """How many of the photos a model has trained on, or on their groups. Unless that is allowed, any is refused."""
     if not len(trained_on):
         return None
-    own = marks(items)
+    own = image_hashes(items)
     asked = np.fromiter(set().union(*own.values()), np.uint64)
     known = set(asked[np.isin(asked, trained_on)].tolist())
     seen = [photo for photo, found in own.items() if found & known]
@@ -105,7 +108,7 @@ def _departure(benchmark: Benchmark, overflow: str, items: list[Any]) -> str | N
     return f"another {' and '.join(changed)} than its protocol's" if changed else None
 
 
-def _own_metric(name: str, function: Callable[..., Any], model: Model, items: list[Any], result: Result) -> Values:
+def _custom_metric(name: str, function: Callable[..., Any], model: Model, items: list[Any], result: Result) -> Values:
     if name in result.values:
         raise HyplibError(f"The task has a metric {name} already. Give yours another name.")
     try:
@@ -120,6 +123,11 @@ def _own_metric(name: str, function: Callable[..., Any], model: Model, items: li
     return by_image(outcomes, owners, len(photos))
 
 
+def add_custom_metrics(result: Result, model: Model, benchmark: Benchmark, items: list[Any]) -> None:
+    for name, metric in benchmark.metrics.items():
+        result.values[name] = _custom_metric(name, load_custom(metric), model, items, result)
+
+
 def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None, bf16: bool = False) -> Result:
     """Score `model`, whose towers may run in `bf16`. `items` spares reading the benchmark again."""
     items = read_benchmark(benchmark) if items is None else items
@@ -132,11 +140,10 @@ def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None,
     model.image.read, model.bf16 = copy(model.image.read), bf16
     model.image.read.colour_profiles = not benchmark.protocol
     try:
-        result = task_named(benchmark.task).run(scorer, items, settings)
+        result = getattr(tasks, task_named(benchmark.task).function)(scorer, items, settings)
     finally:
         model.image.read, model.bf16 = before
-    for name, metric in benchmark.metrics.items():
-        result.values[name] = _own_metric(name, load_own(metric), model, items, result)
+    add_custom_metrics(result, model, benchmark, items)
     departure = _departure(benchmark, overflow, items)
     result.protocol |= {"task": benchmark.task, "published_protocol": None if departure else benchmark.protocol}
     result.protocol |= {"not_comparable": departure, "shared_with_training": trained, "bf16": bf16}

@@ -12,9 +12,10 @@ from hyplib import geometry
 from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Products, Scores
 from hyplib.geometry.scores import FLAT
-from hyplib.models.clause_vectors import Readings, clause_vectors, negated_readings, neutral
+from hyplib.models.clause_vectors import neutral
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
+from hyplib.models.queries import Readings, clause_vectors, negated_readings
 from hyplib.text.clauses import Reading, read_query
 
 

@@ -136,6 +136,15 @@ class Result:
             "protocol": self.protocol,
         }
 
+    def as_stored(self) -> dict[str, Any]:
+        """The form that a run folder's score files have."""
+        parts = {metric: parts_of(values).tolist() for metric, values in self.values.items()}
+        return {"protocol": self.protocol, "parts": parts}
+
+    @staticmethod
+    def from_stored(stored: dict[str, Any]) -> "Result":
+        return Result({metric: of_parts(parts) for metric, parts in stored["parts"].items()}, stored["protocol"])
+
 
 def stacked(results: Sequence[Result], metric: str) -> Values:
     """(seeds, images)"""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from hyplib.data.denials import negative
 from hyplib.data.readers import passed_over, protocol_of
 from hyplib.data.records import GuidedSet, Question, Record, match_ids, placeholder_keys, placeholders
 from hyplib.data.trees import read_tree
-from hyplib.errors import HyplibError, listed, unknown
+from hyplib.errors import HyplibError, quoted_names
 from hyplib.evaluation.hierarchy import Landscape, chain_metrics, cone_metrics
 from hyplib.evaluation.prompts import class_embeddings, class_names
 from hyplib.evaluation.ranking import (
@@ -72,7 +72,7 @@ def check_records(records: Sequence[Record], benchmark: Benchmark) -> None:
         read_tree(benchmark.tree or benchmark.path).truths(records)
     labels = sorted({str(record.label) for record in records}) if benchmark.task == "classification" else []
     if 2 * sum(bool(re.fullmatch(r"(?:class|label)?[\W\d_]+", x, re.IGNORECASE)) for x in labels) > len(labels):
-        cause = f"its labels are numbers ({listed(labels, 3)}), and a model finds a class by its name"
+        cause = f"its labels are numbers ({quoted_names(labels, 3)}), and a model finds a class by its name"
         raise HyplibError(f"{benchmark.path}: {cause}. Write the names, such as `cat` or `digit seven`.")
 
 
@@ -246,32 +246,3 @@ def taxonomy(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Res
     chosen, best = classifier.outcomes(records, [benchmark.confidence, 0])
     protocol = scorer.protocol(classifier.prompts, [record.image for record in records])
     return Result(chosen | {"top1": best["right"]}, protocol | {"confidence": benchmark.confidence})
-
-
-class Task(NamedTuple):
-    run: Callable[[Scorer, Any, Benchmark], Result]
-    reads: str  # records, questions or guided
-    headline: tuple[str, ...]
-    any_scorer: bool = True
-    own_scorers: tuple[str, ...] = ()
-
-
-TASKS = {
-    "retrieval": Task(retrieval, "records", ("i2t_r1", "t2i_r1")),
-    "long-retrieval": Task(retrieval, "records", ("i2t_r1", "t2i_r1")),
-    "text-retrieval": Task(text_retrieval, "records", ("map", "precision_at_r"), any_scorer=False),
-    "mcq": Task(multiple_choice, "questions", ("accuracy", "affirmed", "negated", "hybrid", "shuffled_images")),
-    "hard-negatives": Task(multiple_choice, "questions", ("accuracy", "shuffled_images")),
-    "negation-pairs": Task(negation_pairs, "records", ("accuracy", "shuffled_images")),
-    "classification": Task(classification, "records", ("top1",), any_scorer=False),
-    "hierarchy": Task(hierarchy, "records", ("precision", "recall", "tau", "leaf_r1"), False, ("words", "gromov")),
-    "taxonomy": Task(taxonomy, "records", ("right", "specificity", "mistake_distance", "top1"), any_scorer=False),
-    "composed": Task(guided_retrieval, "guided", ("r10", "map10"), any_scorer=False),
-    "sketch": Task(guided_retrieval, "guided", ("map",), any_scorer=False),
-}
-
-
-def task_named(name: str) -> Task:
-    if name not in TASKS:
-        raise unknown("task", name, TASKS)
-    return TASKS[name]

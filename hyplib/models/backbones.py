@@ -1,78 +1,29 @@
 """Finds a pretrained model by name and builds it, strictly, out of open_clip's modules."""
 
-import copy
-import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import open_clip
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from open_clip import pretrained
-from torch import Tensor
 from tqdm import tqdm
 
 from hyplib.errors import HyplibError, unknown
-from hyplib.models.conversion import (
-    State,
-    config_from_transformers,
-    from_clip_file,
-    from_transformers,
-    misfits,
-    read_weights,
-)
+from hyplib.models.architecture import Backbone, construct_clip
+from hyplib.models.conversion import config_from_transformers, from_clip_file, from_transformers, read_weights
 from hyplib.models.inputs import ImageReader, Tokenizer
+from hyplib.models.weight_hashes import State, state_hashes
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
-_DIGESTS: WeakKeyDictionary[torch.UntypedStorage, dict[Any, tuple[int, str]]] = WeakKeyDictionary()
 _SHARED: WeakValueDictionary[str, "Backbone"] = WeakValueDictionary()  # for as long as one of its models lives
-
-
-@dataclass
-class Backbone:
-    name: str
-    config: dict[str, Any]  # open_clip's model configuration
-    tokenizer: Tokenizer
-    image_reader: ImageReader
-    downloadable: bool  # if so, a checkpoint need hold only the weights that training changed
-    commit: str | None = None  # of its repository on the hub
-    digests: dict[str, str] = field(default_factory=dict)  # of a downloadable one's tensors
-    shared: State = field(default_factory=dict)  # those tensors, if several models use them
-
-    def build(self, state: State) -> Any:
-        config = copy.deepcopy(self.config)
-        config["text_cfg"]["context_length"] = len(state.get("text.positional_embedding", range(77)))
-        clip = copy.deepcopy(_skeleton(json.dumps(config)))
-        if clip.logit_bias is None:  # CLIP that was tuned with a sigmoid loss has one, and no embedding depends on it
-            state = {key: value for key, value in state.items() if key != "logit_bias"}
-        if shown := misfits(clip, state):
-            raise HyplibError(f"The weights of {self.name} do not fit: {shown}. Check the architecture and the file.")
-        clip.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
-        return clip
-
-
-def _construct(config: dict[str, Any]) -> Any:
-    try:
-        return open_clip.CustomTextCLIP(**{key: value for key, value in config.items() if key != "custom_text"})
-    except (TypeError, ValueError, AssertionError) as error:
-        raise HyplibError(f"open_clip cannot build that configuration: {error}. Correct it.") from error
-
-
-@lru_cache(maxsize=4)
-def _skeleton(config: str) -> Any:
-    """The modules without weights. Copying them is several times as fast as building them."""
-    with torch.device("meta"):
-        return _construct(json.loads(config))
 
 
 def _supported(config: dict[str, Any]) -> bool:
@@ -88,41 +39,6 @@ def _supported(config: dict[str, Any]) -> bool:
         and text.get("text_arch", "clip") == "clip"
         and not any(text.get(key) for key in ("hf_model_name", "tokenizer_mode", "tokenizer_type"))
     )
-
-
-def tensor_digests(tensors: Iterable[Tensor], remembered: bool = False) -> list[str]:
-    """A digest of all the bytes of each tensor. A `remembered` one stands until PyTorch sees a write to the tensor."""
-
-    def hashed(values: Tensor) -> str:
-        return hashlib.sha256(values.numpy().data).hexdigest()[:32]
-
-    found: list[Any] = []
-    fresh = []
-    for tensor in tensors:
-        memory, place = _DIGESTS.setdefault(tensor.untyped_storage(), {}), (tensor.data_ptr(), tensor.shape)
-        version, known = memory.get(place, (None, None))
-        if not remembered or tensor.requires_grad or version != tensor._version:
-            fresh.append((len(found), tensor, memory, place))
-        found.append(known)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        hashes = pool.map(hashed, (tensor.detach().float().cpu().contiguous() for _, tensor, _, _ in fresh))
-        for (position, tensor, memory, place), new in zip(fresh, hashes, strict=True):
-            found[position] = new
-            memory[place] = -1 if tensor.requires_grad else tensor._version, new
-    return found
-
-
-def state_digests(state: State, remembered: bool = False) -> dict[str, str]:
-    return dict(zip(state, tensor_digests(state.values(), remembered), strict=True))
-
-
-def format1_digest(state: State) -> str:
-    """What files of format 1 know weights by: an even sample of each tensor."""
-    digest = hashlib.sha256()
-    for key in sorted(state):
-        values = state[key].flatten().cpu()
-        digest.update(key.encode() + values[:: max(1, len(values) // 64)].float().numpy().tobytes())
-    return digest.hexdigest()[:32]
 
 
 @contextmanager
@@ -291,7 +207,7 @@ def _open_clip_weights(arch: str, tag: str, config: dict[str, Any]) -> State:
     if tag == "random":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return dict(_construct(config).state_dict())
+            return dict(construct_clip(config).state_dict())
     _require_file(arch, tag)
     contents = read_weights(Path(tag).expanduser())
     return from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
@@ -354,12 +270,12 @@ def read_backbone(name: str, commit: str | None = None, shared: bool = False) ->
     A `shared` download gives the same tensors as last time, unless someone has written to them.
     """
     held = _SHARED.get(name) if shared else None
-    if held and commit in (None, held.commit) and state_digests(held.shared, remembered=True) == held.digests:
+    if held and commit in (None, held.commit) and state_hashes(held.shared, remembered=True) == held.hashes:
         return held, held.shared
     parts = split_name(name)
     backbone, state = _from_transformers(name, commit) if parts is None else _from_open_clip(name, *parts, commit)
     if backbone.downloadable:
-        backbone.digests = state_digests(state)
+        backbone.hashes = state_hashes(state)
         if shared:
             backbone.shared, _SHARED[name] = state, backbone
     return backbone, state

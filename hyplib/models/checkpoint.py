@@ -3,10 +3,9 @@
 Until its training has ended, the folder holds `resume.safetensors` in their place.
 """
 
-import math
 import shutil
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +16,17 @@ from safetensors.torch import save_file
 
 from hyplib import __version__
 from hyplib.errors import HyplibError
-from hyplib.files import as_json, atomic, checksum, digest, read_json, verify, versioned, write_json
-from hyplib.models.backbones import Backbone, format1_digest, read_backbone, split_name, state_digests
+from hyplib.files import as_json, atomic, checksum, json_hash, versioned, write_json
 from hyplib.models.blocks import merge_adapters
-from hyplib.models.conversion import State, read_weights
-from hyplib.models.devices import pick_device
-from hyplib.models.inputs import ImageReader, Tokenizer
-from hyplib.models.lift import Lift
-from hyplib.models.model import Model
+from hyplib.models.encoder import DualEncoder
+from hyplib.models.weight_hashes import State, state_hashes
 
 DESCRIPTION, WEIGHTS, RESUME = "hyplib.json", "model.safetensors", "resume.safetensors"
 TRAINED_ON, EXPORTED_LIFT = "trained_on.npy", "lift.json"
 TRAIN_AGAIN = "train it again with `hyplib train --force` (in Python, force=True)"
 
 
-def save(model: Model, folder: str | Path) -> None:
+def save(model: DualEncoder, folder: str | Path) -> None:
     """Merge the model's adapters, in place, and write it.
 
     Of a backbone that can be downloaded only the changed tensors are written. Any other is written whole, with
@@ -43,7 +38,7 @@ def save(model: Model, folder: str | Path) -> None:
     merge_adapters(model)
     backbone, state = model.backbone, model.open_clip_state()
     if backbone.downloadable:
-        state = {key: state[key] for key, now in state_digests(state).items() if now != backbone.digests.get(key)}
+        state = {key: state[key] for key, now in state_hashes(state).items() if now != backbone.hashes.get(key)}
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
     description = {
         "hyplib": __version__,
@@ -51,7 +46,7 @@ def save(model: Model, folder: str | Path) -> None:
             "name": backbone.name,
             "downloadable": backbone.downloadable,
             "commit": backbone.commit,
-            "digest": digest(backbone.digests) if backbone.downloadable else None,
+            "digest": json_hash(backbone.hashes) if backbone.downloadable else None,
         },
         "open_clip_config": backbone.config,
         "tokenizer": backbone.tokenizer.kind,
@@ -76,96 +71,11 @@ def save(model: Model, folder: str | Path) -> None:
         shutil.rmtree(killed)
 
 
-def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: dict[str, Any], own: Any) -> Lift:
-    if (name := description.get("own_lift")) and own is None:
-        raise HyplibError(f"{folder} has a lift of its author's own. Load it with hyplib.load(folder, lift={name}).")
-    lift = Lift(description["lift"], width, dimension=description.get("dimension"), own=own if name else None)
-    try:
-        lift.load_state_dict(state)
-    except RuntimeError as error:
-        raise HyplibError(f"{folder} was trained with the lift {name or lift.kind}, not this one. {error}") from None
-    return lift
-
-
-def _load_checkpoint(folder: Path, own: Any, shared: bool) -> Model:
-    description = read_json(folder / DESCRIPTION)
-    verify(folder / WEIGHTS, description, TRAIN_AGAIN)
-    state = read_weights(folder / WEIGHTS)
-    lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
-    origin, config = description["backbone"], description["open_clip_config"]
-    if origin["downloadable"]:
-        backbone, original = read_backbone(origin["name"], origin.get("commit"), shared)
-        if origin["digest"] != (format1_digest(original) if description["format"] == 1 else digest(backbone.digests)):
-            raise HyplibError(f"{origin['name']} now has other weights than {folder} was trained on. Restore them.")
-        state = original | state
-    else:
-        if description["tokenizer"] != "clip" and not (folder / "tokenizer").is_dir():
-            raise HyplibError(f"{folder / 'tokenizer'} is missing. Copy the model's whole folder.")
-        options = config["text_cfg"].get("tokenizer_kwargs") or {}
-        tokenizer = Tokenizer.load(description["tokenizer"], str(folder / "tokenizer"), **options)
-        reader = ImageReader(**description["image_reader"])
-        backbone = Backbone(origin["name"], config, tokenizer, reader, downloadable=False)
-    model = Model(backbone, state)
-    model.lift = _stored_lift(folder, description, model.width, lift, own)
-    model.history = description["history"]
-    return model
-
-
-def _load_export(folder: Path) -> Model:
-    """What `export` wrote: another library's folder, with the lift and the way to prepare inputs beside it."""
-    backbone, state = read_backbone(str(folder))
-    described = read_json(folder / EXPORTED_LIFT)
-    if inputs := described.get("inputs"):
-        backbone.config["text_cfg"]["tokenizer_kwargs"] = inputs["tokenizer_options"]
-        backbone.tokenizer = Tokenizer.load(inputs["tokenizer"], str(folder), **inputs["tokenizer_options"])
-        backbone.image_reader = replace(backbone.image_reader, resize_tensor=inputs["resize_tensor"])
-    model = Model(backbone, state)
-    if (folder / "lift.safetensors").is_file():
-        weights = read_weights(folder / "lift.safetensors")
-        dimension = len(weights.get("projection.weight", ())) or None
-        model.lift = _stored_lift(
-            folder, {"lift": described["kind"], "dimension": dimension}, model.width, weights, None
-        )
-    elif described["curvature"] is not None:
-        model.lift = Lift(described["kind"], model.width, curvature=described["curvature"])
-        for index, side in enumerate([described["image"], described["text"]]):
-            model.lift.log_scale[index] = math.log(side["scale"])
-            model.lift.exponent[index], model.lift.typical_norm[index] = side["exponent"], side["typical_norm"]
-    return model
-
-
-@torch.inference_mode(False)
-def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weights: bool = False) -> Model:
-    """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
-
-    A backbone that was not trained here loads as what it is: Euclidean, at its own context length. A model with a
-    `lift` of the user's needs that class, since a checkpoint holds only its name and weights. With
-    `share_weights` it uses the frozen weights that other such models hold, so it must not be edited.
-    """
-    target, folder = pick_device(device), Path(name)
-    try:
-        if (folder / DESCRIPTION).is_file():
-            model = _load_checkpoint(folder, lift, share_weights)
-        elif (folder / EXPORTED_LIFT).is_file():
-            model = _load_export(folder)
-        elif folder.is_dir() and not (folder / "config.json").is_file() and not split_name(str(name)):
-            inside = ", ".join(sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}")))
-            fix = f"Choose one inside it: {inside}." if inside else "If its training was stopped, run that again."
-            raise HyplibError(f"{folder} holds no finished model. {fix}")
-        else:
-            model = Model(*read_backbone(str(name), shared=share_weights))
-    except KeyError as error:
-        raise HyplibError(f"The description of {name} is damaged: it lacks {error}. Restore it.") from error
-    if (folder / TRAINED_ON).is_file():
-        model.trained_on = np.load(folder / TRAINED_ON, allow_pickle=False)
-    return model.to(target)
-
-
 def _crc(tensor: torch.Tensor) -> str:
     return str(zlib.crc32(tensor.float().numpy().data))
 
 
-def save_resume(path: Path, model: Model, optimiser: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
+def save_resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
     """What trains, the optimiser's state and the `progress`, in one file."""
     tensors: State = {f"weight/{name}": value for name, value in model.named_parameters() if value.requires_grad}
     tensors |= {f"weight/{name}": value for name, value in model.lift.named_buffers("lift")}  # an own lift's may change
@@ -189,7 +99,7 @@ def read_resume(path: Path) -> tuple[dict[str, Any], State]:
 
 
 @torch.no_grad()
-def resume(path: Path, model: Model, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
+def resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
     """Put back what `save_resume` wrote, and return the progress."""
     progress, tensors = read_resume(path)
     weights, stored = model.state_dict(), optimiser.state_dict()

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from open_clip.model import convert_to_custom_text_state_dict
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from hyplib.errors import HyplibError
 from hyplib.models.towers import KEPT_POSITIONS, ImageTower, TextTower, Tower
-
-State = dict[str, Tensor]
+from hyplib.models.weight_hashes import State
 
 _BLOCK = {
     "layer_norm1": "ln_1",
@@ -104,19 +103,6 @@ def read_weights(path: Path) -> Any:
     for key in [key for key in contents if isinstance(contents[key], _Note)] if isinstance(contents, dict) else ():
         del contents[key]
     return contents
-
-
-def misfits(module: nn.Module, state: State) -> str:
-    """Names the first few ways in which `state` is not exactly `module`'s. Empty if it is."""
-    shapes = {key: value.shape for key, value in module.state_dict().items()}
-    problems = [f"missing {key}" for key in shapes if key not in state]
-    problems += [f"unexpected {key}" for key in state if key not in shapes]
-    problems += [
-        f"{key} has shape {list(state[key].shape)}, not {list(shape)}"
-        for key, shape in shapes.items()
-        if key in state and state[key].shape != shape
-    ]
-    return "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if problems[5:] else "")
 
 
 def _renamed(state: State, names: dict[str, str]) -> State:

@@ -16,11 +16,13 @@ from safetensors.torch import save_file
 from hyplib import __version__
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import atomic, write_json, writing
+from hyplib.models.architecture import misfits
 from hyplib.models.blocks import merge_adapters
 from hyplib.models.checkpoint import EXPORTED_LIFT, TRAINED_ON
-from hyplib.models.conversion import State, config_to_transformers, misfits, to_transformers
+from hyplib.models.conversion import config_to_transformers, to_transformers
 from hyplib.models.lift import DEPTH_LEAK, SIDE
 from hyplib.models.model import Model
+from hyplib.models.weight_hashes import State
 
 LOADING = {
     "transformers": """from transformers import AutoModel, AutoProcessor

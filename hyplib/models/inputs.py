@@ -16,13 +16,14 @@ from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from hyplib.data.images import image_digest, open_image, open_unconverted
+from hyplib.data.hashes import hash_image
+from hyplib.data.images import open_image, open_unconverted
 from hyplib.errors import HyplibError
-from hyplib.files import digest
+from hyplib.files import json_hash
 from hyplib.models.devices import send
 from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
-ImageSource = str | Path | Image.Image
+ImageLike = str | Path | Image.Image
 _PLAIN = re.compile(r"[\t\n -%'-~]*")  # printable ASCII, but for the & that starts an HTML entity
 _LONG_RUN = re.compile(r"([^\W\d_]{64}(?=[^\W\d_])|(?:[^\w\s]|_){64}(?=\S))")
 
@@ -39,13 +40,13 @@ class TextInput:
 
 @dataclass
 class ImageInput:
-    source: ImageSource
+    source: ImageLike
     key: str
     pixels: Tensor | None = None  # left undecoded while the cache may hold the image's features
 
     @staticmethod
-    def of(source: ImageSource) -> "ImageInput":
-        return ImageInput(source, image_digest(source)[:32])
+    def of(source: ImageLike) -> "ImageInput":
+        return ImageInput(source, hash_image(source)[:32])
 
 
 @cache
@@ -109,7 +110,7 @@ class Tokenizer:
         vocabulary = (
             self.inner.encoder if self.kind == "clip" else getattr(self.inner, "tokenizer", self.inner).get_vocab()
         )
-        return digest([self.kind, self.lowers, vocabulary])
+        return json_hash([self.kind, self.lowers, vocabulary])
 
     def __call__(self, texts: Sequence[str]) -> list[list[int]]:
         """Token ids, with the special ones, neither cut nor padded."""
@@ -173,7 +174,7 @@ class ImageReader:
     resize_tensor: bool = False
     colour_profiles = True  # a published protocol turns them off, since its reference code ignores them
 
-    def __call__(self, source: ImageSource, quick: bool = False) -> Tensor:
+    def __call__(self, source: ImageLike, quick: bool = False) -> Tensor:
         """(3, size, size) bytes. They become floats on the device, which quarters what workers must send.
 
         A `quick` resize takes a seventh of Pillow's time, and rounds a few pixels the other way. It also comes before

@@ -1,141 +1,26 @@
-"""The model that `hyplib.load` returns: two towers and a lift."""
+"""The model that `hyplib.load` returns."""
 
-import copy
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from tqdm import tqdm
+from torch import Tensor
 
 from hyplib.errors import unknown
-from hyplib.files import digest
 from hyplib.geometry.kernels import einstein_midpoint
 from hyplib.geometry.scores import FLAT
-from hyplib.models.backbones import Backbone, format1_digest, state_digests
-from hyplib.models.blocks import SplitAttention
-from hyplib.models.cache import CachedTower, FeatureCache
-from hyplib.models.clause_vectors import clause_vectors, negated_readings
-from hyplib.models.inputs import ImageInput, ImageSource
-from hyplib.models.lift import Lift
-from hyplib.models.towers import ImageTower, TextTower, TimmImageTower
+from hyplib.models.encoder import DualEncoder
+from hyplib.models.inputs import ImageLike
+from hyplib.models.queries import clause_vectors, negated_readings
 from hyplib.text.captions import later_windows, window_weights
 
 
-class Model(nn.Module):
-    """Embeddings are tangent vectors at the origin, or a Euclidean model's raw features."""
-
-    bf16 = False  # whether the towers encode in it. Lifts and scores never do
-
-    def __init__(self, backbone: Backbone, state: dict[str, Tensor]) -> None:
-        super().__init__()
-        clip, config = backbone.build(state), backbone.config
-        self.backbone = backbone
-        self.width: int = config["embed_dim"]
-        # Context length is left out: the position table's digest covers it, and a stretch changes it.
-        text_config = {key: value for key, value in config["text_cfg"].items() if key != "context_length"}
-        quick_gelu = config.get("quick_gelu")
-        self.text = TextTower(clip.text, backbone.tokenizer, json.dumps([text_config, quick_gelu], sort_keys=True))
-        kind = TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower
-        described = json.dumps([config["vision_cfg"], quick_gelu], sort_keys=True)
-        self.image = kind(clip.visual, backbone.image_reader, described)
-        self.cache = FeatureCache()
-        self.cached_text, self.cached_image = CachedTower(self.text, self.cache), CachedTower(self.image, self.cache)
-        self.lift = Lift("euclidean", self.width)
-        self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
-        self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
-        self.trained_on = np.empty(0, np.uint64)  # marks of the photos and groups that it has trained on
-        self.requires_grad_(False).eval()
-
-    @property
-    def device(self) -> torch.device:
-        return self.text.device
-
-    @property
-    def context_length(self) -> int:
-        return self.text.read.context
-
-    @property
-    def curvature(self) -> float | None:
-        """None for a model that is scored by cosine, and 0 for a flat twin."""
-        if self.lift.curvature is None:
-            return None
-        return found if (found := self.lift.curvature.item()) > 2 * FLAT else 0.0
-
-    def token_lengths(self, texts: Sequence[str]) -> list[int]:
-        return self.backbone.tokenizer.lengths(texts)
-
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        """No dropout and no graph, until the block ends."""
-        modes = {module: module.training for module in self.modules()}
-        try:
-            self.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
-
-    def encode_batches(self, cached: CachedTower, items: Sequence[Any]) -> Tensor:
-        """The features of any number of items, through the cache: (n, d)."""
-        tower = cached.tower
-        # Sorted texts share their beginnings within a batch, and equal ones meet.
-        order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
-        result = torch.empty(len(items), self.width, device=self.device)
-        parts = [order[start : start + tower.batch_size] for start in range(0, len(items), tower.batch_size)]
-        precision = torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext()
-        progress = tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None)
-        with self.inference(), precision, progress:
-            # Even on a GPU a photo's features are worth fetching, for that spares decoding it.
-            pays = tower.frozen and (cached.pays or (tower is self.image and self.cache.limit))
-            key = cached.output_key("pooled") if pays else ""
-            batches: Iterable[list[Any]] = ([items[i] for i in rows] for rows in parts)
-            if tower is self.image:
-                batches = self._decoded_ahead(batches, {key, cached.entry_key()} - {""})
-            for rows, batch in zip(parts, batches, strict=True):
-                result[rows] = torch.cat(cached.fetch(key, batch, cached.pooled))
-                progress.update(len(rows))
-        return result
-
-    def _decoded_ahead(self, batches: Iterable[list[ImageInput]], keys: set[str]) -> Iterator[list[ImageInput]]:
-        """While the tower works on a batch, threads decode the next, but for the photos cached under one of `keys`."""
-
-        def decoded(item: ImageInput, is_cached: bool) -> ImageInput:
-            return item if is_cached else replace(item, pixels=self.image.read(item.source))
-
-        def begin(batch: list[ImageInput]) -> Iterator[ImageInput]:
-            held = np.zeros(len(batch), bool)
-            for key in keys:
-                held |= self.cache.holds([key + item.key for item in batch])
-            return pool.map(decoded, batch, held)
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            begun = map(begin, batches)
-            current = next(begun, None)
-            while current is not None:
-                following = next(begun, None)
-                yield list(current)
-                current = following
-
-    def image_features(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
-        """The backbone's features before the lift: (n, d)."""
-        sources = [images] if isinstance(images, ImageSource) else images
-        return self.encode_batches(self.cached_image, [ImageInput.of(source) for source in sources])
-
-    def text_features(self, texts: Iterable[str] | str) -> Tensor:
-        """The backbone's features before the lift, of texts cut at the context length: (m, d)."""
-        return self.encode_batches(self.cached_text, self.text.read([texts] if isinstance(texts, str) else list(texts)))
+class Model(DualEncoder):
+    """A dual encoder that also embeds texts of any length, and gives vectors for search."""
 
     @torch.no_grad()
-    def encode_image(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
+    def encode_image(self, images: Iterable[ImageLike] | ImageLike) -> Tensor:
         """Paths or PIL images -> (n, d)."""
         return self.lift(self.image_features(images), "image")
 
@@ -169,11 +54,7 @@ class Model(nn.Module):
         radius = (weights * embeddings.norm(dim=-1)).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
         return F.normalize(midpoint, dim=-1) * radius
 
-    def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
-        """(n, d), (m, d) -> (n, m); higher is closer: minus the geodesic distance, a cosine, or a Gromov product."""
-        return self.lift.similarity(images, texts)
-
-    def index_vectors(self, images: Iterable[ImageSource] | ImageSource) -> Tensor:
+    def index_vectors(self, images: Iterable[ImageLike] | ImageLike) -> Tensor:
         """Vectors for any vector index: their inner product with `query_vectors` ranks as `similarity` does."""
         return self.lift.ranking_vectors(self.encode_image(images), query=False)
 
@@ -187,36 +68,3 @@ class Model(nn.Module):
         self.token_lengths(texts)  # refuses a text past the limit before it is parsed
         encode = partial(self.query_vectors, overflow=overflow, scorer="plain")
         return clause_vectors(texts, negated_readings(texts), encode)
-
-    def fingerprint(self, format1: bool = False) -> str:
-        """Equal for two models of the same weights, towers and tokenizer, wherever they were loaded from."""
-        described = [self.lift.kind, self.text.description, self.image.description]
-        if format1:
-            return digest([format1_digest(self.state_dict()), *described])
-        return digest([state_digests(self.state_dict()), *described, self.backbone.tokenizer.fingerprint])
-
-    def share_states(self, layers: int) -> None:
-        """Cache hidden states, so that models which differ only in the text tower's top `layers` share the rest."""
-        tuned, depth = self.history.get("settings", {}).get("layers") or layers, len(self.text.blocks)
-        self.cached_text.depths = [depth - layers, depth - min(tuned, layers)]
-        self.cached_image.depths = [len(self.image.blocks)]
-
-    def frozen_copy(self) -> "Model":
-        """The model as it is now, whatever then trains. It takes no memory for weights that are frozen already."""
-        copies: dict[int, Any] = {id(part): part for part in (self.backbone, self.backbone.tokenizer, self.cache)}
-        for parameter in self.parameters():
-            values = parameter.detach().clone() if parameter.requires_grad else parameter.detach()
-            copies[id(parameter)] = nn.Parameter(values, requires_grad=False)
-        return copy.deepcopy(self, copies).eval()
-
-    def open_clip_state(self) -> dict[str, Tensor]:
-        """All weights under open_clip's names, with q, k and v fused again. Adapters must have been merged."""
-        state = dict(self.logit_terms)
-        for prefix, tower in (("text.", self.text), ("visual.", self.image)):
-            weights = tower.inner.state_dict()
-            for path, module in tower.inner.named_modules():
-                if isinstance(module, SplitAttention):
-                    weights = {name: value for name, value in weights.items() if not name.startswith(f"{path}.")}
-                    weights |= {f"{path}.{name}": value for name, value in module.fused_state().items()}
-            state |= {prefix + name: value for name, value in weights.items()}
-        return {name: value.detach().cpu().contiguous() for name, value in state.items()}

@@ -11,7 +11,7 @@ from hyplib.data.trees import Tree
 from hyplib.evaluation.layout import lay_out, place
 from hyplib.evaluation.taxonomy import answer
 from hyplib.geometry import to_poincare
-from hyplib.runs.pages import render, thumbnail
+from hyplib.plots.pages import render, thumbnail
 
 
 class PhotoMap:

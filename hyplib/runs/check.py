@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from hyplib.data.formats import MULTIPLE_CHOICE
 from hyplib.data.images import image_problem
+from hyplib.data.parsers.formats import MULTIPLE_CHOICE
+from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.readers import lacks_its_photos, merge_rows, passed_over, read_rows
 from hyplib.data.records import Record, placeholders
-from hyplib.data.rows import Table, as_file
 from hyplib.data.sides import require_groups_apart, require_known, select_split
 from hyplib.data.splits import first_copies
 from hyplib.errors import HyplibError
@@ -54,7 +54,7 @@ def check(
         **{field: len(found) for field, found in texts.items()},
         "without_caption": sum(not (record.captions or record.long_captions) for record in records),
         "chains": sum(len(record.chains) for record in records),
-        "groups": len({record.product for record in records} - {None}),
+        "groups": len({record.known_group for record in records} - {None}),
         "splits": dict(Counter(record.split for record in records if record.split)),
         "labels": dict(Counter(record.label for record in records if record.label)),
         "context": context,

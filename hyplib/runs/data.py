@@ -10,9 +10,12 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from hyplib.config import DRAWN_CHAINS, Benchmark, Config, Data, RecipeSettings, Source
+from hyplib.code_hashes import package_code
+from hyplib.config import DRAWN_CHAINS, Benchmark, Config, Data, DataSource, RecipeSettings
+from hyplib.custom_code import load_custom
 from hyplib.data import portraits, scenes
-from hyplib.data.images import image_digests, image_paths
+from hyplib.data.hashes import hash_files
+from hyplib.data.images import image_paths
 from hyplib.data.paths import absolute
 from hyplib.data.readers import missing, passed_over, read_records, read_source
 from hyplib.data.records import GuidedSet, Record, say_placeholders
@@ -20,14 +23,12 @@ from hyplib.data.sides import chosen_rows
 from hyplib.data.trees import read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import read_benchmark, read_items
-from hyplib.files import digest, read_json, say, write_json, writing
+from hyplib.files import json_hash, read_json, say, write_json, writing
 from hyplib.models.checkpoint import RESUME
 from hyplib.runs.folder import RunFolder, run_folder
-from hyplib.source import package_code
 from hyplib.text.captions import is_placeholder
-from hyplib.training.own import code_of
+from hyplib.training.custom import code_of
 from hyplib.training.recipes import RECIPES, Contrastive
-from hyplib.user_code import load_own
 
 KEEP_OR_FORCE = "To go on with it, pass --keep; to start again, --force (in Python, keep=True or force=True)."
 
@@ -35,7 +36,7 @@ KEEP_OR_FORCE = "To go on with it, pass --keep; to start again, --force (in Pyth
 def recipe_named(name: str, config: Config) -> type[Contrastive]:
     if name not in (*RECIPES, *config.recipes):
         raise unknown("recipe", name, [*RECIPES, *config.recipes])
-    kind = RECIPES.get(name) or load_own(config.recipes[name].definition)
+    kind = RECIPES.get(name) or load_custom(config.recipes[name].definition)
     if not (isinstance(kind, type) and issubclass(kind, Contrastive)):
         raise HyplibError(f"The recipe {name} must be a class that inherits hyplib.training.recipes.Contrastive.")
     return kind
@@ -65,7 +66,7 @@ def training_rows(
         say(f"{name} leaves out {left_out} of {len(records)} images: it needs {kind.needs}.")
     rows = chosen_rows(rows, settings)
     first = rows[0]
-    one_group = all(row.image and (row.product or row.image) == (first.product or first.image) for row in rows)
+    one_group = all(row.image and (row.known_group or row.image) == (first.known_group or first.image) for row in rows)
     if one_group or all(_said(row) == _said(first) for row in rows):
         raise HyplibError(f"{name} has nothing to contrast. Give it two or more rows, of other groups and captions.")
     say_placeholders(rows, path)
@@ -74,7 +75,7 @@ def training_rows(
 
 def data_digests(items: Sequence[Any], read_photos: bool = True) -> dict[str, str]:
     """One digest of the photos' bytes, and one of all else. Neither changes with the folder that they lie in."""
-    hashes = image_digests(image_paths(items)) if read_photos else {}
+    hashes = hash_files(image_paths(items)) if read_photos else {}
     photos, rows = hashlib.sha256(), hashlib.sha256()
     for item in items:
         if isinstance(item, GuidedSet):
@@ -110,7 +111,7 @@ class RunData:
 
     def _draw(self, name: str, draw: Callable[..., None], **counts: int) -> None:
         """Generate pictures, unless the file `name` says that these very ones are there."""
-        record, wanted = self.root / name, {**counts, "code": digest(package_code([draw.__module__]))}
+        record, wanted = self.root / name, {**counts, "code": json_hash(package_code([draw.__module__]))}
 
         def changed() -> set[str]:
             if not record.is_file():
@@ -162,14 +163,14 @@ class RunData:
             return None
         return Benchmark(**dict(self.located(source)), task=recipe_named(recipe, self.config).validation_task)
 
-    def training_source(self, recipe: str, own: Source | None) -> Source:
+    def training_source(self, recipe: str, own: DataSource | None) -> DataSource:
         """As the parameters name it. `own` is the recipe's setting `data`."""
         data, kind = self.config.data, recipe_named(recipe, self.config)
         if kind.lone_chains and data.root is None and data.train == Data().train:
-            own = own or Source(path=DRAWN_CHAINS, split="train")
+            own = own or DataSource(path=DRAWN_CHAINS, split="train")
         return own or getattr(data, kind.source) or data.train
 
-    def recorded(self, source: Source) -> dict[str, Any]:
+    def recorded(self, source: DataSource) -> dict[str, Any]:
         """A source for a model's record: paths inside the run folder start there, and all others are absolute."""
         values, inside = source.under(absolute(self.root)).model_dump(exclude_none=True), absolute(self.folder.path)
         for key in source.paths():
@@ -224,9 +225,11 @@ class RunData:
             benchmark = self.benchmark(*names)
             found = data_digests(self.items(*names), read_photos=benchmark.task != "text-retrieval")
             for name, metric in benchmark.metrics.items():
-                found[f"metric {name}"] = digest({x: y or uuid.uuid4().hex for x, y in code_of(metric, name).items()})
-            found |= {"tree": digest(read_tree(benchmark.tree).paths)} if benchmark.tree else {}
+                found[f"metric {name}"] = json_hash(
+                    {x: y or uuid.uuid4().hex for x, y in code_of(metric, name).items()}
+                )
+            found |= {"tree": json_hash(read_tree(benchmark.tree).paths)} if benchmark.tree else {}
             unkeyed = {"show", "also", "metrics", *benchmark.paths()}
-            return found | {"settings": digest(benchmark.model_dump(exclude=unkeyed))}
+            return found | {"settings": json_hash(benchmark.model_dump(exclude=unkeyed))}
 
         return self.once(asked, identify)

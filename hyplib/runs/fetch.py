@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from hyplib.config import Config
-from hyplib.data.downloads import brings, downloads_for, fetch
+from hyplib.data.downloads.public_sets import brings, downloads_for, fetch
 from hyplib.data.readers import protocol_of
-from hyplib.models.checkpoint import load
+from hyplib.models.loading import load
 from hyplib.runs.run import Run
 from hyplib.runs.runner import missing_weights, needs, sources_of
 
@@ -16,7 +16,7 @@ def fetch_inputs(config: Config, sizes_only: bool = False) -> None:
     origins: dict[Path, str] = {}
     for source in sources_of(run, jobs, benchmarks):
         paths = [*source.paths().values(), *(source.also or ())]
-        origins |= dict.fromkeys(map(Path, paths), protocol_of(source).source)
+        origins |= dict.fromkeys(map(Path, paths), protocol_of(source).publisher)
     chosen = downloads_for(run.data.root, origins)
     for path, origin in origins.items():
         if not path.exists() and not any(brings(download, run.data.root, path) for download in chosen):

@@ -13,9 +13,9 @@ import yaml
 from filelock import FileLock, SoftFileLease, Timeout
 
 from hyplib import __version__
-from hyplib.config import Config, Source
+from hyplib.config import Config, DataSource
 from hyplib.errors import HyplibError
-from hyplib.files import FORMAT, atomic, digest, write_text, writing
+from hyplib.files import FORMAT, atomic, json_hash, write_text, writing
 from hyplib.runs import format1
 
 PARAMS, ENVIRONMENT, RESULTS, REPORT = "params.yaml", "environment.json", "results.json", "report.html"
@@ -48,7 +48,7 @@ def describing(config: Config, models: list[dict[str, Any]]) -> Config:
             section[last] = value
         if model.get("source"):
             section = values["recipes"].get(model["recipe"]) or values[model["recipe"]]
-            section["data"] = Source(**model["source"]).under(run_folder(config).absolute())
+            section["data"] = DataSource(**model["source"]).under(run_folder(config).absolute())
     return Config.model_validate(values)
 
 
@@ -59,7 +59,7 @@ def environment(device: str) -> dict[str, object]:
 
 def _checksum(path: Path) -> str:
     """Of a file's lines, whatever ends them. A folder is known by its name."""
-    return path.name if path.is_dir() else digest(path.read_text("utf-8", "surrogateescape").splitlines())
+    return path.name if path.is_dir() else json_hash(path.read_text("utf-8", "surrogateescape").splitlines())
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class RunFolder:
 
     def write(self, name: str, contents: str | bytes) -> None:
         data = contents.encode(errors="surrogateescape") if isinstance(contents, str) else contents
-        checksum = digest(data.decode(errors="surrogateescape").splitlines())
+        checksum = json_hash(data.decode(errors="surrogateescape").splitlines())
         if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
             with self.lock("files"):
                 self.require_own(name)

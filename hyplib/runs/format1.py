@@ -10,10 +10,10 @@ import yaml
 from PIL import Image
 
 from hyplib.config import RECIPE_NAMES, Config
-from hyplib.data.images import image_digests
+from hyplib.data.hashes import hash_files
 from hyplib.data.records import Record
 from hyplib.data.sides import chosen_rows
-from hyplib.files import digest
+from hyplib.files import json_hash
 
 if TYPE_CHECKING:
     from hyplib.runs.data import RunData
@@ -71,7 +71,7 @@ def migrated(old: dict[str, Any], run_folder: Path) -> dict[str, Any]:
 
 def _rows_digest(rows: Sequence[Record]) -> str:
     """Up to 20,000 photos were known by their bytes, and more by their names."""
-    photos = image_digests(row.image for row in rows if len(rows) <= 20_000 and Path(row.image).is_file())
+    photos = hash_files(row.image for row in rows if len(rows) <= 20_000 and Path(row.image).is_file())
     found = hashlib.sha256()
     for row in rows:
         photo = photos.get(row.image) or row.image.replace("\\", "/").rpartition("/")[2]
@@ -91,5 +91,5 @@ def has_data(old: dict[str, Any], job: "Job", data: "RunData") -> bool:
         own = _rows_digest(data.rows(one.recipe, one.settings))
         if missing:  # their rows counted too
             own, present = _rows_digest(chosen_rows(one.kind.usable(listed), one.settings)), own + present
-        digests = [digest([own + mark, inherited]) for mark in ("", " spoken") for inherited in digests]
+        digests = [json_hash([own + mark, inherited]) for mark in ("", " spoken") for inherited in digests]
     return old["data"] in digests and old.get("present", present) == present

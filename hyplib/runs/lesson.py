@@ -4,7 +4,8 @@ import random
 from typing import NamedTuple
 
 from hyplib.config import Trainer
-from hyplib.data.images import image_digest, image_problem
+from hyplib.data.hashes import hash_image
+from hyplib.data.images import image_problem
 from hyplib.data.records import Record
 from hyplib.models.model import Model
 from hyplib.text.captions import normalised
@@ -38,7 +39,7 @@ class Lesson:
                 break
             if not image_problem(record.image, decode=True):
                 captions = map(normalised, self.recipe.texts(record, 0, random.Random(0)).values())
-                own = {record.product or image_digest(record.image), *captions}
+                own = {record.known_group or hash_image(record.image), *captions}
                 if seen.isdisjoint(own):
                     rows.append(record)
                     seen |= own

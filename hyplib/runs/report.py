@@ -9,10 +9,10 @@ from plotly.offline import get_plotlyjs
 
 from hyplib.files import read_json
 from hyplib.parameters import load_config
+from hyplib.plots.pages import render
 from hyplib.runs import tables
 from hyplib.runs.data import RunData
 from hyplib.runs.folder import ENVIRONMENT, PARAMS, REPORT
-from hyplib.runs.pages import render
 from hyplib.runs.results import TOOLBAR, lines_of, mark_outdated
 from hyplib.runs.store import Store
 

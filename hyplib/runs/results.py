@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from hyplib.code_hashes import package_code
 from hyplib.errors import HyplibError
 from hyplib.files import as_json, read_json
 from hyplib.models.checkpoint import DESCRIPTION
@@ -16,7 +17,6 @@ from hyplib.runs import tables
 from hyplib.runs.data import RunData
 from hyplib.runs.folder import RESULTS, RunFolder
 from hyplib.runs.store import weights_digest
-from hyplib.source import package_code
 
 TOOLBAR: dict[str, Any] = {"displaylogo": False, "showSendToCloud": False}  # that button would upload a figure's data
 TOOLBAR |= {"toImageButtonOptions": {"format": "svg"}}

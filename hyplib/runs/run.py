@@ -15,9 +15,9 @@ from hyplib.config import Study
 from hyplib.errors import unknown
 from hyplib.files import write_text
 from hyplib.models.checkpoint import DESCRIPTION
-from hyplib.parameters import explained, load_config, shipped
+from hyplib.parameters import load_config, plain_errors, shipped
+from hyplib.plots.pages import drawn, render
 from hyplib.runs import results, tables, verdicts
-from hyplib.runs.pages import drawn, render
 from hyplib.runs.store import weights_digest
 from hyplib.runs.studies import is_chosen, present_benchmarks, run_study, unusual_settings
 from hyplib.runs.work import Work
@@ -80,7 +80,7 @@ class Run(Work):
         self, name: str, question: str, rows: dict[str, dict[str, Any]], benchmarks: Sequence[str]
     ) -> pd.DataFrame:
         """A study written in place. A row names a `recipe` and any of its settings; an empty one is the backbone."""
-        with explained(name):
+        with plain_errors(name):
             study = Study.model_validate({"question": question, "cells": rows, "benchmarks": benchmarks})
         return self.study(name, study)
 

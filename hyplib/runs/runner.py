@@ -14,18 +14,18 @@ import papermill
 import plotly.graph_objects as go
 from papermill.exceptions import PapermillExecutionError
 
-from hyplib.config import Config, Source
+from hyplib.config import Config, DataSource
 from hyplib.data.readers import missing
 from hyplib.errors import HyplibError
 from hyplib.evaluation.benchmark import count_trained
-from hyplib.files import digest, say
+from hyplib.files import json_hash, say
 from hyplib.models.backbones import check_name, split_name
 from hyplib.models.devices import release_memory
 from hyplib.parameters import NOTEBOOKS, shipped
+from hyplib.plots.pages import drawn
 from hyplib.runs import tables
 from hyplib.runs.check import check
 from hyplib.runs.folder import ENVIRONMENT, PARAMS, REPORT, RESULTS, RunFolder, as_yaml
-from hyplib.runs.pages import drawn
 from hyplib.runs.report import write_report
 from hyplib.runs.results import forget, stored_tables
 from hyplib.runs.run import Run
@@ -88,7 +88,7 @@ def needs(run: Run, everything: bool = False) -> tuple[list[Job], list[str], lis
     return list(distinct.values()), list(dict.fromkeys(benchmarks)), list(dict.fromkeys(backbones))
 
 
-def sources_of(run: Run, jobs: list[Job], benchmarks: list[str]) -> list[Source]:
+def sources_of(run: Run, jobs: list[Job], benchmarks: list[str]) -> list[DataSource]:
     """The files that these read, unless they are generated."""
     data = run.config.data
     if data.root is None:
@@ -240,7 +240,7 @@ def run_notebooks(config: Config) -> Path:
     del run
     release_memory()
     (folder.path / REPORT).unlink(missing_ok=True)  # until the notebooks have run, it would disagree with their models
-    asked = f"notebooks/params-{digest(as_yaml(config))[:10]}.yaml"  # the folder's own describes its main models
+    asked = f"notebooks/params-{json_hash(as_yaml(config))[:10]}.yaml"  # the folder's own describes its main models
     folder.write(asked, as_yaml(config))
     parameters = {"extends": str(folder.path / asked), "out": str(folder.path), "force": config.force}
     try:

@@ -15,16 +15,16 @@ from typing import Any
 
 from filelock import Timeout
 
-from hyplib.config import RECIPE_NAMES, Config, RecipeSettings, is_own, laid_over
+from hyplib.code_hashes import package_code
+from hyplib.config import RECIPE_NAMES, Config, RecipeSettings, is_custom, with_settings
 from hyplib.errors import HyplibError, unknown
-from hyplib.files import FORMAT, checksum, digest, read_json, say, write_json, writing
+from hyplib.files import FORMAT, checksum, json_hash, read_json, say, write_json, writing
 from hyplib.models.checkpoint import DESCRIPTION, RESUME, WEIGHTS, read_resume
-from hyplib.parameters import explained
+from hyplib.parameters import plain_errors
 from hyplib.runs import format1
 from hyplib.runs.data import KEEP_OR_FORCE, recipe_named
 from hyplib.runs.folder import RunFolder, run_folder
-from hyplib.source import package_code
-from hyplib.training.own import code_of, load_own_lift
+from hyplib.training.custom import code_of, load_custom_lift
 from hyplib.training.recipes import Contrastive
 
 RECORD = "training.json"
@@ -48,8 +48,8 @@ class Job:
         kind = recipe_named(recipe, config)
         section = dict(config.recipes.get(recipe) or getattr(config, recipe))
         section.pop("definition", None)
-        with explained(recipe):
-            chosen = kind.Settings.model_validate(laid_over(section, settings))
+        with plain_errors(recipe):
+            chosen = kind.Settings.model_validate(with_settings(section, settings))
         if chosen.start_from not in (None, *RECIPE_NAMES):
             raise unknown("start_from", str(chosen.start_from), RECIPE_NAMES)
         return Job(recipe, chosen, config.seed if seed is None else seed, backbone or config.backbone, config)
@@ -80,13 +80,13 @@ class Job:
 
     def own_lift(self) -> Any:
         """The class that loading its model needs, if any."""
-        return next((load_own_lift(job.settings.lift) for job in self.lineage if is_own(job.settings.lift)), None)
+        return next((load_custom_lift(job.settings.lift) for job in self.lineage if is_custom(job.settings.lift)), None)
 
     def own_code(self) -> dict[str, Any]:
         roles: dict[str, Any] = {f"your loss {name}": loss.function for name, loss in self.settings.losses.items()}
         roles["your lift"] = self.settings.lift
         roles["your recipe"] = getattr(self.config.recipes.get(self.recipe), "definition", None)
-        return {role: code for role, code in roles.items() if is_own(code)}
+        return {role: code for role, code in roles.items() if is_custom(code)}
 
     def code(self) -> dict[str, str]:
         """A digest for each file that training runs, be it hyplib's or the user's."""
@@ -114,7 +114,7 @@ class Job:
 def key(record: Record, with_code: bool = True) -> str:
     settings = record["settings"] | {"backbone": record["backbone"]}  # its weights count, and not its name
     parts = [settings, record["data"], record["parents"], record["code"] if with_code else None]
-    return f"{record['recipe']}-{digest(parts)[:10]}"
+    return f"{record['recipe']}-{json_hash(parts)[:10]}"
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Stored:
 
     def accept(self, code: dict[str, str]) -> None:
         """From now on, this code counts as its own."""
-        self.record["accepted"] = [*self.record.get("accepted", ()), digest(code)]
+        self.record["accepted"] = [*self.record.get("accepted", ()), json_hash(code)]
         self.save()
 
     def save(self) -> None:
@@ -174,7 +174,7 @@ class Wanted:
         if now["trainer"]["precision"] != "auto" and stored.get("bf16") not in (None, now["bf16"]):
             found["precision"] = "trainer.precision changed"
         files = [name for name in stored["code"] | now["code"] if stored["code"].get(name) != now["code"].get(name)]
-        if files and digest(now["code"]) not in stored.get("accepted", ()):
+        if files and json_hash(now["code"]) not in stored.get("accepted", ()):
             more = f" and {len(files) - 3} more" if len(files) > 3 else ""
             found["code"] = f"its code changed ({', '.join(files[:3])}{more})"
         return found
@@ -186,7 +186,7 @@ def one_attempt(config: Config, command: Any) -> Iterator[None]:
     if not config.force or os.environ.get("HYPLIB_STARTED"):
         yield
         return
-    marker = run_folder(config) / ".locks" / f"forced-{digest([config.plain(), command])}.json"
+    marker = run_folder(config) / ".locks" / f"forced-{json_hash([config.plain(), command])}.json"
     if not marker.is_file():
         write_json(marker, {"started": time.time()})
     os.environ["HYPLIB_STARTED"] = str(read_json(marker)["started"])

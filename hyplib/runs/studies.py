@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from hyplib.config import Cell, Config, Study
+from hyplib.config import Config, Study, StudyRow
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import headline_metrics
 from hyplib.evaluation.comparison import compared
@@ -31,7 +31,7 @@ def grid_seeds(config: Config) -> list[int]:
     return config.ablations.seeds or [config.seed]
 
 
-def _seeds_of(cell: Cell, seeds: Sequence[int]) -> Sequence[int]:
+def _seeds_of(cell: StudyRow, seeds: Sequence[int]) -> Sequence[int]:
     untrained = cell.recipe == "pretrained" or (cell.settings.get("steps") == 0 and not cell.settings.get("start_from"))
     return seeds[: 1 if untrained else cell.seeds]
 
@@ -52,7 +52,7 @@ def grid_cells(config: Config) -> list[tuple[str, str, int]]:
     ]
 
 
-def cell_job(config: Config, cell: Cell, seed: int) -> Job | None:
+def cell_job(config: Config, cell: StudyRow, seed: int) -> Job | None:
     return (
         None if cell.recipe == "pretrained" else Job.of(config, str(cell.recipe), seed, cell.backbone, **cell.settings)
     )
@@ -98,7 +98,7 @@ def run_cell(run: "Work", study: Study, row: str, seed: int) -> dict[str, Result
     return {name: run.score(study.rows()[row], seed, name) for name in names}
 
 
-def _cited(cell: Cell, protocol: str | None, metric: str) -> dict[str, Any]:
+def _cited(cell: StudyRow, protocol: str | None, metric: str) -> dict[str, Any]:
     figures = published_figures(cell.published) if cell.published else pd.DataFrame(columns=["protocol", "metric"])
     found = figures[(figures.protocol == protocol) & (figures.metric == metric)]
     if found.empty:

@@ -12,17 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from hyplib.config import RECIPE_NAMES, Benchmark, Cell, Config
-from hyplib.data.images import all_marks, check_images, image_paths
+from hyplib.code_hashes import package_code
+from hyplib.config import RECIPE_NAMES, Benchmark, Config, StudyRow
+from hyplib.data.hashes import all_image_hashes
+from hyplib.data.images import check_images, image_paths
 from hyplib.data.paths import absolute
 from hyplib.data.readers import missing
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 from hyplib.evaluation import benchmark as scoring
-from hyplib.evaluation.statistics import Result, of_parts, parts_of
-from hyplib.evaluation.tasks import TASKS, task_named
-from hyplib.files import as_json, checksum, digest, read_json, say, verify, write_json
-from hyplib.models import checkpoint
+from hyplib.evaluation.catalogue import TASKS, task_named
+from hyplib.evaluation.statistics import Result
+from hyplib.files import as_json, checksum, json_hash, read_json, say, verify, write_json
+from hyplib.models import checkpoint, loading
 from hyplib.models.devices import device_name, pick_device, uses_bf16
 from hyplib.models.model import Model
 from hyplib.parameters import load_config
@@ -44,11 +46,10 @@ from hyplib.runs.lesson import Lesson
 from hyplib.runs.report import write_report
 from hyplib.runs.store import RECORD, Job, Store, Stored, Wanted, weights_digest
 from hyplib.runs.studies import cell_job
-from hyplib.source import package_code
 from hyplib.training import loop
 from hyplib.training.batches import SKIP
-from hyplib.training.own import code_of
-from hyplib.training.processes import make_accelerator, meet
+from hyplib.training.custom import code_of
+from hyplib.training.processes import barrier, make_accelerator
 from hyplib.training.recipes import Contrastive
 
 
@@ -140,7 +141,7 @@ class Work:
         recipe.name, recipe.skip_unreadable = job.recipe, self.config.data.skip_unreadable
         recipe.missing = sorted(self.data.listed(job.recipe, job.settings)[1])
         job.own_lift()  # loading the user's code checks it
-        recipe.own_losses  # noqa: B018
+        recipe.custom_losses  # noqa: B018
         if (tracker := self.config.trainer.tracker) and not find_spec(tracker):
             raise HyplibError(f"trainer.tracker is {tracker}, which is not installed. Run: pip install {tracker}")
         if not recipe.skip_unreadable:
@@ -167,12 +168,12 @@ class Work:
         with ExitStack() as claim:
             stored = wanted and (self.store.ready(wanted) or claim.enter_context(self._claim(job, wanted)))
             # The others take the first one's word, for a network file system shows them new files late.
-            folder, finished = meet(stored and (stored.folder, stored.finished))
+            folder, finished = barrier(stored and (stored.folder, stored.finished))
             if not finished:
                 model = self._student(job, recipe, parents)
                 name = f"{absolute(self.folder).name}/{job.recipe if job.is_main else folder.name}"
-                loop.train(model, recipe, folder, self.config.trainer, job.seed, self._validator(job), name)
-        folder = meet(stored and stored.folder)  # it may have become the main one
+                loop.train(model, recipe, folder, self.config.trainer, job.seed, self._validator(job, model), name)
+        folder = barrier(stored and stored.folder)  # it may have become the main one
         if wanted:
             self._note_use(job, wanted, folder, trained=not finished)
         return folder
@@ -212,12 +213,12 @@ class Work:
     def _validation_items(self, benchmark: Benchmark) -> list[Any]:
         return self.data.once(repr(benchmark), lambda: scoring.read_benchmark(benchmark, "validation"))
 
-    def _validator(self, job: Job) -> Callable[[Model], dict[str, float]] | None:
+    def _validator(self, job: Job, model: Model) -> Callable[[], dict[str, float]] | None:
         if (benchmark := self.data.validation(job.recipe)) is None:
             return None
         items, headline = self._validation_items(benchmark), TASKS[benchmark.task].headline
 
-        def validate(model: Model) -> dict[str, float]:
+        def validate() -> dict[str, float]:
             metrics = scoring.evaluate(model, benchmark, items, self.bf16).metrics
             return {name: metrics[name] for name in headline if name in metrics}
 
@@ -237,7 +238,7 @@ class Work:
         self._used["settings"] |= self.job(job.recipe).named_settings()
 
     def _load(self, name: str | Path, lift: Any = None, shared: bool = True) -> Model:
-        model = checkpoint.load(name, str(self.device), lift, share_weights=shared)
+        model = loading.load(name, str(self.device), lift, share_weights=shared)
         if layers := self.config.trainer.shared_layers:
             model.share_states(layers)
         return model
@@ -306,7 +307,7 @@ class Work:
 
     # Scores
 
-    def score(self, cell: Cell, seed: int, name: str) -> Result:
+    def score(self, cell: StudyRow, seed: int, name: str) -> Result:
         """One row's result on one benchmark. It is stored with the model, by the model's weights, the data and code."""
         job, backbone = cell_job(self.config, cell, seed), cell.backbone or self.config.backbone
         changes = cell.model_dump(include={"scorer", "overflow"}, exclude_none=True)
@@ -316,24 +317,22 @@ class Work:
             trained = scoring.count_trained(self.trained_on(job), benchmark, items)
         folder = self.train(job) if job else self.folder / "cells" / f"pretrained-{weights[:10]}"
         weights += weights_digest(folder) if job else ""
-        code = package_code([scoring.__name__, checkpoint.__name__])
+        code = package_code([scoring.__name__, loading.__name__])
         self._used["code"] |= code
 
         data = self.data.digests(json.dumps(["benchmark", name]))
         changes |= {"bf16": True} if self.bf16 else {}
-        stem = f"{name}-{digest([weights, data, changes])[:10]}"
-        path = folder / "scores" / f"{stem}-{digest(code)[:6]}.json"
+        stem = f"{name}-{json_hash([weights, data, changes])[:10]}"
+        path = folder / "scores" / f"{stem}-{json_hash(code)[:6]}.json"
         others = sorted(path.parent.glob(f"{stem}-*.json"), key=os.path.getmtime) if self.config.keep else []
         if not path.is_file() and not others:
             model = self._kept("trained", weights, folder, job.own_lift()) if job else self.pretrained(backbone)
             result = scoring.evaluate(model, benchmark, items, self.bf16)
             result.protocol["shared_with_training"] = result.protocol["shared_with_training"] or trained
-            parts = {metric: parts_of(values).tolist() for metric, values in result.values.items()}
-            write_json(path, {"protocol": result.protocol, "parts": parts}, indent=None)
+            write_json(path, result.as_stored(), indent=None)
         stored = read_json(path if path.is_file() else others[-1])
         kept = not path.is_file() or (job and "kept" in read_json(folder / RECORD))
-        values = {metric: of_parts(parts) for metric, parts in stored["parts"].items()}
-        return Result(values, stored["protocol"] | ({"kept": True} if kept else {}))
+        return Result(Result.from_stored(stored).values, stored["protocol"] | ({"kept": True} if kept else {}))
 
     def trained_on(self, job: Job) -> np.ndarray:
         """What the job's model will remember of its rows, and of its parents'."""
@@ -341,5 +340,5 @@ class Work:
         for one in job.lineage:
             if one.settings.steps != 0:
                 rows = self.data.rows(one.recipe, one.settings)
-                found.append(self.data.once(("marks", id(rows)), partial(all_marks, rows)))
+                found.append(self.data.once(("marks", id(rows)), partial(all_image_hashes, rows)))
         return np.concatenate(found)

@@ -21,8 +21,8 @@ from hyplib.data.records import placeholder_keys
 from hyplib.errors import HyplibError
 from hyplib.files import say
 from hyplib.models.devices import send
+from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
-from hyplib.models.model import Model
 from hyplib.text.captions import normalised
 from hyplib.training.recipes.contrastive import Contrastive
 
@@ -44,7 +44,7 @@ class MicroBatch:
 
 
 @dataclass
-class Parcel:
+class PackedBatch:
     """A micro-batch on its way from a worker. Each tensor takes a file descriptor there, so it holds only one."""
 
     part: MicroBatch  # without pixels and ids
@@ -53,14 +53,14 @@ class Parcel:
     ids: dict[str, Any]
 
     @staticmethod
-    def of(part: MicroBatch) -> "Parcel":
+    def of(part: MicroBatch) -> "PackedBatch":
         decoded = {i: image.pixels for i, image in enumerate(part.images) if image.pixels is not None}
         bare = replace(part, images=[replace(image, pixels=None) for image in part.images], ids={})
         # In a worker, collating stacks straight into shared memory.
         pixels = default_collate(list(decoded.values())) if decoded else torch.empty(0)
-        return Parcel(bare, pixels, list(decoded), {name: value.numpy() for name, value in part.ids.items()})
+        return PackedBatch(bare, pixels, list(decoded), {name: value.numpy() for name, value in part.ids.items()})
 
-    def pin_memory(self) -> "Parcel":  # the data loader calls this, in a thread of its own
+    def pin_memory(self) -> "PackedBatch":  # the data loader calls this, in a thread of its own
         return replace(self, pixels=self.pixels.pin_memory())
 
     def unpack(self, device: torch.device, copy: bool = False) -> MicroBatch:
@@ -82,7 +82,13 @@ class Batches(Dataset):
     """Item i is this process's micro-batch `i % per_step` of step `i // per_step`. It holds no model."""
 
     def __init__(
-        self, recipe: Contrastive, model: Model, teacher: Model, seed: int, rank: int = 0, processes: int = 1
+        self,
+        recipe: Contrastive,
+        model: DualEncoder,
+        teacher: DualEncoder,
+        seed: int,
+        rank: int = 0,
+        processes: int = 1,
     ) -> None:
         self.recipe, self.seed, settings = recipe, seed, recipe.settings
         self.placeholders = placeholder_keys(recipe.records)
@@ -166,13 +172,13 @@ class Batches(Dataset):
         ids = {f"{role}_id": list(map(self._caption_id, column, rows)) for role, column in texts.items()}
         ids["group_id"] = []
         for record, (row, image) in zip(records, found, strict=True):
-            ids["group_id"].append(stable_id(record.product or image.key) if record.image else ~row)
+            ids["group_id"].append(stable_id(record.known_group or image.key) if record.image else ~row)
         student = {role: self.read_text(texts[role]) for role in texts}
         teacher = {role: self.read_teacher_text(texts[role]) for role in texts if role in self.recipe.teacher_roles}
         tensors = {name: torch.tensor(values) for name, values in ids.items()} | self.recipe.constants(texts)
         return MicroBatch([image for _, image in found], student, teacher, tensors, skipped)
 
-    def stream(self, model: Model, start: int, workers: int, bf16: bool) -> Iterator[list[MicroBatch]]:
+    def stream(self, model: DualEncoder, start: int, workers: int, bf16: bool) -> Iterator[list[MicroBatch]]:
         """Each step's micro-batches, from step `start` on, with their pixels on the model's device."""
         with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
             self.cached_as = model.cached_image.entry_key()  # a photo that is cached under this is not decoded
@@ -193,9 +199,9 @@ class Batches(Dataset):
             yield parcel.unpack(device, copy=not pinned and self.per_step > MOST_PARCELS)
 
 
-def _packed(part: Any) -> Parcel | HyplibError:
+def _packed(part: Any) -> PackedBatch | HyplibError:
     try:
-        return part if isinstance(part, HyplibError) else Parcel.of(part)
+        return part if isinstance(part, HyplibError) else PackedBatch.of(part)
     except RuntimeError as error:
         fix = "Give /dev/shm more room (Docker: --shm-size=8g), or set trainer.workers to 0."
         return HyplibError(f"A data worker cannot hand over its images: {error}. {fix}")

@@ -20,14 +20,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hyplib.config import RecipeSettings, Trainer
-from hyplib.data.images import all_marks
+from hyplib.data.hashes import all_image_hashes
 from hyplib.errors import HyplibError
 from hyplib.files import remarks
 from hyplib.models import checkpoint
 from hyplib.models.devices import device_name, seed_random, send, uses_bf16
-from hyplib.models.model import Model
+from hyplib.models.encoder import DualEncoder
 from hyplib.training.batches import Batches, MicroBatch, Progress, stable_id
-from hyplib.training.processes import make_accelerator, meet, sum_gradients
+from hyplib.training.processes import barrier, make_accelerator, sum_gradients
 from hyplib.training.recipes.contrastive import Contrastive, Outputs
 from hyplib.training.student import prepare_lift, prepare_towers, training_mode
 from hyplib.training.tracking import start_tracker
@@ -36,12 +36,12 @@ Numbers = dict[str, float]
 
 
 def train(
-    model: Model,
+    model: DualEncoder,
     recipe: Contrastive,
     folder: Path | None,
     trainer: Trainer | None = None,
     seed: int = 0,
-    validate: Callable[[Model], Numbers] | None = None,
+    validate: Callable[[], Numbers] | None = None,
     name: str = "training",
 ) -> None:
     """Train `model` in place and save it in `folder`. If a stopped call left its state there, go on from that.
@@ -81,7 +81,7 @@ def train(
     bar = tqdm(desc=name, total=batches.steps, initial=progress.step, mininterval=2, file=remarks(), **quiet)
     with training_mode(model, batches, trainer, accelerator), bar:
         stream = batches.stream(model, progress.step, trainer.workers, bf16)
-        meet()
+        barrier()
         for step in range(progress.step, batches.steps):
             started, parts = time.perf_counter(), next(stream)
             optimiser.zero_grad()
@@ -98,7 +98,7 @@ def train(
                 require_finite(largest_values(model, recipe, parts[0], bf16), "After the last step")
             validates = validate is not None and (last or progress.step % trainer.validate_every == 0)
             if main and validate and validates:
-                logged |= {f"validation_{metric}": value for metric, value in validate(model).items()}
+                logged |= {f"validation_{metric}": value for metric, value in validate().items()}
             progress.log.append({"step": progress.step, **logged})
             accelerator.log(logged, step=progress.step)
             if saves := not last and progress.step % trainer.save_every == 0:
@@ -106,7 +106,7 @@ def train(
             if main and folder and saves:
                 checkpoint.save_resume(folder / checkpoint.RESUME, model, optimiser, asdict(progress))
             if validates or saves:
-                meet()
+                barrier()
             bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
             bar.update()
 
@@ -116,10 +116,10 @@ def train(
     earlier = {"started_from": model.history} if model.history else {}
     model.history = described | progress.summary(recipe, model.context_length) | machine | earlier
     if main and batches.steps:
-        model.trained_on = np.union1d(model.trained_on, all_marks(recipe.given))
+        model.trained_on = np.union1d(model.trained_on, all_image_hashes(recipe.given))
     if main and folder:
         checkpoint.save(model, folder)
-    meet()
+    barrier()
 
 
 def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
@@ -130,8 +130,8 @@ def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
 
 
 def backward(
-    model: Model,
-    teacher: Model,
+    model: DualEncoder,
+    teacher: DualEncoder,
     recipe: Contrastive,
     parts: list[MicroBatch],
     seed: str,
@@ -160,7 +160,7 @@ def backward(
         batch[key].requires_grad_(value.requires_grad)
     batch["text"] = batch[recipe.main_role]
     terms, weights = recipe.terms(batch, model.lift), recipe.weights()
-    for key, (own_loss, weight) in recipe.own_losses.items():
+    for key, (own_loss, weight) in recipe.custom_losses.items():
         terms[key] = own_loss(batch, model.lift.curvature)
         weights = weights | {key: weight}
     loss = torch.stack([weights[key] * term for key, term in terms.items()]).sum()
@@ -184,7 +184,7 @@ def backward(
     return dict(zip(logged, torch.stack(list(logged.values())).tolist(), strict=True))  # the step's one wait for a GPU
 
 
-def embed(model: Model, recipe: Contrastive, part: MicroBatch, seed: str, bf16: bool = False) -> Outputs:
+def embed(model: DualEncoder, recipe: Contrastive, part: MicroBatch, seed: str, bf16: bool = False) -> Outputs:
     """The student's outputs for a micro-batch. The same seed draws the same dropout masks."""
     seed_random(stable_id(seed), model.device)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
@@ -192,7 +192,7 @@ def embed(model: Model, recipe: Contrastive, part: MicroBatch, seed: str, bf16: 
 
 
 @torch.no_grad()
-def constants(teacher: Model, recipe: Contrastive, part: MicroBatch, bf16: bool = False) -> Outputs:
+def constants(teacher: DualEncoder, recipe: Contrastive, part: MicroBatch, bf16: bool = False) -> Outputs:
     """What does not depend on the student: the teacher's features, and the ids that say which rows match."""
     found = {}
     with torch.autocast(teacher.device.type, torch.bfloat16, enabled=bf16):
@@ -203,11 +203,11 @@ def constants(teacher: Model, recipe: Contrastive, part: MicroBatch, bf16: bool 
     return found | {key: send(ids, teacher.device) for key, ids in part.ids.items()}
 
 
-def gradients(model: Model) -> list[Tensor]:
+def gradients(model: DualEncoder) -> list[Tensor]:
     return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
-def largest_values(model: Model, recipe: Contrastive, part: MicroBatch, bf16: bool) -> Numbers:
+def largest_values(model: DualEncoder, recipe: Contrastive, part: MicroBatch, bf16: bool) -> Numbers:
     """The largest weight, and the largest score among a micro-batch's rows."""
     with model.inference():
         outputs = embed(model, recipe, part, "", bf16)

@@ -26,7 +26,7 @@ def _several() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def meet(answer: Any = None) -> Any:
+def barrier(answer: Any = None) -> Any:
     """Wait for all processes, however long one validates, saves or waits for a lock, and give the main one's `answer`.
 
     NCCL ends a collective after ten minutes, which is right for a hang. So this waits in the launcher's store.

@@ -11,14 +11,14 @@ from hyplib.config import RecipeSettings, Trainer
 from hyplib.errors import HyplibError
 from hyplib.geometry.kernels import pairwise_distance
 from hyplib.models.blocks import run_block
+from hyplib.models.encoder import DualEncoder
 from hyplib.models.lift import Lift
-from hyplib.models.model import Model
 from hyplib.training.batches import Batches
 
 CALIBRATION_ROWS = 128
 
 
-def prepare_towers(model: Model, settings: RecipeSettings, seed: int) -> None:
+def prepare_towers(model: DualEncoder, settings: RecipeSettings, seed: int) -> None:
     torch.manual_seed(seed)
     model.text.stretch(settings.stretch)
     rank = settings.lora_rank if settings.tuning == "lora" else None
@@ -38,7 +38,7 @@ def slope_on_cosine(images: Tensor, texts: Tensor, curvature: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def prepare_lift(model: Model, batches: Batches) -> None:
+def prepare_lift(model: DualEncoder, batches: Batches) -> None:
     """Give the model its lift. A model that is hyperbolic already keeps its own, unless the recipe needs another."""
     recipe = batches.recipe
     control = recipe.settings.geometry == "euclidean"
@@ -61,7 +61,7 @@ def prepare_lift(model: Model, batches: Batches) -> None:
     model.lift = lift
 
 
-def _calibrate(lift: Lift, model: Model, batches: Batches, fresh: bool, needs_slope: bool) -> None:
+def _calibrate(lift: Lift, model: DualEncoder, batches: Batches, fresh: bool, needs_slope: bool) -> None:
     """Measure on the first rows where a fresh lift starts, and the slope that sets a control's temperature."""
     sample = batches.load([(row, 0) for row in range(min(CALIBRATION_ROWS, len(batches.recipe.records)))])
     images = model.encode_batches(model.cached_image, sample.images)
@@ -77,7 +77,7 @@ def _calibrate(lift: Lift, model: Model, batches: Batches, fresh: bool, needs_sl
 
 
 @contextmanager
-def training_mode(model: Model, batches: Batches, trainer: Trainer, accelerator: Accelerator) -> Iterator[None]:
+def training_mode(model: DualEncoder, batches: Batches, trainer: Trainer, accelerator: Accelerator) -> Iterator[None]:
     """Run the towers as `trainer` says until the block ends, and then close its tracker."""
     with ExitStack() as undo:
         undo.callback(model.eval)

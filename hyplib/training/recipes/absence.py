@@ -17,9 +17,9 @@ from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 from hyplib.losses import absence as losses
 from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, evidence, neutral
+from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.lift import Lift
-from hyplib.models.model import Model
 from hyplib.text import absence
 from hyplib.text.captions import with_article
 from hyplib.training.recipes.contrastive import Contrastive, Outputs
@@ -69,7 +69,7 @@ class Absence(Contrastive):
         if len(self.things) < 2:
             raise HyplibError(f"absence needs two or more things to tell apart, and its rows name only {self.things}.")
 
-    def prepare(self, teacher: Model) -> None:
+    def prepare(self, teacher: DualEncoder) -> None:
         def encode(texts: Sequence[str]) -> Tensor:
             return F.normalize(teacher.text_features(texts)).cpu()
 
@@ -122,7 +122,7 @@ class Absence(Contrastive):
         denial = torch.stack([shift(text, BESIDE_DESCRIPTION) for text in texts["denial"]])
         return {"option_targets": torch.stack(options, dim=1), "denial_shift": denial}
 
-    def outputs(self, model: Model, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
+    def outputs(self, model: DualEncoder, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
         outputs = super().outputs(model, images, {role: x for role, x in texts.items() if role != "rehearsed"})
         if "rehearsed" in texts:  # alone, or every short text would be padded to a long caption's length
             outputs["rehearsed"] = model.lift(model.cached_text(texts["rehearsed"]).pooled, "text")

@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from hyplib.config import RecipeSettings, is_own
+from hyplib.config import RecipeSettings, is_custom
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 from hyplib.losses.contrastive import info_nce
+from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.lift import Lift
-from hyplib.models.model import Model
-from hyplib.training.own import load_own_lift, load_own_loss
+from hyplib.training.custom import load_custom_lift, load_custom_loss
 
 Outputs = dict[str, Tensor]
 
@@ -55,13 +55,13 @@ class Contrastive:
         self.missing: Sequence[str] = ()  # the photos whose rows were dropped beforehand
         # Where the model continues another recipe's: that one's rows and, for a Euclidean control, its hyperbolic twin.
         self.earlier: Sequence[Record] = ()
-        self.twin: Model | None = None
+        self.twin: DualEncoder | None = None
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
         return [record for record in records if record.captions or record.long_captions]
 
-    def prepare(self, teacher: Model) -> None:
+    def prepare(self, teacher: DualEncoder) -> None:
         """Whatever is computed once, before the first step."""
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
@@ -74,10 +74,10 @@ class Contrastive:
 
     def new_lift(self, width: int) -> Lift:
         s = self.settings
-        own = load_own_lift(s.lift) if is_own(s.lift) else None
+        own = load_custom_lift(s.lift) if is_custom(s.lift) else None
         return Lift("own" if own else s.lift, width, s.radius, s.curvature, s.dimension, own)
 
-    def outputs(self, model: Model, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
+    def outputs(self, model: DualEncoder, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
         together = model.lift(model.cached_text(list(chain(*texts.values()))).pooled, "text")
         by_role = dict(zip(texts, together.split(len(images)), strict=True))
         return {"image": model.lift(model.cached_image(images).pooled, "image"), **by_role}
@@ -101,8 +101,8 @@ class Contrastive:
         return {"curvature": lift.curvature, "image_radius": image_radius, "text_radius": text_radius}
 
     @cached_property
-    def own_losses(self) -> dict[str, tuple[Callable[..., Tensor], float]]:
+    def custom_losses(self) -> dict[str, tuple[Callable[..., Tensor], float]]:
         """The user's further terms, each with its weight."""
         if taken := self.settings.losses.keys() & {*self.weights(), "loss", "step", "lr", "curvature"}:
             raise HyplibError(f"The name {taken.pop()!r} is taken. Give your loss another.")
-        return {name: (load_own_loss(name, loss), loss.weight) for name, loss in self.settings.losses.items()}
+        return {name: (load_custom_loss(name, loss), loss.weight) for name, loss in self.settings.losses.items()}

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hyplib.config import HierarchySettings, is_own
+from hyplib.config import HierarchySettings, is_custom
 from hyplib.data.records import Record
 from hyplib.losses import hierarchy
 from hyplib.losses.contrastive import both_ways
 from hyplib.models.lift import Lift
-from hyplib.training.own import load_own_lift
+from hyplib.training.custom import load_custom_lift
 from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
 
@@ -47,7 +47,7 @@ class Hierarchy(Contrastive):
 
     def new_lift(self, width: int) -> Lift:
         s = self.settings
-        own = load_own_lift(s.lift) if is_own(s.lift) else None
+        own = load_custom_lift(s.lift) if is_custom(s.lift) else None
         lift = Lift("depth", width, s.radius, s.curvature, s.dimension, own)
         lift.text_radii, lift.cone_constant = torch.tensor(s.text_radii), torch.tensor(s.cone_constant)
         return lift

@@ -6,9 +6,9 @@ from hyplib.config import HyFLSettings
 from hyplib.data.records import Record
 from hyplib.losses import hyfl
 from hyplib.losses.contrastive import info_nce
+from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.models.lift import Lift
-from hyplib.models.model import Model
 from hyplib.text.captions import PERTURBATIONS, sentences
 from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
@@ -38,7 +38,7 @@ class HyFL(Contrastive):
             texts["perturbed"] = PERTURBATIONS[rng.choice(self.settings.perturb)](long, rng)
         return texts
 
-    def outputs(self, model: Model, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
+    def outputs(self, model: DualEncoder, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
         s, lift = self.settings, model.lift
         tokens = "entailment" in self.weights() and s.entailment_weight > 0
         # Each role runs alone: a short caption should not attend over a long one's padding.

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.data.images import is_image, is_stray
-from hyplib.data.rows import Rows, column_key, expecting, mistake
+from hyplib.data.parsers.rows import Rows, column_key, expecting
+from hyplib.errors import file_error
 from hyplib.files import cache_folder, writing
 
 _PHOTOS = ("image", "img", "imagebytes", "jpg", "png")
@@ -52,7 +53,7 @@ def _as_manifest(
         data, name = (cell.get("bytes"), cell.get("path") or "") if isinstance(cell, dict) else (cell, "")
         if names and isinstance(kind, int):
             if kind >= len(names):
-                raise mistake(path, row, f"the label is {kind}, but the file names only {len(names)} classes.")
+                raise file_error(path, row, f"the label is {kind}, but the file names only {len(names)} classes.")
             kind = names[kind] if kind >= 0 else None  # the hub writes -1 where the class is kept secret
         # A classification set counts its rows, although a few of CIFAR's pictures come twice.
         mark = "" if kind is None else f"-{path.stem}-{row}"
@@ -72,4 +73,4 @@ def parquet_rows(path: Path, path_columns: Collection[str] = ()) -> Rows:
             rows = (cells for batch in file.iter_batches(256) for cells in batch.to_pylist())
             yield from ((row, convert(row, cells)) for row, cells in enumerate(rows, 1))
     except (pa.ArrowException, OSError) as error:
-        raise mistake(path, 0, f"not a readable Parquet file: {error}") from None
+        raise file_error(path, 0, f"not a readable Parquet file: {error}") from None

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from hyplib.data.images import is_stray
+from hyplib.data.parsers.rows import open_text, texts
 from hyplib.data.paths import absolute, list_images
 from hyplib.data.records import Record
-from hyplib.data.rows import mistake, open_text, texts
 from hyplib.data.sides import SIDES, UNCLEAR, side_of
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, file_error
 
 # What annotation tools call their folders. None is a class.
 _NO_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations", "thumbnails"}
@@ -82,10 +82,10 @@ def _urban1k(folder: Path) -> list[Record]:
     for image in map(Path, list_images(folder / "image")):
         name = image.name if image.name in captions else image.stem
         if (other := images.setdefault(name, str(image))) != str(image):
-            raise mistake(folder, 0, f"{other} and {image} would both get caption/{name}.txt. Rename or remove one.")
+            raise file_error(folder, 0, f"{other} and {image} would both get caption/{name}.txt. Rename or remove one.")
     if alone := sorted(images.keys() ^ captions.keys()):
         cause = f"{alone[0]} is in only one of image/ and caption/ ({len(alone):,} such). Add what is missing."
-        raise mistake(folder, 0, cause)
+        raise file_error(folder, 0, cause)
     return [Record(image, long_captions=_caption(captions[name])) for name, image in images.items()]
 
 
@@ -95,4 +95,4 @@ def _caption(path: Path) -> tuple[str, ...]:
     try:
         return texts([content])
     except HyplibError as error:
-        raise mistake(path, 0, error) from None
+        raise file_error(path, 0, error) from None

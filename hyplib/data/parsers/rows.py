@@ -18,8 +18,8 @@ from PIL import Image
 
 from hyplib.data.images import is_image
 from hyplib.data.records import Record
-from hyplib.errors import HyplibError
-from hyplib.files import cache_folder, digest, write_text
+from hyplib.errors import HyplibError, file_error
+from hyplib.files import cache_folder, json_hash, write_text
 from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
 Rows = Iterator[tuple[int, Any]]  # each row with its number: a line of a text file, or a position in a list
@@ -28,10 +28,6 @@ Table = Any  # a file or a folder, a DataFrame, or a list of rows
 _HEADER_LINES = 30
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
-
-
-def mistake(path: Path, row: int, cause: object) -> HyplibError:
-    return HyplibError(f"{path}, row {row}: {cause}" if row else f"{path}: {cause}")
 
 
 def tables_folder() -> Path:
@@ -47,7 +43,7 @@ def as_file(table: Table) -> Path:
     if not isinstance(table, list | tuple) or not table:
         raise HyplibError(f"The data is {str(table)[:60]}. Give a path, a DataFrame, or a list of one or more rows.")
     lines = "".join(json.dumps(row, default=_as_plain) + "\n" for row in table)
-    path = tables_folder() / f"rows-{digest([lines, str(Path.cwd())])}.jsonl"
+    path = tables_folder() / f"rows-{json_hash([lines, str(Path.cwd())])}.jsonl"
     write_text(path, lines)
     return path
 
@@ -69,9 +65,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
     except UnicodeDecodeError:
         with opener(path, "rt", encoding="utf-8", errors="replace") as file:
             row = next((row for row, line in enumerate(file, 1) if "\ufffd" in line), 0)
-        raise mistake(path, row, "this is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
+        raise file_error(path, row, "this is not UTF-8 text. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise mistake(path, 0, f"not a whole gzip file ({error}). Download it again.") from None
+        raise file_error(path, 0, f"not a whole gzip file ({error}). Download it again.") from None
     except OSError as error:
         raise HyplibError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
@@ -85,7 +81,7 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
         raise
     except (LookupError, TypeError, AttributeError, ValueError, SyntaxError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise mistake(path, 0, f"expected {layout}, but {cause}.") from None
+        raise file_error(path, 0, f"expected {layout}, but {cause}.") from None
 
 
 def column_key(name: str) -> str:
@@ -216,7 +212,7 @@ def _csv_body(path: Path, skip: int, delimiter: str, image_columns: Collection[s
             header = [name.strip() for name in lines.cells() or ()]
             keys = [column_key(name) for name in header]
             if twice := [name for name, key in zip(header, keys, strict=True) if key and keys.count(key) > 1]:
-                raise mistake(path, row, f"the column {twice[0]!r} appears twice. Rename or remove one.")
+                raise file_error(path, row, f"the column {twice[0]!r} appears twice. Rename or remove one.")
             lines.columns = named = max(position for position, name in enumerate(header, 1) if name)
             lines.image_column = next(keys.index(key) for key in image_columns if key in keys)
             row += len(lines.taken)
@@ -228,14 +224,14 @@ def _csv_body(path: Path, skip: int, delimiter: str, image_columns: Collection[s
                         not named <= len(cells) <= width or any(map(str.strip, cells[named:]))
                     ):
                         fix = f"Quote a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
-                        raise mistake(path, row, f"expected {named} cells, found {len(cells)}. {fix}")
+                        raise file_error(path, row, f"expected {named} cells, found {len(cells)}. {fix}")
                     yield row, dict(zip(header, cells, strict=False))
                 row += len(lines.taken)
         except csv.Error as error:
             cause = 'a quote is not closed, or stands inside a quoted cell. Quote the cell, and double its own ("").'
             if "limit" in str(error):
                 cause = f"a cell is over the limit of {MAX_CAPTION_CHARACTERS:,} characters, or {cause}"
-            raise mistake(path, row, cause) from None
+            raise file_error(path, row, cause) from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -256,9 +252,9 @@ def _decode(path: Path, row: int, source: str) -> Any:
     try:
         return _DECODER.decode(source)
     except json.JSONDecodeError as error:
-        raise mistake(path, row or error.lineno, f"not valid JSON: {error.msg} (column {error.colno}).") from None
+        raise file_error(path, row or error.lineno, f"not valid JSON: {error.msg} (column {error.colno}).") from None
     except (HyplibError, RecursionError) as error:
-        raise mistake(path, row, f"not valid JSON: {error}.") from None
+        raise file_error(path, row, f"not valid JSON: {error}.") from None
 
 
 def load_json(path: Path) -> Any:
@@ -294,4 +290,4 @@ def streamed_list(path: Path) -> Rows:
             for row, item in enumerate(ijson.items(file, "item"), 1):
                 yield row, item
         except (ijson.JSONError, UnicodeDecodeError):
-            raise mistake(path, row + 1, "not valid JSON. If a download was cut short, fetch it again.") from None
+            raise file_error(path, row + 1, "not valid JSON. If a download was cut short, fetch it again.") from None

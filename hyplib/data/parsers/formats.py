@@ -8,17 +8,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hyplib.data import rows as reading
-from hyplib.data.chains import HIERARCAPS, chains, hierarcaps_row
 from hyplib.data.images import is_image
-from hyplib.data.parquet import parquet_rows
+from hyplib.data.parsers import rows as reading
+from hyplib.data.parsers.chains import HIERARCAPS, chains, hierarcaps_row
+from hyplib.data.parsers.parquet import parquet_rows
+from hyplib.data.parsers.rows import Rows, column_key, expecting, names, text, texts
 from hyplib.data.records import Record
-from hyplib.data.rows import Rows, column_key, expecting, mistake, names, text, texts
-from hyplib.errors import HyplibError, listed
+from hyplib.errors import HyplibError, file_error, quoted_names
 
 MULTIPLE_CHOICE = "NegBench multiple choice"
 SUGARCREPE = "SugarCrepe"
-Source = tuple[str, Iterator[Record]]  # the format's name and its rows
+DataSource = tuple[str, Iterator[Record]]  # the format's name and its rows
 
 # The columns that can fill each field, as `column_key` spells them. The first that a file has is used.
 _IMAGE_COLUMNS = ("image", "filepath", "imagepath", "imagefile", "filename", "imagename")
@@ -45,22 +45,22 @@ _EXPECTED = (
 )
 
 
-def open_file(path: Path, held_back: int | None = None, only_test: bool = False) -> Source:
+def open_file(path: Path, held_back: int | None = None, only_test: bool = False) -> DataSource:
     """Recognise a file by its content. `only_test` lets a reader stop once the test rows are behind it."""
     if held_back is not None and held_back < 0:
         raise HyplibError(f"held_back is {held_back}; give a number of rows, 0 or more.")
     with reading.open_text(path) as file:
         head = file.buffer.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
     if not head:
-        raise mistake(path, 0, f"the file is empty; {_EXPECTED}")
+        raise file_error(path, 0, f"the file is empty; {_EXPECTED}")
     if head.startswith(b"PAR1"):
         return _table(path, parquet_rows(path, _IMAGE_COLUMNS))
     if path.suffix.lower() in (".pt", ".pth") or (head.startswith(b"PK") and b"data.pkl" in head):
         return "CC-Neg", _ccneg(path, 40_000 if held_back is None else held_back)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) and path.suffix.lower() != ".zip":
-        raise mistake(path, 0, "this is a workbook. Save it as 'CSV UTF-8'.")
+        raise file_error(path, 0, "this is a workbook. Save it as 'CSV UTF-8'.")
     if head.startswith((b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!")) or head[257:262] == b"ustar" or ".tar" in path.suffixes:
-        raise mistake(path, 0, "this is an archive. Unpack it, and give the folder or the manifest in it.")
+        raise file_error(path, 0, "this is an archive. Unpack it, and give the folder or the manifest in it.")
     if head.startswith(b"[") and re.search(rb'"conversations"\s*:\s*\[', head):
         held_back = 1000 if held_back is None else held_back
         return "ShareGPT4V", islice(_sharegpt4v(path, held_back), (held_back or None) if only_test else None)
@@ -73,7 +73,7 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     for columns in (_IMAGE_COLUMNS, ("chain", "chains", "imageurl", "positive")):  # chains may come without photos
         if rows := reading.csv_rows(path, columns):
             return _table(path, rows)
-    raise mistake(path, 0, _no_image_column(_first_row(path)))
+    raise file_error(path, 0, _no_image_column(_first_row(path)))
 
 
 def _first_row(path: Path) -> dict[str, Any]:
@@ -94,7 +94,9 @@ def _no_image_column(row: Any) -> str:
     likely = [name for name, cell in cells.items() if is_image(str(cell).rpartition("/")[2].partition("?")[0])]
     likely += [name for name in cells if re.search("im(a)?g|photo|pic|file|path", name, re.IGNORECASE)]
     fix = f" If {likely[0]!r} holds the photos' files, rename it to `image`." if likely else ""
-    return f"no image column among {listed(cells)}; {_EXPECTED}{fix}" if cells else f"no image column; {_EXPECTED}"
+    return (
+        f"no image column among {quoted_names(cells)}; {_EXPECTED}{fix}" if cells else f"no image column; {_EXPECTED}"
+    )
 
 
 def unread_columns(path: Path) -> str:
@@ -104,10 +106,12 @@ def unread_columns(path: Path) -> str:
     if not unread:
         return ""
     wordiest = max(unread, key=lambda name: len(unread[name].split()))
-    return f"These columns were passed over: {listed(unread)}. If {wordiest!r} has captions, rename it to `caption`."
+    return (
+        f"These columns were passed over: {quoted_names(unread)}. If {wordiest!r} has captions, rename it to `caption`."
+    )
 
 
-def _json(path: Path) -> Source:
+def _json(path: Path) -> DataSource:
     values = reading.json_values(path)
     top = list(islice(values, 2))
     document = top[0][1]
@@ -126,16 +130,16 @@ def _json(path: Path) -> Source:
     return _table(path, chain(top, values))
 
 
-def _table(path: Path, rows: Rows) -> Source:
+def _table(path: Path, rows: Rows) -> DataSource:
     top = list(islice(rows, 1))
     if not top:
-        raise mistake(path, 0, "the file has no rows.")
+        raise file_error(path, 0, "the file has no rows.")
     columns = {column_key(name) for name in top[0][1]} if isinstance(top[0][1], dict) else set()
     rows = chain(top, rows)
     if columns.isdisjoint((*_IMAGE_COLUMNS, *_COLUMNS["chains"][1])):
         if "=>" in str(top[0][1]) and ("positive" in columns or {"captions", "imageurl"} <= columns):
             return HIERARCAPS, _each(path, rows, lambda cells: hierarcaps_row(_keyed(cells)))
-        raise mistake(path, top[0][0], _no_image_column(top[0][1]))
+        raise file_error(path, top[0][0], _no_image_column(top[0][1]))
     if {"caption0", "correctanswer"} <= columns:
         return MULTIPLE_CHOICE, _each(path, rows, _multiple_choice)
     if {"imagefile", "description"} <= columns and columns.isdisjoint(_COLUMNS["captions"][1]):
@@ -157,10 +161,10 @@ def _each(path: Path, rows: Rows, convert: Callable[[dict[str, Any]], Record]) -
             if not record.image and not record.chains:
                 raise HyplibError("the row names no image. Fill it in, or remove the row.")
         except HyplibError as error:
-            raise mistake(path, row, error) from None
+            raise file_error(path, row, error) from None
         except (LookupError, TypeError, AttributeError, ValueError, SyntaxError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise mistake(path, row, f"the row is not in the publisher's layout: {cause}.") from None
+            raise file_error(path, row, f"the row is not in the publisher's layout: {cause}.") from None
         record.row = row
         yield record
 
@@ -245,7 +249,9 @@ def _ccneg(path: Path, held_back: int) -> Iterator[Record]:
     try:
         data = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:  # torch raises many kinds, and its message advises loading the file unsafely
-        raise mistake(path, 0, f"expected {layout}, but the file is damaged or holds more than plain data.") from None
+        raise file_error(
+            path, 0, f"expected {layout}, but the file is damaged or holds more than plain data."
+        ) from None
     with expecting(path, layout):
         rows = [
             {**notes, "image": image} for image, notes in zip(data["image_paths"], data["annotations"], strict=True)
@@ -272,7 +278,7 @@ def _coco(path: Path, document: dict[str, Any]) -> Iterator[Record]:
             found: dict[str, list[str]] = {image["id"]: [] for image in document["images"]}
             for row, note in enumerate(document["annotations"], 1):
                 if note["image_id"] not in found:
-                    raise mistake(file, 0, f"annotation {row} is of image {note['image_id']}, which is not listed.")
+                    raise file_error(file, 0, f"annotation {row} is of image {note['image_id']}, which is not listed.")
                 found[note["image_id"]].append(
                     note["caption"] if "caption" in note else categories[note["category_id"]]
                 )

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from hyplib.data.parsers.rows import expecting, load_json, open_text, text, texts
 from hyplib.data.paths import ImageFinder, absolute
 from hyplib.data.records import GuidedQuery, GuidedSet, Record
-from hyplib.data.rows import expecting, load_json, mistake, open_text, text, texts
+from hyplib.errors import file_error
 
 _EXPECTED = (
     "FashionIQ's or CIRR's captions/cap.NAME.val.json, CIRCO's annotations/val.json, the folder above either, "
@@ -21,7 +22,7 @@ def read_guided(path: str | Path, images: str | Path | None = None, *, gallery: 
     if path.is_dir():
         files = sorted(path.glob("captions/cap.*.val.json")) or list(path.glob("annotations/val.json"))
         if not files:
-            raise mistake(path, 0, f"expected {_EXPECTED}.")
+            raise file_error(path, 0, f"expected {_EXPECTED}.")
         return [found for file in files for found in read_guided(file, images, gallery=gallery)]
     listing = absolute(gallery) if gallery else None
     with open_text(path) as file:
@@ -45,7 +46,7 @@ def _resolve(
 
 def _position(positions: dict[str, int], name: str, path: Path, row: int) -> int:
     if name not in positions:
-        raise mistake(path, row, f"the image {name} is not in the gallery. Give the gallery of the same split.")
+        raise file_error(path, row, f"the image {name} is not in the gallery. Give the gallery of the same split.")
     return positions[name]
 
 
@@ -98,14 +99,14 @@ def _class_list(path: Path, images: str | Path | None) -> list[tuple[int, str, i
         lines = [(row, line.strip().rsplit(maxsplit=1)) for row, line in enumerate(file, 1) if not line.isspace()]
     for row, cells in lines or [(0, [])]:
         if len(cells) != 2 or not cells[1].isdecimal():
-            raise mistake(path, row, "expected a path, a space and a class number on each line.")
+            raise file_error(path, row, "expected a path, a space and a class number on each line.")
     photos = _resolve(path, images, ((row, cells[0]) for row, cells in lines))
     return [(row, photo, int(cells[1])) for (row, cells), photo in zip(lines, photos, strict=True)]
 
 
 def _sketches(path: Path, images: str | Path | None, listing: Path | None) -> GuidedSet:
     if listing is None:
-        raise mistake(path, 0, f"there is no gallery; expected {_EXPECTED}.")
+        raise file_error(path, 0, f"there is no gallery; expected {_EXPECTED}.")
     sketches, photos = _class_list(path, images), _class_list(listing, images)
     members: dict[int, list[int]] = {}
     for position, (_, _, label) in enumerate(photos):
@@ -113,6 +114,6 @@ def _sketches(path: Path, images: str | Path | None, listing: Path | None) -> Gu
     targets = {label: tuple(positions) for label, positions in members.items()}
     for row, _, label in sketches:
         if label not in targets:
-            raise mistake(path, row, f"{listing} has no photo of class {label}. Give the two lists of one split.")
+            raise file_error(path, row, f"{listing} has no photo of class {label}. Give the two lists of one split.")
     queries = [GuidedQuery(sketch, None, targets[label]) for _, sketch, label in sketches]
     return GuidedSet("sketches", queries, [photo for _, photo, _ in photos])

@@ -14,15 +14,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hyplib.config import OwnLoss, Section
+from hyplib.code_hashes import is_library, own_code, package_code
+from hyplib.config import CustomLoss, Section
+from hyplib.custom_code import file_of, load_custom, with_line
 from hyplib.errors import HyplibError
-from hyplib.models.backbones import tensor_digests
-from hyplib.source import is_library, own_code, package_code
-from hyplib.user_code import file_of, load_own, with_line
+from hyplib.models.weight_hashes import tensor_hashes
 
 
-def load_own_loss(name: str, loss: OwnLoss) -> Callable[[dict[str, Tensor], Tensor | None], Tensor]:
-    function = load_own(loss.function)
+def load_custom_loss(name: str, loss: CustomLoss) -> Callable[[dict[str, Tensor], Tensor | None], Tensor]:
+    function = load_custom(loss.function)
     try:
         inspect.signature(function).bind("batch", "curvature", **loss.settings)
     except TypeError as error:
@@ -40,8 +40,8 @@ def load_own_loss(name: str, loss: OwnLoss) -> Callable[[dict[str, Tensor], Tens
     return term
 
 
-def load_own_lift(lift: Any) -> type[nn.Module]:
-    kind = load_own(lift)
+def load_custom_lift(lift: Any) -> type[nn.Module]:
+    kind = load_custom(lift)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise HyplibError("A lift of your own must be a class that inherits torch.nn.Module. Give the class itself.")
     try:
@@ -124,7 +124,7 @@ class _Writer(pickle.Pickler):
         elif isinstance(value, staticmethod | classmethod | property):
             contents = value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, Tensor):
-            contents = tuple(value.shape), tensor_digests([value])
+            contents = tuple(value.shape), tensor_hashes([value])
         elif isinstance(value, ModuleType) or (isinstance(value, FunctionType) and "<" in value.__qualname__):
             contents = value.__name__
         else:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hyplib.files import digest
+from hyplib.files import json_hash
 
 PACKAGE = Path(__file__).parent
 _IMPORTED: dict[Path, bytes] = {}
@@ -55,7 +55,7 @@ def _parsed(contents: bytes) -> tuple[str, list[str]]:
     try:
         tree = ast.parse(contents)
     except (SyntaxError, ValueError):  # importing it will say what is wrong
-        return digest(repr(contents)), []
+        return json_hash(repr(contents)), []
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -63,7 +63,7 @@ def _parsed(contents: bytes) -> tuple[str, list[str]]:
         elif isinstance(node, ast.ImportFrom):
             start = "." * node.level + (f"{node.module}." if node.module else "")
             names += [start.rstrip("."), *(start + alias.name for alias in node.names)][node.level > 0 :]
-    return digest(_plain(tree)), names
+    return json_hash(_plain(tree)), names
 
 
 def package_code(modules: Iterable[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from huggingface_hub.file_download import http_get
 from torchvision.datasets.utils import check_integrity, extract_archive
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 
-from hyplib.data import cuts
+from hyplib.data.downloads import subsets
 from hyplib.errors import HyplibError
 
 GITHUB, GOOGLE = "https://raw.githubusercontent.com", "https://storage.googleapis.com"
@@ -90,7 +90,7 @@ def downloads() -> list[Download]:
 
     def long_captions(name: str, url: str, build: Callable[[Path, Path], None]) -> Download:
         manifests = f"coco/{name}_train.jsonl", f"coco/{name}_test.jsonl"
-        return Download(manifests, url, more=build, needs=("coco/val2017", cuts.VALIDATION_CAPTIONS))
+        return Download(manifests, url, more=build, needs=("coco/val2017", subsets.VALIDATION_CAPTIONS))
 
     shard, voc = "test-00000-of-00001.parquet", DATASET_YEAR_DICT["2007-test"]
     annotations = tuple(f"coco/annotations/{kind}_val2017.json" for kind in ("captions", "instances"))
@@ -102,29 +102,29 @@ def downloads() -> list[Download]:
         from_hub("ccneg/ccneg_preprocessed.pt", "jaisidhsingh/ccneg", "ccneg_preprocessed.pt"),
         from_hub("ccneg/ccneg_images", "jaisidhsingh/ccneg", "ccneg_images.zip"),
         Download(("VOCdevkit/VOC2007/JPEGImages",), voc["url"], voc["md5"]),
-        Download(("coco/val2017",), f"{cuts.COCO}/zips/val2017.zip"),
-        Download(annotations, annotated := f"{cuts.COCO}/annotations/annotations_trainval2017.zip"),
+        Download(("coco/val2017",), f"{subsets.COCO}/zips/val2017.zip"),
+        Download(annotations, annotated := f"{subsets.COCO}/annotations/annotations_trainval2017.zip"),
         Download(
             ("coco_captioned", "coco_labelled"),
             annotated,
-            more=cuts.coco_training,
-            about=f"{cuts.CAPTIONED + cuts.LABELLED:,} photos of COCO, about 7 GB before they are made smaller",
+            more=subsets.coco_training,
+            about=f"{subsets.CAPTIONED + subsets.LABELLED:,} photos of COCO, about 7 GB before they are made smaller",
         ),
         long_captions(
-            "narratives", f"{GOOGLE}/localized-narratives/annotations/coco_val_captions.jsonl", cuts.narratives
+            "narratives", f"{GOOGLE}/localized-narratives/annotations/coco_val_captions.jsonl", subsets.narratives
         ),
-        long_captions("comprecap", f"{GITHUB}/LuFan31/CompreCap/HEAD/longcap_from_MLLM/GPT-4o.json", cuts.comprecap),
+        long_captions("comprecap", f"{GITHUB}/LuFan31/CompreCap/HEAD/longcap_from_MLLM/GPT-4o.json", subsets.comprecap),
         Download(
             ("did_bench",),
             f"{GITHUB}/sterzhang/image-textualization/HEAD/benchmark/DenseCap_Metrics/gt/gt-gpt4v-prefer.json",
-            more=cuts.did_bench,
+            more=subsets.did_bench,
             about="101 photos of COCO",
         ),
         Download(tuple(f"negbench/{name}" for name in _NEGBENCH_FILES), more=_negbench, about="four small tables"),
         Download(
             ("hierarcaps/test_imgs", "hierarcaps/hierarcaps_test.csv"),
             f"{GITHUB}/TAU-VAILab/hierarcaps/HEAD/data/hierarcaps_test.csv",
-            more=cuts.hierarcaps,
+            more=subsets.hierarcaps,
             about="1,000 photos of COCO",
         ),
         *(Download((f"sugarcrepe/{name}",), f"{GITHUB}/RAIVNLab/sugar-crepe/HEAD/data/{name}") for name in sugarcrepe),

@@ -70,7 +70,7 @@ def coco_training(folder: Path, root: Path) -> None:
 
 def photo_ids() -> dict[str, list[int]]:
     """Which photos of COCO's val2017 each manifest of long captions has."""
-    return json.loads((files("hyplib.data") / "long_caption_photos.json").read_bytes())
+    return json.loads((files("hyplib.data.downloads") / "long_caption_photos.json").read_bytes())
 
 
 def _write_long(name: str, described: dict[int, str], folder: Path, root: Path) -> None:

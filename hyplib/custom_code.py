@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from hyplib.code_hashes import PACKAGE, is_library, own_code
 from hyplib.config import IN_PYTHON
 from hyplib.errors import HyplibError, unknown
-from hyplib.source import PACKAGE, is_library, own_code
 
 _FILES: dict[Path, tuple[dict[str, str], dict[str, Any]]] = {}  # each file's code as it was run, and what it defined
 
@@ -51,7 +51,7 @@ def _run(file: Path, code: dict[str, str]) -> dict[str, Any]:
         raise HyplibError(f"{file} fails when it is imported: {with_line(error)}") from error
 
 
-def load_own(code: Any) -> Any:
+def load_custom(code: Any) -> Any:
     if callable(code):
         return code
     file, name = file_of(code), code.rpartition(":")[2]

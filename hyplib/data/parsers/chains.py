@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from hyplib.data.parsers.rows import text, texts
 from hyplib.data.records import Record
-from hyplib.data.rows import mistake, text, texts
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, file_error
 from hyplib.text.captions import normalised
 
 HIERARCAPS = "HierarCaps"
@@ -51,7 +51,9 @@ def _separator(path: Path, cells: dict[str, int]) -> str | None:
     for cell, found in arrows.items():
         for mark in set(found) - {best}:
             if rank[mark] == rank[str(best)] or len(_parted(cell, best)) < 2:
-                raise mistake(path, cells[cell], f"both {best!r} and {mark!r} seem to part levels. Use one, {AS_LIST}")
+                raise file_error(
+                    path, cells[cell], f"both {best!r} and {mark!r} seem to part levels. Use one, {AS_LIST}"
+                )
     return best
 
 
@@ -86,7 +88,7 @@ def split_paths(path: Path, rows: list[Record], one_a_row: bool = False) -> None
             pieces = _several(cell, tops) if mark == ">" and not one_a_row else [cell]
             read[cell] = [chain for piece in pieces if (chain := _parted(piece, mark))]
         except HyplibError as error:
-            raise mistake(path, number, error) from None
+            raise file_error(path, number, error) from None
     for row in rows:
         row.chains = tuple(y for x in row.chains for y in (read[x[0]] if isinstance(x[0], Written) else [x]))
 
