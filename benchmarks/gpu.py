@@ -36,6 +36,8 @@ def parse(arguments=None):
 def run_check(name, options):
     import gpu_checks
 
+    # A spawned process would also spawn its data workers, one by one, where a user's script forks them.
+    multiprocessing.set_start_method(None, force=True)
     sys.stdout.reconfigure(line_buffering=True)
     getattr(gpu_checks, name)(options)
 
@@ -43,7 +45,8 @@ def run_check(name, options):
 def outcome(name, options, deadline):
     if time.monotonic() >= deadline:
         return "not run"
-    (process := multiprocessing.get_context("spawn").Process(target=run_check, args=(name, options))).start()
+    process = multiprocessing.get_context("spawn").Process(target=run_check, args=(name, options))
+    process.start()
     process.join(deadline - time.monotonic())
     if process.exitcode is not None:
         return {0: "passed", NOT_APPLICABLE: "not applicable"}.get(process.exitcode, "FAILED")

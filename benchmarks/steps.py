@@ -46,7 +46,8 @@ def prepared(recipe, arch, device, cache=False):
     teacher = model.frozen_copy()
     prepare_towers(model, recipe.settings, seed=0)
     # A control's slope is measured once before training, and is no part of a step.
-    prepare_lift(model, Batches(type(recipe)(recipe.settings, recipe.records[:2]), model, teacher, 0))
+    two_rows = type(recipe)(recipe.settings.model_copy(update={"batch_size": 2}), recipe.records[:2])
+    prepare_lift(model, Batches(two_rows, model, teacher, 0))
     for tower in (model.image, model.text):
         tower.train(not tower.frozen)
     given = {"model": model, "teacher": teacher, "recipe": recipe, "accelerator": make_accelerator(model.device)}

@@ -14,7 +14,7 @@ from tiny import tiny_siglip
 import hyplib
 from hyplib.config import StudyRow
 from hyplib.evaluation.catalogue import TASKS
-from hyplib.models import blocks, cache, checkpoint, towers
+from hyplib.models import blocks, cached_tower, checkpoint, towers
 from hyplib.training import loop
 from hyplib.training.recipes import RECIPES
 
@@ -42,9 +42,9 @@ def gpu(parameters, monkeypatch, tmp_path):
         lambda x, host: (x * 2).view(1, 2).numpy(),
     ],
 )
-def test_it_refuses_what_a_gpu_refuses(gpu, file_error):
+def test_it_refuses_what_a_gpu_refuses(gpu, mistake):
     with pytest.raises((RuntimeError, TypeError), match=r"same device|to numpy"):
-        file_error(torch.ones(2, device="cuda"), torch.ones(2))
+        mistake(torch.ones(2, device="cuda"), torch.ones(2))
 
 
 def test_it_allows_what_a_gpu_allows(gpu):
@@ -58,7 +58,7 @@ def test_it_allows_what_a_gpu_allows(gpu):
     [
         (blocks, "Layout", "__init__", "send(x, device)", "x"),
         (towers, "ImageTower", "stem", "send(torch.stack(pixels), self.device)", "torch.stack(pixels)"),
-        (cache, "CachedTower", "fetch", ".to(self.tower.device, torch.float32)", ""),
+        (cached_tower, "CachedTower", "fetch", ".to(self.tower.device, torch.float32)", ""),
         (loop, "", "constants", "send(ids, teacher.device)", "ids"),
     ],
 )
