@@ -28,7 +28,7 @@ __all__ = [
     "train",
     "traverse",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 sys.meta_path.insert(0, ImportWatcher)
 
 

@@ -29,7 +29,7 @@ from hyplib.parameters import plain_errors, validated
 from hyplib.plots.pages import require_own_page
 from hyplib.plots.photo_map import PhotoMap
 from hyplib.runs import check as checking
-from hyplib.runs.run import Run
+from hyplib.runs.work import Work
 from hyplib.text.captions import PERTURBATIONS
 
 Location = str | Path
@@ -37,14 +37,14 @@ _RUN_OPTIONS = ("backbone", "seed", "device", "force", "keep", "trainer")
 _SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit", "also")
 
 
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
+def _paths_as_text(options: dict[str, Any]) -> dict[str, Any]:
     plain = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in options.items()}
     if isinstance(plain.get("also"), list | tuple):
         plain["also"] = [str(as_file(table)) for table in plain["also"]]
     return plain
 
 
-def _taken(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def _pop_options(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
@@ -63,18 +63,19 @@ def train(
 ) -> Model:
     """Train a recipe, named or given as its class, in the run folder `out`. Finished work is reused.
 
+    The model is returned, and OUT/RECIPE becomes a copy of it.
     `settings` are the recipe's, such as epochs=2 or losses={"name": function}; the data's, such as images and split;
     and the run's: backbone, seed, device, force, keep, trainer and skip_unreadable.
     The `validation` data is scored as training goes on, into `model.history["log"]`.
     With `share_weights` the model uses the frozen weights that other models already hold, so it must not be edited.
     """
-    settings = _plain(settings)
-    source = _plain({"path": as_file(data)} | _taken(settings, _SOURCE_OPTIONS))
-    values = {"name": "python", "out": out and os.fspath(out), "benchmarks": {}, **_taken(settings, _RUN_OPTIONS)}
-    values["data"] = {"root": ".", "train": source, **_taken(settings, ["skip_unreadable"])}
+    settings = _paths_as_text(settings)
+    source = _paths_as_text({"path": as_file(data)} | _pop_options(settings, _SOURCE_OPTIONS))
+    values = {"name": "python", "out": out and os.fspath(out), "benchmarks": {}, **_pop_options(settings, _RUN_OPTIONS)}
+    values["data"] = {"root": ".", "train": source, **_pop_options(settings, ["skip_unreadable"])}
     if validation is not None:
         given = validation if isinstance(validation, dict) else {"path": validation, "images": source.get("images")}
-        values["data"]["validation"] = _plain(given | {"path": as_file(given.get("path"))})
+        values["data"]["validation"] = _paths_as_text(given | {"path": as_file(given.get("path"))})
     name = recipe if isinstance(recipe, str) else getattr(recipe, "__name__", "own").lower()
     if not isinstance(recipe, str):
         values["recipes"] = {name: settings | {"definition": recipe}}
@@ -82,7 +83,7 @@ def train(
         values[name] = settings
     else:
         raise unknown("recipe", name, RECIPE_NAMES)
-    run = Run(validated(values))
+    run = Work(validated(values))
     job = run.job(name)
     return run.load(job, run.train(job), share_weights)
 
@@ -90,12 +91,13 @@ def train(
 def _scored(
     models: Sequence[Model | Location], task: str, data: Table, options: dict[str, Any]
 ) -> tuple[Benchmark, list[Result]]:
-    device, perturb = options.pop("device", "auto"), options.pop("perturb", None) or []
+    device = options.pop("device", "auto")
+    perturb = options.pop("perturb", None) or []
     if isinstance(perturb, str):
         perturb = list(PERTURBATIONS) if perturb == "all" else [name.strip() for name in perturb.split(",")]
     with plain_errors():
         given = {"task": task, "path": as_file(data), "perturbations": perturb}
-        benchmark = Benchmark.model_validate(_plain(given | options))
+        benchmark = Benchmark.model_validate(_paths_as_text(given | options))
     items = scoring.read_benchmark(benchmark)
     loaded = (_loaded(model, device) for model in models)  # one at a time
     return benchmark, [scoring.evaluate(model, benchmark, items) for model in loaded]
@@ -114,7 +116,8 @@ def compare(models: Mapping[str, Model | Location], task: str, data: Table, **op
     if not isinstance(models, Mapping) or len(models) < 2:
         raise HyplibError("Give two or more models to compare, each under a name of its own.")
     benchmark, results = _scored(list(models.values()), task, data, options)
-    first, shown = next(iter(models)), scoring.headline_metrics(benchmark)
+    first = next(iter(models))
+    shown = scoring.headline_metrics(benchmark)
     return pd.DataFrame(
         {"model": name, "benchmark": task, **line, "against": None if name == first else first}
         for name, result in zip(models, results, strict=True)
@@ -125,16 +128,20 @@ def compare(models: Mapping[str, Model | Location], task: str, data: Table, **op
 def walk(model: Model | Location, photo: ImageLike, texts: Table) -> list[dict[str, Any]]:
     """`traverse`'s steps, each with its `text`, `radius` and `score`."""
     texts = texts if isinstance(texts, str | Path | pd.DataFrame) else list(texts)
-    model, is_tree = _loaded(model), holds_tree(texts)
+    model = _loaded(model)
+    is_tree = holds_tree(texts)
     if is_tree:
         classifier = taxonomy.Classifier(model, read_tree(texts))
-        texts = classifier.paths(model.index_vectors([photo]), confidence=0)[0][0][::-1]
-    elif not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
-        texts = read_texts(as_file(texts))
-    if not (texts := texts if is_tree else list(dict.fromkeys(texts))):
+        [(path, _)] = classifier.paths(model.index_vectors([photo]), confidence=0)
+        texts = path[::-1]
+    else:
+        is_list_of_texts = isinstance(texts, list) and all(isinstance(text, str) for text in texts)
+        texts = list(dict.fromkeys(texts if is_list_of_texts else read_texts(as_file(texts))))
+    if not texts:
         raise HyplibError("There is no text to meet on the way. Give some, both general and specific.")
     landscape = Landscape.of(Scorer(model), texts, model.encode_image([photo]))
-    radii, scores = landscape.radii.tolist(), model.similarity(landscape.images, landscape.texts)[0].tolist()
+    radii = landscape.radii.tolist()
+    scores = model.similarity(landscape.images, landscape.texts)[0].tolist()
     steps = range(len(texts)) if is_tree else next(landscape.walks())
     return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in steps]
 
@@ -149,7 +156,8 @@ def _indexed(model: Model, photos: Table, images: Location | None) -> search.Ind
         photos = [photos]
     if isinstance(photos, list | tuple):
         photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
-    if (path := as_file(photos)).is_dir():
+    path = as_file(photos)
+    if path.is_dir():
         return search.Index.open(model, path)
     return search.Index.build(model, search.photos_of(path, images), skip_unreadable=True)
 
@@ -173,9 +181,9 @@ def find(
         raise HyplibError(f"top is {top}. Ask for one photo or more.")
     index = _indexed(_loaded(model, device), photos, images)
     answer = index.search(query, top, scorer, like)
-    found = pd.DataFrame(answer.pop("results"))
-    found.attrs = answer
-    return found
+    table = pd.DataFrame(answer.pop("results"))
+    table.attrs = answer
+    return table
 
 
 def classify(
@@ -190,7 +198,7 @@ def classify(
     images: Location | None = None,
     device: str = "auto",
 ) -> pd.DataFrame:
-    """Each `image`, the `path` to the most specific node that holds `confidence` (0.7), and the `confidence` it holds.
+    """Each `image`, the `path` to the most specific node that holds `confidence`, and the `confidence` it holds.
 
     `photos` are as for `find`. `tree` is a text file of paths, a list of them, or a manifest with chains.
     A wanted `accuracy` on `labelled` photos can set the confidence, which the result's `attrs` then hold.
@@ -200,14 +208,15 @@ def classify(
     confidence = taxonomy.share("confidence", CONFIDENCE if confidence is None else confidence)
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
     if accuracy is not None:
-        records = read_records(labelled := as_file(labelled), images)
+        labelled = as_file(labelled)
+        records = read_records(labelled, images)
         scoring.count_trained(classifier.model.trained_on, Benchmark(task="taxonomy", path=str(labelled)), records)
         confidence = classifier.confidence_for(records, accuracy)
     index = _indexed(classifier.model, photos, images)
     paths, masses = zip(*classifier.paths(index.vectors, confidence), strict=True)
-    found = pd.DataFrame({"image": index.images, "path": paths, "confidence": masses})
-    found.attrs = {"confidence": confidence}
-    return found
+    table = pd.DataFrame({"image": index.images, "path": paths, "confidence": masses})
+    table.attrs = {"confidence": confidence}
+    return table
 
 
 def photo_map(
@@ -223,14 +232,15 @@ def photo_map(
 ) -> PhotoMap:
     """The photos on the tree, in the Poincare disk, to show in a notebook or to write as a `page`. See `classify`."""
     taxonomy.share("confidence", confidence)
-    if file := Path(page).expanduser() if page else None:
+    file = Path(page).expanduser() if page else None
+    if file:
         require_own_page(file, "map of photos", b'<meta name="generator" content="hyplib map">')
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
     index = _indexed(classifier.model, photos, images)
-    made = PhotoMap(classifier.tree, index.images, classifier.probabilities(index.vectors), confidence)
+    drawn_map = PhotoMap(classifier.tree, index.images, classifier.probabilities(index.vectors), confidence)
     if file:
-        write_text(file, made.page)
-    return made
+        write_text(file, drawn_map.page)
+    return drawn_map
 
 
 def embed(

@@ -1,27 +1,25 @@
-"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+"""The command line. Only a command that runs imports torch, so that `--help` answers at once."""
 
 import io
 import json
-import re
-import shutil
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
 import hyplib
+from hyplib.config import CONFIDENCE, RECIPE_NAMES, Config
 from hyplib.errors import HyplibError
-from hyplib.files import atomic, say, write_text
+from hyplib.evaluation.catalogue import TASKS
+from hyplib.files import say, write_text
+from hyplib.parameters import load_config, overridden
 from hyplib.text.captions import PERTURBATIONS
-
-if TYPE_CHECKING:
-    from hyplib.config import Config
 
 app = typer.Typer(
     help=hyplib.__doc__,
@@ -36,7 +34,7 @@ ModelName = Annotated[str, Argument(help="A trained model's folder, a hub id or 
 Data = Annotated[str, Argument(help="A manifest, a benchmark's own file, or a folder.")]
 Set = Annotated[list[str] | None, Option("--set", help="Override a parameter, as in hyfl.lr=1e-4. Repeatable.")]
 Out = Annotated[str | None, Option(help="The run folder. By default runs/NAME.")]
-Force = Annotated[bool, Option("--force", help="Train again. The models that are replaced move into cells/.")]
+Force = Annotated[bool, Option("--force", help="Train again. The earlier models stay in cells/.")]
 Keep = Annotated[bool, Option("--keep", help="Accept stored work that differs only in its code.")]
 Images = Annotated[str | None, Option(help="The folder under which image paths are found.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
@@ -48,37 +46,32 @@ Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBA
 BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
 Photos = Annotated[str, Argument(help="A photo, a folder of them, one that `hyplib embed` wrote, or a manifest.")]
 Tree = Annotated[str, Argument(help="A text file of one path a line, as in animal > bird > owl, or a manifest.")]
-CONFIDENCE = Option(help="What a node must hold of the probability.", show_default="0.7")
+CONFIDENCE_OPTION = Option(help="The probability that a node must hold.", show_default=str(CONFIDENCE))
 
 
 class _Listing(TyperCommand):
-    """Ends a command's help with the recipes or tasks, which are slow to import and so are asked only then."""
+    """A command whose help ends with the list of recipes or of tasks."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from hyplib.evaluation.catalogue import TASKS
-        from hyplib.training.recipes import RECIPES
-
-        recipes = [(name, f"Needs {recipe.needs}.") for name, recipe in RECIPES.items()]
-        with formatter.section("Recipes" if self.name == "train" else "Tasks"):
-            formatter.write_dl(
-                recipes if self.name == "train" else [(k, ", ".join(t.headline)) for k, t in TASKS.items()]
-            )
+        if self.name == "train":
+            with formatter.section("Recipes"):
+                formatter.write_dl([(name, Config.model_fields[name].description) for name in RECIPE_NAMES])
+        else:
+            with formatter.section("Tasks"):
+                formatter.write_dl([(name, ", ".join(task.headline)) for name, task in TASKS.items()])
 
 
 def _options(overrides: list[str] | None, **given: Any) -> dict[str, Any]:
-    from hyplib.parameters import overridden
-
     return overridden(given, overrides or [])
 
 
-def _config(params: str, overrides: list[str] | None, out: str | None = None, **flags: bool) -> "Config":
-    from hyplib.parameters import load_config
-
+def _config(params: str, overrides: list[str] | None, out: str | None = None, **flags: bool) -> Config:
     config = load_config(params, overrides or [])
     return config.model_copy(update={"out": out or config.out, **{name: True for name in flags if flags[name]}})
 
 
 def _answer(work: Callable[[], dict[str, Any]], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> Any:
+    """Do a command's work, and print its answer as JSON or as `describe` words it."""
     with redirect_stdout(sys.stderr):  # whatever a library prints stays out of the result
         answer = work()
     print(json.dumps(answer, allow_nan=False) if as_json else describe(answer), flush=True)
@@ -101,10 +94,10 @@ def run(
     if study:
         chosen = ["notebooks=[4]", *chosen, f"ablations.only={json.dumps(study)}"]
     config = _config(params, [*(overrides or []), *chosen], out, force=force, keep=keep)
-    from hyplib.runs import runner
+    from hyplib.runs import preflight, runner
 
     if dry_run:
-        print(runner.describe_needs(config))
+        print(preflight.describe_needs(config))
     else:
         report = runner.run_notebooks(config)
         print(*runner.published_tables(report.parent), report, sep="\n\n")
@@ -118,18 +111,23 @@ def train(
     out: Out = None,
     force: Force = False,
     keep: Keep = False,
-    variation: Annotated[str | None, Option(hidden=True)] = None,  # how a notebook hands a grid's cell to a launcher
+    variation: Annotated[str | None, Option(hidden=True)] = None,  # the job's settings, from runs/launch.py
 ) -> None:
     """Train one recipe into the run folder, or resume it. Also under `accelerate launch` or `torchrun`."""
     config = _config(params, overrides, out, force=force, keep=keep)
-    from hyplib.runs.run import Run
-    from hyplib.runs.store import one_attempt
+    from hyplib.runs.work import Work
+    from hyplib.store.models import one_attempt
     from hyplib.training.processes import leave
 
     with one_attempt(config, recipe):
-        current = Run(config)
-        folder = current.train(current.job(recipe, **json.loads(variation or "{}")))
-    say(f"The model is in {folder}")
+        work = Work(config)
+        if variation:
+            work.find_or_train(work.job(recipe, **json.loads(variation)))
+        else:
+            job = work.job(recipe)
+            folder = work.train(job)
+            work.history(job, folder)  # scores a reused model that was not validated
+            say(f"The model is in {folder}, and {work.folder / recipe} is a copy of it.")
     leave()
 
 
@@ -144,9 +142,9 @@ def cell(
 ) -> None:
     """Train and score one cell of the ablation grid, as one job of a Slurm array does."""
     config = _config(params, overrides, out, force=force, keep=keep)
-    from hyplib.runs.run import Run
-    from hyplib.runs.store import one_attempt
     from hyplib.runs.studies import grid_cells, run_cell
+    from hyplib.runs.work import Work
+    from hyplib.store.models import one_attempt
 
     cells = grid_cells(config)
     if index is None:
@@ -156,7 +154,7 @@ def cell(
     else:
         study, row, seed = cells[index]
         with one_attempt(config, index):
-            results = run_cell(Run(config), config.ablations.studies[study], row, seed)
+            results = run_cell(Work(config), config.ablations.studies[study], row, seed)
         print(json.dumps({name: result.metrics for name, result in results.items()}, indent=1))
 
 
@@ -205,7 +203,7 @@ def compare(
     from hyplib.runs import tables
 
     options = _options(overrides, images=images, scorer=scorer, overflow=overflow, perturb=perturb, device=device)
-    named = {name + f" ({i + 1})" * (name in models[:i]): name for i, name in enumerate(models)}
+    named = {(f"{name} ({i + 1})" if name in models[:i] else name): name for i, name in enumerate(models)}
     with redirect_stdout(sys.stderr):
         lines = hyplib.compare(named, data=data, **{"task": task} | options)
     if as_json:
@@ -230,8 +228,9 @@ def check(
     """Say what a manifest or folder holds, what is wrong with it, and which recipes it can feed."""
     from hyplib.runs import check as checking
 
-    work = partial(hyplib.check, data, images, model)
-    if (problems := checking.problem_counts(_answer(work, as_json, checking.describe))) and strict:
+    report = _answer(partial(hyplib.check, data, images, model), as_json, checking.describe)
+    problems = checking.problem_counts(report)
+    if strict and problems:
         raise HyplibError(f"{data} has problems ({'; '.join(problems)}).")
 
 
@@ -338,7 +337,7 @@ def classify(
     model: ModelName,
     photos: Photos,
     tree: Tree,
-    confidence: Annotated[float | None, CONFIDENCE] = None,
+    confidence: Annotated[float | None, CONFIDENCE_OPTION] = None,
     accuracy: Annotated[float | None, Option(help="Choose the confidence that is right so often, as in 0.95.")] = None,
     labelled: Annotated[str | None, Option(help="The photos on which --accuracy is measured.")] = None,
     images: Images = None,
@@ -349,8 +348,8 @@ def classify(
 
     def work() -> dict[str, Any]:
         options: dict[str, Any] = {"accuracy": accuracy, "labelled": labelled, "images": images, "device": device}
-        found = hyplib.classify(model, photos, tree, confidence, **options)
-        return found.attrs | {"results": found.to_dict("records")}
+        answers = hyplib.classify(model, photos, tree, confidence, **options)
+        return answers.attrs | {"results": answers.to_dict("records")}
 
     def describe(answer: dict[str, Any]) -> str:
         say(f"Each path holds at least {answer['confidence']:g} of its photo's probability.")
@@ -365,7 +364,7 @@ def photo_map(
     photos: Photos,
     tree: Tree,
     page: Annotated[Path, Option(help="The HTML file to write.")],
-    confidence: Annotated[float, CONFIDENCE] = 0.7,
+    confidence: Annotated[float, CONFIDENCE_OPTION] = CONFIDENCE,
     images: Images = None,
     device: Device = "auto",
 ) -> None:
@@ -385,33 +384,15 @@ def export(
     print(folder)
 
 
-def _without_solutions(path: Path) -> str:
-    import nbformat
-
-    notebook = nbformat.read(path, as_version=4)
-    for cell in notebook.cells:
-        cell.source = re.sub(r"\s*<details><summary>Solution.*?</details>", "", cell.source, flags=re.DOTALL)
-    return nbformat.writes(notebook)
-
-
 @app.command()
 def init(
     folder: Annotated[Path, Argument(metavar="DIR")],
     solutions: Annotated[bool, Option(help="Whether the exercises keep their solutions.")] = True,
 ) -> None:
     """Copy the notebooks and parameter files into a folder of your own. No file is overwritten."""
-    from hyplib.parameters import NOTEBOOKS, shipped
+    from hyplib.runs.init import copy_project
 
-    notebooks = [shipped("notebooks") / name for name in NOTEBOOKS.values()]
-    for source in [*notebooks, *sorted(shipped("params").rglob("*.yaml"))]:
-        target = folder / source.relative_to(shipped("params").parent)
-        if target.exists():
-            say(f"Kept your {target}")
-        elif solutions or source not in notebooks:
-            with atomic(target) as copy:
-                shutil.copyfile(source, copy)
-        else:
-            write_text(target, _without_solutions(source))
+    copy_project(folder, solutions)
     print(f"In {folder}, run `jupyter lab notebooks` or `hyplib run params/quick.yaml`.")
 
 

@@ -5,44 +5,58 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WrapValidator, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from hyplib.text.captions import PERTURBATIONS
+
+CONFIDENCE = 0.7  # the probability that a node of a tree must hold, for an image to be filed under it
+IN_PYTHON = "defined in Python"  # what files hold in place of a function or class
+_CUSTOM_CODE = rf"^(.+\.py:\w+|{IN_PYTHON})$"
+
+
+def is_custom(code: Any) -> bool:
+    """Whether a setting holds custom code: a function or class, or FILE.py:NAME."""
+    return callable(code) or bool(re.match(_CUSTOM_CODE, str(code)))
+
+
+def _known_perturbation(name: str) -> str:
+    if name not in PERTURBATIONS:
+        raise ValueError(f"choose from {', '.join(PERTURBATIONS)}")
+    return name
+
+
+_OR_CALLABLE = WrapValidator(lambda value, validate: value if callable(value) else validate(value))
+_OR_CUSTOM = WrapValidator(lambda value, validate: value if is_custom(value) else validate(value))
+_AS_TEXT = PlainSerializer(lambda code, info: IN_PYTHON if callable(code) and info.mode_is_json() else code)
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
-CONFIDENCE = 0.7
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
-Perturbation = Literal["drop30", "drop50", "no_first", "shuffle", "keep2", "keep3"]
-IN_PYTHON = "defined in Python"  # what files hold in place of a function or class
-_OWN_CODE = rf"^(.+\.py:\w+|{IN_PYTHON})$"
-_BY_NAME = PlainSerializer(lambda code, info: IN_PYTHON if callable(code) and info.mode_is_json() else code)
-# The user's own code: FILE.py:NAME, or the function or class itself.
-Code = Annotated[
-    str,
-    Field(pattern=_OWN_CODE),
-    WrapValidator(lambda code, check: code if callable(code) else check(code)),
-    _BY_NAME,
-]
-
-
-def is_custom(code: Any) -> bool:
-    return callable(code) or bool(re.match(_OWN_CODE, str(code)))
-
-
-_OR_OWN = WrapValidator(lambda lift, check: lift if is_custom(lift) else check(lift))
-LiftName = Annotated[Literal["lossless", "paper", "fixed"], _OR_OWN, _BY_NAME]
+Perturbation = Annotated[str, AfterValidator(_known_perturbation)]
+Code = Annotated[str, Field(pattern=_CUSTOM_CODE), _OR_CALLABLE, _AS_TEXT]
+LiftName = Annotated[Literal["lossless", "paper", "fixed"], _OR_CUSTOM, _AS_TEXT]
 ScorerName = Literal["plain", "clauses", "entailment", "words", "gromov"]
 
 
 def with_settings(section: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A name with dots, such as losses.spread.weight, changes one value inside another."""
+    """A copy of `section` with `settings` applied. A dotted name, such as losses.spread.weight, is a nested value."""
     for name, value in settings.items():
         outer, dot, inner = name.partition(".")
         if dot:
-            held = section.get(outer) or {}
-            value = with_settings(
-                dict(held) if isinstance(held, dict | BaseModel) else {"function": held}, {inner: value}
-            )
+            nested = section.get(outer) or {}
+            if not isinstance(nested, dict | BaseModel):  # a loss that was given as its bare function
+                nested = {"function": nested}
+            value = with_settings(dict(nested), {inner: value})
         section = section | {outer: value}
     return section
 
@@ -61,7 +75,7 @@ class DataSource(Section):
     count: Count | None = None  # the count to expect in place of the protocol's
     held_back: Count | None = None
     limit: Count | None = None  # use only the first rows
-    also: list[str] | None = None  # more manifests, read like `path` and joined to it photo by photo
+    also: list[str] | None = None  # more manifests, read like `path` and joined to it image by image
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +97,7 @@ class Benchmark(DataSource):
     partial: bool = False  # score the rows whose photos are there, and say that it is not the whole set
     gallery: str | None = None  # a sketch set's list of photos
     tree: str | None = None  # for the task taxonomy; by default the data's own chains
-    confidence: Annotated[float, Field(ge=0, le=1)] = CONFIDENCE  # what a node must hold of the probability
+    confidence: Annotated[float, Field(ge=0, le=1)] = CONFIDENCE  # for the task taxonomy
     captions: Count | None = None  # use only the first captions of each image
     perturbations: list[Perturbation] = []
     perturbation_seeds: Count = 5
@@ -91,7 +105,7 @@ class Benchmark(DataSource):
     overflow: Literal["cut", "windows"] | None = None  # None: windows, but cut under a published protocol
     allow_trained: bool = False  # score a model on photos that it trained on
     prompts: list[str] | None = None  # for classification, each with {}; by default OpenAI's 80
-    metrics: dict[Name, Code] = {}  # the user's own: functions of (model, items)
+    metrics: dict[Name, Code] = {}  # custom metrics: functions of (model, items)
     show: list[str] | None = None  # the metrics that tables show; files hold them all
 
 
@@ -133,7 +147,7 @@ class CustomLoss(Section):
 
 
 class RecipeSettings(Section):
-    """What all recipes share, and all that the plain `contrastive` one needs."""
+    """The settings that all recipes share. The plain `contrastive` recipe has no others."""
 
     data: DataSource | None = None  # by default data.train
     start_from: str | None = None  # another recipe's name; by default the backbone
@@ -145,7 +159,7 @@ class RecipeSettings(Section):
     stretch: Annotated[int, Field(ge=1, le=16)] = 1
     towers: Literal["text", "vision", "both", "none"] = "text"
     tuning: Literal["lora", "full"] = "full"
-    layers: Count | None = 1  # the top ones; None for all
+    layers: Count | None = 1  # how many of the top layers train; None for all
     lora_rank: Count = 8
     lora_scale: Positive | None = None  # None: 1 / sqrt(rank)
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -223,8 +237,8 @@ class AbsenceSettings(RecipeSettings):
 
 
 class HierarchySettings(RecipeSettings):
-    lift: Annotated[Literal["depth"], _OR_OWN, _BY_NAME] = "depth"  # type: ignore[assignment]
-    radius: Annotated[float, Field(gt=0, le=20)] = 3.0  # of every photo
+    lift: Annotated[Literal["depth"], _OR_CUSTOM, _AS_TEXT] = "depth"  # type: ignore[assignment]
+    radius: Annotated[float, Field(gt=0, le=20)] = 3.0  # of every image
     curvature: Annotated[float, Field(ge=0, le=10)] = 1.0  # 0 is the flat twin
     towers: Literal["text", "vision", "both", "none"] = "none"
     batch_size: Annotated[int, Field(ge=2)] = 16
@@ -248,7 +262,7 @@ class HierarchySettings(RecipeSettings):
 
 
 class CustomRecipe(Section):
-    """A recipe of the user's. Any other key is one of its settings."""
+    """A custom recipe. Any other key is one of its settings."""
 
     model_config = ConfigDict(extra="allow")
     definition: Code
@@ -262,8 +276,8 @@ class Trainer(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto: bf16 on a GPU that has it
     compile: bool = False
     activation_checkpointing: bool = False
-    shared_layers: Count | None = 2  # every model caches the states under so many top layers; it pays on small data
-    cache: bool = True  # off a GPU, keep what frozen layers compute; it pays where inputs come again
+    shared_layers: Count | None = 2  # cache the hidden states below so many top layers; worthwhile on small data
+    cache: bool = True  # on a CPU, cache what frozen layers compute; worthwhile where inputs repeat
     save_every: Count = 10
     validate_every: Count = 200
     tracker: Literal["tensorboard", "wandb"] | None = None
@@ -292,75 +306,30 @@ class Study(Section):
     question: str = ""
     recipe: str = "pretrained"
     benchmarks: list[str] = Field(min_length=1)
-    set: dict[str, Any] = {}  # settings for every cell of the study's recipe
-    cells: dict[str, StudyRow] = {}
-    sweep: dict[str, list[Any]] = {}  # adds a cell for each combination
+    set: dict[str, Any] = {}  # settings for every row of the study's recipe
+    cells: dict[str, StudyRow] = {}  # the rows, by their labels
+    sweep: dict[str, list[Any]] = {}  # adds a row for each combination
 
     def rows(self) -> dict[str, StudyRow]:
-        """Every cell, with its recipe and the study's shared settings filled in."""
-        cells = dict(self.cells)
+        """Every row by its label, with its recipe and the study's shared settings filled in."""
+        listed_rows = dict(self.cells)
         for values in itertools.product(*self.sweep.values()) if self.sweep else ():
-            chosen = dict(zip(self.sweep, values, strict=True))
-            cells[", ".join(f"{key}={value}" for key, value in chosen.items())] = StudyRow(**chosen)
+            combination = dict(zip(self.sweep, values, strict=True))
+            label = ", ".join(f"{key}={value}" for key, value in combination.items())
+            listed_rows[label] = StudyRow(**combination)
         rows = {}
-        for label, cell in cells.items():
-            recipe = cell.recipe or self.recipe
-            rows[label] = StudyRow.model_validate(
-                (self.set if recipe == self.recipe else {}) | cell.model_dump(exclude_unset=True) | {"recipe": recipe}
-            )
+        for label, row in listed_rows.items():
+            recipe = row.recipe or self.recipe
+            shared = self.set if recipe == self.recipe else {}
+            # A row's own field is None when it is not given. For a recipe's setting, None is a value.
+            given = {key: value for key, value in row if value is not None or key in row.settings}
+            rows[label] = StudyRow.model_validate(shared | given | {"recipe": recipe})
         return rows
-
-
-def _switched_off(*weights: str) -> dict[str, Any]:
-    return {f"no {name.removesuffix('_weight').replace('_', ' ')}": {name: 0} for name in weights}
-
-
-_TWIN = {"entailment_weight": 0, "entropy_weight": 0}
-QUICK_STUDIES = {
-    "hyfl_terms": {
-        "question": "Does each of HyFL's terms help, and does the geometry?",
-        "recipe": "hyfl",
-        "benchmarks": ["long"],
-        "set": {"steps": 8},
-        "cells": {
-            "all terms": {},
-            "stretched only": {"steps": 0, "geometry": "euclidean"},
-            **_switched_off("long_weight", "short_weight", "distill_weight", "entailment_weight", "entropy_weight"),
-            "hyperbolic twin": _TWIN,
-            "Euclidean control": {"geometry": "euclidean", "against": "hyperbolic twin"},
-        },
-    },
-    "hanclip_terms": {
-        "question": "Does each of HANCLIP's terms help, and does the geometry?",
-        "recipe": "hanclip",
-        "benchmarks": ["pairs"],
-        "cells": {
-            "all terms": {},
-            **_switched_off("text_to_image_weight", "image_to_text_weight", "text_to_text_weight"),
-            "no angular": {"alpha": 0},
-            "Euclidean control": {"geometry": "euclidean"},
-        },
-    },
-}
-DRAWN_CHAINS = "chains.jsonl"
-QUICK_BENCHMARKS = {
-    "long": {
-        "task": "long-retrieval",
-        "path": "test.jsonl",
-        "perturbations": ["drop50", "no_first"],
-        "perturbation_seeds": 1,
-    },
-    "short": {"task": "retrieval", "path": "test.jsonl"},
-    "pairs": {"task": "negation-pairs", "path": "test.jsonl"},
-    "mcq": {"task": "mcq", "path": "mcq.csv"},
-    "negated": {"task": "retrieval", "path": "negated.jsonl"},
-    "far": {"task": "long-retrieval", "path": "far.jsonl", "limit": 32},
-}
 
 
 class Ablations(Section):
     seeds: list[Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=1)  # None: `seed` alone
-    studies: dict[Name, Study] = Field(default=QUICK_STUDIES, validate_default=True)  # type: ignore[assignment]
+    studies: dict[Name, Study] = {}  # a file that lists none gets those of scenes.yaml
     only: list[str] | None = None  # the studies to run; None for all
     other_runs: list[str] = []  # run folders to tabulate beside this one
 
@@ -385,30 +354,24 @@ class Config(Section):
     notebooks: list[Annotated[int, Field(ge=1, le=9)]] = [1, 2, 3, 4, 5, 6, 7, 8, 9]
     figure_formats: list[Literal["svg", "pdf", "png"]] = []  # written beside each figure's page; needs a Chrome
     data: Data = Data()
-    benchmarks: dict[Name, Benchmark] = Field(default=QUICK_BENCHMARKS, validate_default=True)  # type: ignore[assignment]
-    hyfl: HyFLSettings = HyFLSettings()
-    hanclip: HANCLIPSettings = HANCLIPSettings()
-    absence: AbsenceSettings = AbsenceSettings()
-    one_model: dict[str, Any] = {}  # laid over `absence` when notebook 06 continues HyFL with it
-    contrastive: RecipeSettings = RecipeSettings()
-    hierarchy: HierarchySettings = HierarchySettings()
+    benchmarks: dict[Name, Benchmark] = {}  # a file that lists none gets those of scenes.yaml
+    hyfl: HyFLSettings = Field(HyFLSettings(), description="HyFL-CLIP, for long captions.")
+    hanclip: HANCLIPSettings = Field(HANCLIPSettings(), description="HANCLIP, for negation.")
+    absence: AbsenceSettings = Field(AbsenceSettings(), description="Negation, distilled from clause scoring.")
+    one_model: dict[str, Any] = {}  # changes to `absence`, for when notebook 06 continues HyFL with it
+    contrastive: RecipeSettings = Field(RecipeSettings(), description="Plain InfoNCE on images and captions.")
+    hierarchy: HierarchySettings = Field(HierarchySettings(), description="General texts near the origin.")
     recipes: dict[Name, CustomRecipe] = {}
     trainer: Trainer = Trainer()
     ablations: Ablations = Ablations()
     own_data: OwnData = OwnData()
 
-    @property
-    def all_benchmarks(self) -> dict[str, Benchmark]:
-        """Generated scenes also bring the benchmark `hierarchy`."""
-        drawn = {"hierarchy": Benchmark(task="hierarchy", path=DRAWN_CHAINS, split="test")}
-        return self.benchmarks | {k: v for k, v in drawn.items() if self.data.root is None and k not in self.benchmarks}
-
     def plain(self) -> dict[str, Any]:
-        """As a file holds it."""
+        """All values, ready for YAML or JSON."""
         return self.model_dump(mode="json", fallback=lambda _: IN_PYTHON)
 
     def recipe(self, name: str, settings: dict[str, Any] | None = None) -> RecipeSettings:
-        """A recipe's section with `settings` laid over it."""
+        """A recipe's section with `settings` applied."""
         return RECIPE_SETTINGS[name].model_validate(with_settings(dict(getattr(self, name)), settings or {}))
 
 

@@ -1,4 +1,4 @@
-"""Output: writing that a kill cannot leave half done, versioned JSON, and remarks to the user."""
+"""Output: atomic writes, versioned JSON, checksums, and messages to the user."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from hyplib.errors import HyplibError
 
-FORMAT = 2
+FORMAT = 3
 
 
 def cache_folder() -> Path:
@@ -20,7 +20,10 @@ def cache_folder() -> Path:
 
 
 def make_folder(path: Path) -> None:
-    """Making `new` would turn new/../mine into a path to files, after the checks that protect them had seen none."""
+    """Make a folder and its parents, but refuse a path like new/../mine where `new` does not exist.
+
+    Checks that protect the files in `mine` see nothing under that path, yet making `new` would let a write reach them.
+    """
     for step in (path, *path.parents):
         if step.name == ".." and not step.exists():
             raise HyplibError(f"{path} leads through {step.parent}, which does not exist. Check the path.")
@@ -46,7 +49,8 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` once the block has ended well."""
     # safetensors writes a private file of its own beside its target, so the target gets a folder, and its mode back.
     with writing(path), TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-        (partial := Path(folder, path.name)).touch()
+        partial = Path(folder, path.name)
+        partial.touch()
         mode = partial.stat().st_mode
         yield partial
         partial.chmod(mode)
@@ -74,12 +78,13 @@ def checksum(path: Path) -> str:
 
 
 def verify(path: Path, description: dict[str, Any], fix: str) -> None:
-    """Refuse a file that is not as `description` recorded it. Format 1 did not always record a checksum."""
+    """Refuse a file whose checksum is not the one in `description`. Format 1 did not always record a checksum."""
     if "sha256" in description and path.is_file() and checksum(path) != description["sha256"]:
         raise HyplibError(f"{path} is damaged: its checksum has changed. Restore it, or {fix}.")
 
 
 def versioned(text: str | bytes, path: Path) -> dict[str, Any]:
+    """Parse JSON that hyplib wrote, and refuse a format that is newer than this release."""
     try:
         contents = json.loads(text)
         version = contents["format"]
@@ -99,15 +104,15 @@ def json_hash(contents: Any) -> str:
 
 
 def remarks() -> TextIO:
-    """Standard error, which leaves standard output to results. But a notebook would show that in red.
+    """The stream for progress and messages: standard error, but standard output in a notebook, where that is red.
 
-    HYPLIB_REMARKS=stderr keeps them apart there too, so that a check can compare a cell's results alone.
+    With HYPLIB_REMARKS=stderr a notebook uses standard error too, so that nbval can compare a cell's results alone.
     """
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return sys.stdout if in_notebook and os.environ.get("HYPLIB_REMARKS") != "stderr" else sys.stderr
 
 
 def say(message: str) -> None:
-    """A remark to the user. Of several processes the first speaks."""
+    """Print a message for the user, from the main process only."""
     if os.environ.get("RANK", "0") == "0":
         print(message, file=remarks())

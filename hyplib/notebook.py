@@ -1,40 +1,49 @@
-"""What a notebook uses: `start` turns its parameters into a run, which shows and keeps figures, tables and findings."""
+"""What a notebook uses: `start` turns its parameters into a run, which shows and saves figures, tables and findings."""
 
-import ast
-import os
-from contextlib import suppress
-from itertools import dropwhile, groupby, pairwise
+from collections.abc import Iterator
+from itertools import dropwhile, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import psutil
 
 from hyplib.config import Config
 from hyplib.errors import HyplibError
-from hyplib.parameters import extended, find_file, shipped, validated
+from hyplib.files import say
+from hyplib.memory import reuse_freed_memory
+from hyplib.parameters import explicit_values, extended, find_file, overridden, shipped, validated
 from hyplib.runs import tables
 from hyplib.runs.results import stored_tables
 from hyplib.runs.run import Run
 
 __all__ = ["change", "line", "start", "stored_tables"]
-_PARAMETERS = {*Config.model_fields, "extends"}
-_PATHS = {"extends", "backbone", "data.root", "own_data.manifest", "own_data.images", "ablations.other_runs"}
-_INJECTED = "# Parameters\n"  # how Papermill begins the cell that it adds
-_EARLIER = "_hyplib_parameters"  # the notebook's variable in which `start` leaves what it has read
+PARAMETERS = ("extends", "overrides", *Config.model_fields)
+PATH_PARAMETERS = ("backbone", "data.root", "own_data.manifest", "own_data.images", "ablations.other_runs")
 
 
 def start(variables: dict[str, Any]) -> Run:
-    """The run that a notebook's parameters describe. Pass `globals()`."""
-    given, injected = _parameters(variables)
-    # The cell's own defaults must not override the file that `extends` names.
-    defaults = Config().model_dump()
-    given = _located({key: x for key, x in given.items() if key in injected or x not in ({}, defaults.get(key, {}))})
-    beside = _folder_of_papermills_file(given["extends"]) if given.get("extends") and "extends" in injected else Path()
-    if not given.get("extends") and "data" not in given:  # the generated scenes, with the numbers that suit them
-        given["extends"] = str(shipped("params") / "quick.yaml")
-    run = Run(validated(_located(extended(given, beside))))
+    """The run that a notebook's parameters describe. Pass `globals()`.
+
+    Each parameter is the variable of its name, and None means that it is not given. The parameters change the file
+    that `extends` names, and `overrides` changes the result, as `--set` does.
+    """
+    given = {name: variables[name] for name in PARAMETERS if variables.get(name) is not None}
+    given |= _misspelt_parameters(variables)  # so that validation refuses them; Papermill only warns
+    overrides = given.pop("overrides", [])
+    if "extends" in given:
+        given["extends"] = _parameter_file(str(given["extends"]))
+    elif "data" not in given:  # the generated scenes, with the numbers that suit them
+        given["extends"] = shipped("params") / "quick.yaml"
+
+    config = validated(_with_located_paths(extended(given)))
+    if overrides:
+        values = overridden(explicit_values(config), overrides if isinstance(overrides, list | tuple) else [overrides])
+        config = validated(_with_located_paths(values))
+
+    reuse_freed_memory()
+    run = Run(config)
     run.record()
+    say(_describe(run.config, given.get("extends")))
     return run
 
 
@@ -45,79 +54,74 @@ def line(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> pd.Ser
 
 def change(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> str:
     """A paired difference in words."""
-    found = line(lines, model, benchmark, metric)
-    return f"{tables.difference_text(found, ' points')}, {found.verdict}"
+    compared = line(lines, model, benchmark, metric)
+    return f"{tables.difference_text(compared, ' points')}, {compared.verdict}"
 
 
-def _assigned(statements: list[ast.stmt]) -> dict[str, bool]:
-    """The names before an equals sign, and whether each gets anything but None. A loop's variable is no such name."""
-    names: dict[str, bool] = {}
-    for node in statements:
-        if isinstance(node, ast.If):
-            names |= dict.fromkeys(_assigned(node.body + node.orelse), True)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            is_set = not (isinstance(node.value, ast.Constant) and node.value.value is None)
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                names |= {name.id: is_set for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name)}
-    return names
+def _misspelt_parameters(variables: dict[str, Any]) -> dict[str, Any]:
+    """The other variables that stand among the parameters: from the first parameter up to the first import."""
+    names = [name for name in variables if not name.startswith("_")]  # in the order of their first assignment
+    from_first_parameter = dropwhile(lambda name: name not in PARAMETERS, names)
+    plain_data = str | int | float | list | tuple | dict | Path | None
+    up_to_import = takewhile(lambda name: isinstance(variables[name], plain_data), from_first_parameter)
+    return {name: variables[name] for name in up_to_import if name not in PARAMETERS and variables[name] is not None}
 
 
-def _parameters(variables: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
-    """The parameters, and the names of those that Papermill gave.
-
-    A lesson has variables called `name` and `seed` too. So after the first call, only a cell that sets one of that
-    call's parameters again, and those right below it, can change them.
-    """
-    if "In" not in variables:
-        return {name: variables[name] for name in _PARAMETERS if variables.get(name) is not None}, set()
-    seen, given, injected = variables.get(_EARLIER, (0, {}, set()))
-    cells = []
-    for cell in variables["In"][seen:]:
-        with suppress(SyntaxError):
-            cells.append((_assigned(ast.parse(cell).body), cell.startswith(_INJECTED)))
-    known, latest = given.keys() or _PARAMETERS, list[tuple[dict[str, bool], bool]]()
-    for sets_one, adjacent in groupby(cells, lambda cell: cell[1] or not _PARAMETERS.isdisjoint(cell[0])):
-        if sets_one:
-            latest = list(dropwhile(lambda cell: not cell[1] and cell[0].keys().isdisjoint(known), adjacent)) or latest
-    for names, by_papermill in latest:
-        injected = injected | names.keys() if by_papermill else injected
-        for name in names.keys() & variables.keys():
-            # Papermill only warns of an unknown name. Here a typing mistake reaches the configuration, and is refused.
-            if name in _PARAMETERS or isinstance(variables[name], str | int | float | list | dict):
-                given = given | {name: variables[name]}
-            if not names[name] and not by_papermill and name != "extends":  # it is only listed, for Papermill
-                given = {key: value for key, value in given.items() if key != name}
-    variables[_EARLIER] = len(variables["In"]), {name: given[name] for name in given.keys() & _PARAMETERS}, injected
-    return given, injected
-
-
-def _folder_of_papermills_file(extends: str) -> Path:
-    """`extends` starts beside the file that `papermill -f` read. Only Papermill's command line tells where that is."""
-    for process in psutil.Process().parents()[:3]:
-        with suppress(psutil.Error, OSError):
-            words = [part for word in process.cmdline() for part in word.split("=", 1)]
-            for flag, name in pairwise(words):
-                if flag in ("-f", "--parameters_file"):
-                    for file in (Path(name), Path(os.environ.get("PWD", ""), name)):  # --cwd moves Papermill too
-                        if file.is_file() and "extends" in file.read_text("utf-8"):
-                            return file.parent
-    own, usual = Path(_located("params", "extends"), extends), find_file(str(extends), Path())
-    for file in (own, own.with_name(f"{own.name}.yaml")):
-        if file.is_file() and file.read_bytes() != usual.read_bytes():
-            cause = "Papermill does not tell which file named it"
-            raise HyplibError(f"extends may mean {file} or {usual}, and {cause}. Give its whole path.")
-    return Path()
-
-
-def _located(value: Any, key: str = "") -> Any:
+def _located(path: str | Path) -> Path | str:
     """JupyterLab starts a kernel in notebooks/, but people type paths from the folder above, as in a terminal."""
+    from_above = Path.cwd().parent / path
+    if Path.cwd().name == "notebooks" and not Path(path).exists() and from_above.exists():
+        return from_above
+    return path
+
+
+def _with_located_paths(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _located(one, f"{key}.{name}".lstrip(".")) for name, one in value.items()}
-    if key not in _PATHS:
-        return value
-    if isinstance(value, list):
-        return [_located(one, key) for one in value]
-    if isinstance(value, str | Path) and Path.cwd().name == "notebooks" and not Path(value).exists():
-        above = Path.cwd().parent / value
-        value = above if above.exists() else value
-    return str(value) if isinstance(value, Path) else value
+        return {key: _with_located_paths(entry, f"{name}.{key}".lstrip(".")) for key, entry in value.items()}
+    if name in PATH_PARAMETERS and isinstance(value, list):
+        return [_with_located_paths(entry, name) for entry in value]
+    if name in PATH_PARAMETERS and isinstance(value, str | Path):
+        return str(_located(value))
+    return value
+
+
+def _parameter_file(name: str) -> Path:
+    """The file that `extends` names: a path, or a name in this folder, in params/ or among the presets.
+
+    Papermill does not say which file its parameters came from, so the folder of that one cannot be searched.
+    """
+    if Path(_located(name)).is_file():
+        return Path(_located(name))
+    folders = [Path(), Path("params"), Path("params/paper"), shipped("params"), shipped("params") / "paper"]
+    paths = [Path(_located(folder / file)) for folder in folders for file in (name, f"{name}.yaml")]
+    matches = [path for path in paths if path.is_file()]
+    if not matches:
+        try:
+            return find_file(name, Path())
+        except HyplibError as error:
+            raise HyplibError(f"{error} Or give its whole path, as in `-p extends folder/base.yaml`.") from None
+    for other in matches[1:]:
+        if other.read_bytes() != matches[0].read_bytes():
+            raise HyplibError(f"extends may mean {matches[0]} or {other}, which differ. Give its whole path.")
+    return matches[0]
+
+
+def _differences(values: dict[str, Any], defaults: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """NAME=VALUE for each value that is not its default."""
+    for key, value in values.items():
+        name = prefix + key
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            yield from _differences(value, defaults[key], f"{name}.")
+        elif prefix in ("benchmarks.", "ablations.studies."):  # a whole new entry would fill the screen
+            yield f"{name}={{...}}"
+        elif key not in defaults or value != defaults[key]:
+            yield tables.setting(name, value)
+
+
+def _describe(config: Config, file: Path | None) -> str:
+    """The settings that differ from the defaults, with a line for each section."""
+    settings = _differences(config.plain(), validated({}).plain())
+    by_section = groupby(settings, lambda setting: setting.partition("=")[0].partition(".")[0])
+    lines = [f"  {'  '.join(section)}" for _, section in by_section]
+    origin = f"Starting from {file}, these" if file else "These"
+    return "\n".join([f"{origin} settings differ from the defaults:", *(lines or ["  none"])])

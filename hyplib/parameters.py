@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from hyplib.config import QUICK_BENCHMARKS, RECIPE_NAMES, AbsenceSettings, Config, HANCLIPSettings, Section
+from hyplib.config import RECIPE_NAMES, AbsenceSettings, Benchmark, Config, HANCLIPSettings, Section
 from hyplib.errors import HyplibError, unknown
 
 NOTEBOOKS = {
@@ -52,7 +54,20 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer_or_text)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
+@cache
+def _scene_defaults() -> dict[str, Any]:
+    return yaml.load(Path(__file__).with_name("scenes.yaml").read_text("utf-8"), _Loader)
+
+
+def all_benchmarks(config: Config) -> dict[str, Benchmark]:
+    """The parameters' benchmarks and, with generated scenes, `hierarchy`."""
+    if config.data.root is not None or "hierarchy" in config.benchmarks:
+        return config.benchmarks
+    return config.benchmarks | {"hierarchy": Benchmark(**_scene_defaults()["hierarchy"])}
+
+
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` applied, key by key at every depth."""
     merged = dict(base)
     for key, value in changes.items():
         # A file's studies replace those that it inherits: nobody wants to run another file's grid as well.
@@ -91,7 +106,8 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in chain:
         raise HyplibError(f"{path} extends itself. Remove its `extends`.")
     try:
-        contents = yaml.load(text := path.read_text(encoding="utf-8-sig"), _Loader)
+        text = path.read_text(encoding="utf-8-sig")
+        contents = yaml.load(text, _Loader)
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise HyplibError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
     if not isinstance(contents, dict):
@@ -102,34 +118,27 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _is_whole(benchmark: Any) -> bool:
-    """Whole entries replace the default benchmarks. One that is not whole patches its own, and keeps the others."""
+    """Whether an entry defines a benchmark by itself. If not, it only changes the inherited one of its name."""
     return not isinstance(benchmark, dict) or {"task", "path"} <= benchmark.keys()
 
 
 def extended(values: dict[str, Any], beside: Path = Path(), chain: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """`values` laid over the file that their `extends` names."""
+    """The values of the file that `extends` names, with `values` applied. `chain` holds the files that led here."""
     values = dict(values)
     parent = values.pop("extends", None)
     # A section whose lines are all commented out reads as null.
     values = {key: {} if value is None and key in _SECTIONS else value for key, value in values.items()}
     base = {} if parent is None else _read(find_file(str(parent), beside), chain)
-    if isinstance(given := values.get("benchmarks"), dict) and all(map(_is_whole, given.values())):
+    benchmarks = values.get("benchmarks")
+    if isinstance(benchmarks, dict) and all(map(_is_whole, benchmarks.values())):
+        # These replace the default benchmarks, so a parent's changes to those no longer apply.
         inherited = base.get("benchmarks", {})
         base["benchmarks"] = inherited if any(map(_is_whole, inherited.values())) else {}
     return _merged(base, values)
 
 
 _SECTIONS = {key for key, field in Config.model_fields.items() if isinstance(field.default, Section)}
-_TAKEN = {
-    *RECIPE_NAMES,
-    "pretrained",
-    "cells",
-    "scenes",
-    "notebooks",
-    "figures",
-    "tables",
-    "own_data",
-}  # a run's own folders
+_RUN_FOLDER_NAMES = {*RECIPE_NAMES, "pretrained", "cells", "scenes", "notebooks", "figures", "tables", "own_data"}
 
 
 def _section_keys(section: type[Section] = Section) -> set[str]:
@@ -160,58 +169,87 @@ def plain_errors(where: str = "") -> Iterator[None]:
         raise HyplibError(" ".join(problems)) from None
 
 
+def _with_default_benchmarks(values: dict[str, Any]) -> dict[str, Any]:
+    """Whole benchmarks replace the default ones. If any entry is not whole, the entries change the defaults instead."""
+    defaults = _scene_defaults()["benchmarks"]
+    if "benchmarks" not in values:
+        return values | {"benchmarks": defaults}
+    given = values["benchmarks"]
+    if not isinstance(given, dict) or all(map(_is_whole, given.values())):
+        return values
+    inherited = {name: entry for name, entry in defaults.items() if name not in given or not _is_whole(given[name])}
+    return values | {"benchmarks": _merged(inherited, given)}
+
+
+def _with_default_studies(values: dict[str, Any]) -> dict[str, Any]:
+    """If no studies are given, add the default ones whose benchmarks the user has not replaced."""
+    ablations = values.get("ablations", {})
+    if not isinstance(ablations, dict) or "studies" in ablations or not isinstance(values["benchmarks"], dict):
+        return values
+    defaults = deepcopy(_scene_defaults()["studies"])
+    studies = {name: study for name, study in defaults.items() if set(study["benchmarks"]) <= set(values["benchmarks"])}
+    return values | {"ablations": ablations | {"studies": studies}}
+
+
+def _check_start_from(config: Config, recipe: str) -> None:
+    lineage = [recipe]
+    while (parent := getattr(config, lineage[-1]).start_from) is not None:
+        if parent not in RECIPE_NAMES or parent in lineage:
+            fix = "Name another recipe, or give a folder as backbone."
+            raise HyplibError(f"{lineage[-1]}.start_from is {parent!r}. {fix}")
+        lineage.append(parent)
+
+
+def _check_study(config: Config, name: str) -> None:
+    study = config.ablations.studies[name]
+    for benchmark in study.benchmarks:
+        if benchmark not in all_benchmarks(config):
+            raise unknown(f"benchmark in the study {name}:", benchmark, all_benchmarks(config))
+    with plain_errors(f"ablations.studies.{name}"):
+        rows = study.rows()
+    if not rows:
+        raise HyplibError(f"The study {name} has no rows. Give it `cells` or a `sweep`.")
+    recipes = ["pretrained", *RECIPE_NAMES, *config.recipes]
+    for label, row in rows.items():
+        if row.against is not None and row.against not in rows:
+            raise unknown(f"row in the study {name}:", row.against, rows)
+        if row.recipe == "pretrained" and row.settings:
+            raise HyplibError(f"The row {label!r} of {name} is not trained, so remove {', '.join(row.settings)}.")
+        if row.recipe not in recipes:
+            raise unknown(f"recipe in the study {name}:", str(row.recipe), recipes)
+        if row.recipe in RECIPE_NAMES:
+            with plain_errors(f"ablations.studies.{name}.cells.{label}"):
+                config.recipe(str(row.recipe), row.settings)
+
+
 def validated(values: dict[str, Any]) -> Config:
-    if isinstance(given := values.get("benchmarks"), dict) and not all(map(_is_whole, given.values())):
-        patched = {name: entry for name, entry in QUICK_BENCHMARKS.items() if not _is_whole(given.get(name, {}))}
-        values = values | {"benchmarks": _merged(patched, given)}
     with plain_errors():
-        config = Config.model_validate(values)
-    if "benchmarks" in values and "studies" not in values.get("ablations", {}):
-        # The default studies cannot run on benchmarks that the user has replaced.
-        usable = config.ablations.studies.items()
-        config.ablations.studies = {k: study for k, study in usable if set(study.benchmarks) <= set(config.benchmarks)}
-    if taken := config.recipes.keys() & _TAKEN:
+        config = Config.model_validate(_with_default_studies(_with_default_benchmarks(values)))
+    if taken := config.recipes.keys() & _RUN_FOLDER_NAMES:
         raise HyplibError(f"The name {taken.pop()!r} is taken. Give your recipe another.")
     with plain_errors("one_model"):
         config.recipe("absence", config.one_model)
-    for name in RECIPE_NAMES:
-        chain = [name]
-        while (start := getattr(config, chain[-1]).start_from) is not None:
-            if start not in RECIPE_NAMES or start in chain:
-                raise HyplibError(
-                    f"{chain[-1]}.start_from is {start!r}. Name another recipe, or give a folder as backbone."
-                )
-            chain.append(start)
+    for recipe in RECIPE_NAMES:
+        _check_start_from(config, recipe)
     for name in config.ablations.only or ():
         if name not in config.ablations.studies:
             raise unknown("study", name, config.ablations.studies)
-    for name, study in config.ablations.studies.items():
-        for benchmark in study.benchmarks:
-            if benchmark not in config.all_benchmarks:
-                raise unknown(f"benchmark in the study {name}:", benchmark, config.all_benchmarks)
-        with plain_errors(f"ablations.studies.{name}"):
-            rows = study.rows()
-        if not rows:
-            raise HyplibError(f"The study {name} has no rows. Give it `cells` or a `sweep`.")
-        for label, cell in rows.items():
-            if cell.against is not None and cell.against not in rows:
-                raise unknown(f"row in the study {name}:", cell.against, rows)
-            if cell.recipe == "pretrained" and cell.settings:
-                raise HyplibError(f"The row {label!r} of {name} is not trained, so remove {', '.join(cell.settings)}.")
-            if cell.recipe not in (recipes := ["pretrained", *RECIPE_NAMES, *config.recipes]):
-                raise unknown(f"recipe in the study {name}:", str(cell.recipe), recipes)
-            if cell.recipe in RECIPE_NAMES:
-                with plain_errors(f"ablations.studies.{name}.cells.{label}"):
-                    config.recipe(str(cell.recipe), cell.settings)
+    for name in config.ablations.studies:
+        _check_study(config, name)
     return config
+
+
+def explicit_values(config: Config) -> dict[str, Any]:
+    """The values that `config` was made from, without the defaults. Validating them gives `config` again."""
+    return config.model_dump(exclude_unset=True)
 
 
 def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """Apply each `key.path=value` to `values`, in place."""
     for override in overrides:
-        key, equals, text = override.partition("=")
+        key, equals, text = str(override).partition("=")
         if not equals:
-            raise HyplibError(f"--set needs KEY=VALUE, such as hyfl.lr=1e-4, not {override!r}.")
+            raise HyplibError(f"--set and `overrides` need KEY=VALUE, such as hyfl.lr=1e-4, not {override!r}.")
         try:
             value = yaml.load(text, _Loader)
         except yaml.YAMLError:
@@ -219,8 +257,9 @@ def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
         *parents, last = key.strip().split(".")
         section = values
         for parent in parents:
-            if not isinstance(held := section.get(parent), dict):
-                section[parent] = {"path": held} if isinstance(held, str) else {}  # a source may be a bare path
+            current = section.get(parent)
+            if not isinstance(current, dict):
+                section[parent] = {"path": current} if isinstance(current, str) else {}  # a source may be a bare path
             section = section[parent]
         section[last] = value
     return values
@@ -229,5 +268,4 @@ def overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     """A parameter file, or the name of one that ships, with `--set` overrides."""
     config = validated(_read(find_file(str(name), Path()), ()))
-    values = config.model_dump() | {name: getattr(config, name).model_dump(exclude_unset=True) for name in RECIPE_NAMES}
-    return validated(overridden(values, overrides)) if overrides else config
+    return validated(overridden(explicit_values(config), overrides)) if overrides else config

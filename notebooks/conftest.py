@@ -5,14 +5,13 @@ import tempfile
 
 import pytest
 
-from hyplib.runs.runner import REUSE_MEMORY
 
 
 def pytest_configure(config: pytest.Config) -> None:
     # An empty folder for runs, so that every model is trained afresh.
     runs = tempfile.TemporaryDirectory(prefix="hyplib-nbval-")
     config.add_cleanup(runs.cleanup)
-    os.environ.update(REUSE_MEMORY, HYPLIB_RUNS=runs.name, HYPLIB_REMARKS="stderr")
+    os.environ.update(HYPLIB_RUNS=runs.name, HYPLIB_REMARKS="stderr")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # on a new machine they would be outputs that were never stored
 
 

@@ -42,23 +42,23 @@ def check(
     repeated = {photo: f"{photo} has the same bytes as {original}" for photo, original in copies.items()}
     problems = {"missing": finder.missing, "unreadable": unreadable, "repeated": repeated}
     texts = {field: [text for record in records for text in getattr(record, field)] for field in _TEXTS}
-    sound = [record for record in records if record.image not in finder.missing and record.image not in unreadable]
+    readable = [record for record in records if record.image not in finder.missing and record.image not in unreadable]
     if lacks_its_photos(name, rows, images, finder):
-        sound = [replace(record, image="") for record in records]
-    refusals = {} if name == MULTIPLE_CHOICE else {recipe: _refusal(recipe, path, sound) for recipe in RECIPES}
+        readable = [replace(record, image="") for record in records]
+    refusals = {} if name == MULTIPLE_CHOICE else {recipe: _refusal(recipe, path, readable) for recipe in RECIPES}
     return {
         "path": str(path),
         "format": name,
         "records": len(records),
         "images": len(photos),
-        **{field: len(found) for field, found in texts.items()},
+        **{field: len(column) for field, column in texts.items()},
         "without_caption": sum(not (record.captions or record.long_captions) for record in records),
         "chains": sum(len(record.chains) for record in records),
         "groups": len({record.known_group for record in records} - {None}),
         "splits": dict(Counter(record.split for record in records if record.split)),
         "labels": dict(Counter(record.label for record in records if record.label)),
         "context": context,
-        "lengths": {field: _lengths(found, token_lengths, context) for field, found in texts.items() if found},
+        "lengths": {field: _lengths(column, token_lengths, context) for field, column in texts.items() if column},
         **{
             kind: [{"file": photo, "row": first_rows[photo], "cause": cause} for photo, cause in causes.items()]
             for kind, causes in problems.items()
@@ -72,16 +72,17 @@ def check(
 
 
 def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
-    """Why training would not take these records. It is asked in the way that a run asks it."""
-    kind = RECIPES[recipe]
-    if not kind.usable(records):
-        return f"{recipe} needs {kind.needs}" if records else f"{recipe} needs photos that can be read"
-    if not kind.lone_chains and not all(record.image for record in records):
+    """The error that training the recipe on these records would raise, if any."""
+    recipe_class = RECIPES[recipe]
+    if not recipe_class.usable(records):
+        return f"{recipe} needs {recipe_class.needs}" if records else f"{recipe} needs photos that can be read"
+    if not recipe_class.lone_chains and not all(record.image for record in records):
         return f"{recipe} needs an image in every row"
     try:
         with redirect_stderr(io.StringIO()):
-            rows = training_rows(recipe, kind, kind.Settings(), select_split(path, records, None, "train"), str(path))
-            kind(kind.Settings(), rows)
+            settings = recipe_class.Settings()
+            training = select_split(path, records, None, "train")
+            recipe_class(settings, training_rows(recipe, recipe_class, settings, training, str(path)))
     except HyplibError as error:
         return str(error)
     return None
@@ -135,11 +136,11 @@ def describe(report: dict[str, Any]) -> str:
             lines.append(f"  row {problem['row']}: {problem['cause']}" if problem["row"] else f"  {problem['cause']}")
         if len(report[kind]) > _SHOWN:
             lines.append(f"  and {len(report[kind]) - _SHOWN:,} more, which --json lists")
-    for one in report["common_captions"][:_SHOWN]:
-        where = f", from row {one['row']} on" * bool(one["row"])
-        lines.append(f"Placeholder: {one['images']:,} photos share {one['caption'][:60]!r}{where}")
+    for shared in report["common_captions"][:_SHOWN]:
+        where = f", from row {shared['row']} on" if shared["row"] else ""
+        lines.append(f"Placeholder: {shared['images']:,} photos share {shared['caption'][:60]!r}{where}")
     lines += filter(None, [*report["split_problems"], report["passed_over"]])
-    without = " without those images" * bool(report["missing"] or report["unreadable"])
+    without = " without those images" if report["missing"] or report["unreadable"] else ""
     lines.append(f"Recipes it can feed{without}: {', '.join(report['recipes']) or 'none'}")
     lines += [f"  {refusal}" for refusal in dict.fromkeys(report["refusals"].values()) if refusal not in lines]
     return "\n".join(lines)

@@ -6,21 +6,22 @@ from hyplib.config import Config
 from hyplib.data.downloads.public_sets import brings, downloads_for, fetch
 from hyplib.data.readers import protocol_of
 from hyplib.models.loading import load
+from hyplib.runs.preflight import missing_weights, needs, sources_of
 from hyplib.runs.run import Run
-from hyplib.runs.runner import missing_weights, needs, sources_of
 
 
 def fetch_inputs(config: Config, sizes_only: bool = False) -> None:
     """Name what must be got by hand, and download the rest."""
-    jobs, benchmarks, backbones = needs(run := Run(config), everything=True)
-    origins: dict[Path, str] = {}
+    run = Run(config)
+    jobs, benchmarks, backbones = needs(run, everything=True)
+    publishers: dict[Path, str] = {}
     for source in sources_of(run, jobs, benchmarks):
         paths = [*source.paths().values(), *(source.also or ())]
-        origins |= dict.fromkeys(map(Path, paths), protocol_of(source).publisher)
-    chosen = downloads_for(run.data.root, origins)
-    for path, origin in origins.items():
+        publishers |= dict.fromkeys(map(Path, paths), protocol_of(source).publisher)
+    chosen = downloads_for(run.data.root, publishers)
+    for path, publisher in publishers.items():
         if not path.exists() and not any(brings(download, run.data.root, path) for download in chosen):
-            print(f"By hand: {path}" + (f", from {origin}" if origin else ""))
+            print(f"By hand: {path}" + (f", from {publisher}" if publisher else ""))
     for name in dict.fromkeys([config.backbone, *backbones]):
         if lacking := missing_weights(name):
             print(f"By hand: {lacking}")

@@ -1,4 +1,4 @@
-"""Training in several processes, which a notebook's own process cannot become."""
+"""Training in several processes, from a notebook or script that runs as one."""
 
 import json
 import os
@@ -12,17 +12,18 @@ import yaml
 
 from hyplib.errors import HyplibError
 from hyplib.models.devices import pick_device, release_memory
-from hyplib.runs.store import Job
+from hyplib.store.jobs import Job
 
 
 def launch(job: Job, run_folder: Path, started: float) -> None:
     """Run `hyplib train` under torchrun."""
     config = job.config
-    if any(map(callable, job.own_code().values())):
+    if any(map(callable, job.custom_code().values())):
         raise HyplibError(
             "Other processes cannot see code defined in Python. Name it as FILE.py:NAME, or use torchrun."
         )
-    if pick_device(config.device).type == "cuda" and (gpus := torch.cuda.device_count()) < config.trainer.processes:
+    gpus = torch.cuda.device_count()
+    if pick_device(config.device).type == "cuda" and gpus < config.trainer.processes:
         raise HyplibError(f"trainer.processes is {config.trainer.processes}, but PyTorch sees {gpus} GPUs. Lower it.")
     release_memory()
     with TemporaryDirectory() as temporary:

@@ -1,6 +1,7 @@
-"""A few small training steps, laid open so that a notebook can take them by hand."""
+"""A few small training steps, exposed so that a notebook can take them by hand."""
 
 import random
+from collections.abc import Collection
 from typing import NamedTuple
 
 from hyplib.config import Trainer
@@ -14,12 +15,32 @@ from hyplib.training.batches import Batches
 from hyplib.training.recipes import Contrastive
 from hyplib.training.student import prepare_lift, prepare_towers
 
-STEPS, BATCH_SIZE = 3, 8
+STEPS = 3
+BATCH_SIZE = 8
 
 
 class Batch(NamedTuple):
     photos: list[str]
     captions: dict[str, list[str]]  # by their role in the recipe
+
+
+def _distinct_rows(recipe: Contrastive, roles: Collection[str] | None = None) -> list[Record]:
+    """Enough readable rows for a lesson, of which no two share an image, a group or a caption in one of `roles`."""
+    rows: list[Record] = []
+    seen: set[str] = set()
+    for record in recipe.records:
+        if len(rows) == STEPS * BATCH_SIZE:
+            break
+        if record.image and image_problem(record.image, decode=True):
+            continue
+        texts = recipe.texts(record, 0, random.Random(0))
+        keys = {normalised(text) for role, text in texts.items() if roles is None or role in roles}
+        if record.image:
+            keys.add(record.known_group or hash_image(record.image))
+        if seen.isdisjoint(keys):
+            rows.append(record)
+            seen |= keys
+    return rows
 
 
 class Lesson:
@@ -30,19 +51,17 @@ class Lesson:
     """
 
     def __init__(self, recipe: Contrastive, teacher: Model, seed: int) -> None:
-        self.settings = recipe.Settings(stretch=recipe.settings.stretch, batch_size=BATCH_SIZE, steps=STEPS, variants=1)
-        rows, seen = list[Record](), set[str]()
-        self.recipe, self.teacher, self.seed = type(recipe)(self.settings, rows), teacher, seed
-        # No two rows share a photo, a group or a caption, so that each has just one right answer.
-        for record in recipe.records:
-            if len(rows) == STEPS * BATCH_SIZE:
-                break
-            if not image_problem(record.image, decode=True):
-                captions = map(normalised, self.recipe.texts(record, 0, random.Random(0)).values())
-                own = {record.known_group or hash_image(record.image), *captions}
-                if seen.isdisjoint(own):
-                    rows.append(record)
-                    seen |= own
+        required = [name for name, field in recipe.Settings.model_fields.items() if field.is_required()]
+        settings = {name: getattr(recipe.settings, name) for name in ["stretch", *required]}
+        self.settings = recipe.Settings(**settings | {"batch_size": BATCH_SIZE, "steps": STEPS, "variants": 1})
+        on_all_rows = type(recipe)(self.settings, recipe.all_records)
+        # Each row should have just one right answer. But chains share their general levels by design.
+        rows = _distinct_rows(on_all_rows)
+        if recipe.lone_chains or len(rows) < 2:
+            rows = _distinct_rows(on_all_rows, [recipe.main_role])
+        self.recipe = type(recipe)(self.settings, rows)
+        self.teacher = teacher
+        self.seed = seed
         self.student = teacher.frozen_copy()
         prepare_towers(self.student, self.settings, seed)
         self._batches = Batches(self.recipe, self.student, teacher, seed)

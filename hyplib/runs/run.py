@@ -1,4 +1,4 @@
-"""A run as a notebook meets it: it shows figures, tables and findings, and keeps them for the report."""
+"""The `run` of a notebook: it shows figures, tables and findings, and saves them for the report."""
 
 import json
 from collections.abc import Sequence
@@ -14,66 +14,62 @@ from plotly.offline import get_plotlyjs
 from hyplib.config import Study
 from hyplib.errors import unknown
 from hyplib.files import write_text
-from hyplib.models.checkpoint import DESCRIPTION
 from hyplib.parameters import load_config, plain_errors, shipped
 from hyplib.plots.pages import drawn, render
 from hyplib.runs import results, tables, verdicts
-from hyplib.runs.store import weights_digest
-from hyplib.runs.studies import is_chosen, present_benchmarks, run_study, unusual_settings
+from hyplib.runs.studies import chosen_studies, non_default_settings, present_benchmarks, run_study
 from hyplib.runs.work import Work
 
 
 class Run(Work):
     @property
     def is_quick(self) -> bool:
-        """Claims about who wins are asserted only here, since on other data the answer may differ."""
+        """Whether this is the preset `quick` on a CPU. Notebooks assert who wins only then, as other data may differ."""
         practical = {"name", "out", "figure_formats", "force", "keep", "notebooks", "trainer", "ablations", "own_data"}
-        ours, quick = (
-            config.model_dump(exclude=practical)
-            for config in (self.config, load_config(shipped("params") / "quick.yaml"))
-        )
-        return self.device.type == "cpu" and ours == quick
+        quick = load_config(shipped("params") / "quick.yaml").model_dump(exclude=practical)
+        return self.device.type == "cpu" and self.config.model_dump(exclude=practical) == quick
 
     @property
     def studies(self) -> dict[str, Study]:
-        """Those of the parameters that are chosen, and have a benchmark whose files are there."""
-        studies = self.config.ablations.studies.items()
-        return {name: x for name, x in studies if is_chosen(self.config, name) and present_benchmarks(self, x)}
+        """The studies to run: those that `ablations.only` allows, and that have a benchmark whose files exist."""
+        return {name: study for name, study in chosen_studies(self.config).items() if present_benchmarks(self, study)}
 
-    def _keep(self, name: str, item: dict[str, Any]) -> None:
-        data = {asked: self.data.digests(asked) for asked in sorted(self.data.used)}
-        results.keep(self.files, name, item | {"made_from": self._used | {"data": data}})
+    def _save(self, name: str, item: dict[str, Any]) -> None:
+        results.save(self.files, name, item | {"made_from": self.provenance.as_json(self.data)})
 
     def show(self, figure: go.Figure, name: str, caption: str = "") -> None:
-        """Display a figure and keep it. `name` begins with the notebook's number."""
+        """Display a figure and save it. `name` begins with the notebook's number."""
         self.files.write(f"figures/{name}.json", figure.to_json())
         page = figure.to_html(include_plotlyjs="directory", auto_play=False, config=results.TOOLBAR)
         self.files.write(f"figures/{name}.html", page)
-        if not (script := self.folder / "figures" / "plotly.min.js").exists():
+        script = self.folder / "figures" / "plotly.min.js"
+        if not script.exists():
             write_text(script, get_plotlyjs())
         for format in self.config.figure_formats:
             self.files.write(f"figures/{name}.{format}", drawn(figure, format))
-        self._keep(name, {"kind": "figure", "caption": caption})
+        self._save(name, {"kind": "figure", "caption": caption})
         figure.show()
 
     def table(self, name: str, question: str, lines: pd.DataFrame, recipes: Sequence[str] = ()) -> pd.DataFrame:
-        """Display and keep lines such as `hyplib.compare` gives. `recipes` names the run's models that they rest on."""
+        """Display and save lines such as `hyplib.compare` gives. `recipes` names the run's models that they rest on."""
         for recipe in recipes:
-            self._used["settings"] |= self.job(recipe).named_settings()
-            if (self.folder / recipe / DESCRIPTION).is_file():
-                self._used["models"][recipe] = recipe, weights_digest(self.folder / recipe)
+            self.provenance.settings |= self.job(recipe).named_settings()
+            latest = self.store.latest(recipe)
+            if latest and latest.finished:
+                self.provenance.add_model(recipe, latest.folder)
         if recipes and "settings" not in lines:
-            lines = lines.assign(settings=unusual_settings(self, [self.job(recipe) for recipe in recipes]))
-        self._keep(name, {"kind": "table", "caption": question, "lines": json.loads(lines.to_json(orient="records"))})
+            lines = lines.assign(settings=non_default_settings([self.job(recipe) for recipe in recipes]))
+        self._save(name, {"kind": "table", "caption": question, "lines": json.loads(lines.to_json(orient="records"))})
         for table in tables.in_words(lines):
             self.display(table)
-        if len(published := tables.beside_published(lines)):
+        published = tables.beside_published(lines)
+        if len(published):
             self.display(published)
         print(tables.protocol(lines))
         return lines
 
     def study(self, name: str, study: Study, seeds: Sequence[int] | None = None) -> pd.DataFrame:
-        """Train and score a study's rows, display its tables, keep them, and return its lines."""
+        """Train and score a study's rows, display its tables, save them, and return its lines."""
         return self.table(name, study.question, run_study(self, study, seeds or [self.config.seed]))
 
     def compare(
@@ -85,10 +81,10 @@ class Run(Work):
         return self.study(name, study)
 
     def plain_table(self, name: str, caption: str, table: pd.DataFrame) -> None:
-        """Display and keep a table of whatever a notebook has measured by itself."""
+        """Display and save a table of whatever a notebook has measured by itself."""
         rows = table.reset_index().astype(str)
         self.files.write(f"tables/{name}.csv", tables.to_csv(rows))
-        self._keep(name, {"kind": "table", "caption": caption, "cells": [list(rows), *rows.to_numpy().tolist()]})
+        self._save(name, {"kind": "table", "caption": caption, "cells": [list(rows), *rows.to_numpy().tolist()]})
         self.display(table)
 
     def stored(self, name: str) -> None:
@@ -100,15 +96,15 @@ class Run(Work):
         self.display(pd.DataFrame.from_dict(known[name]["rows"], "index", columns=known[name]["columns"]))
 
     def finding(self, name: str, text: str, table: str | None = None) -> None:
-        """Print a sentence about the results, and keep it for the report, which links it to its `table`."""
-        self._keep(name, {"kind": "finding", "text": text, "table": table})
+        """Print a sentence about the results, and save it for the report, which links it to its `table`."""
+        self._save(name, {"kind": "finding", "text": text, "table": table})
         print(text)
 
     def verdict(self, table: str, skip: Sequence[str] = ()) -> None:
-        """State every clear win and loss in a table that has been kept. `skip` names rows that are judged elsewhere."""
+        """State every clear win and loss in a table that has been saved. `skip` names rows that are judged elsewhere."""
         lines = results.stored_tables(self.folder)[table]
-        if said := verdicts.verdicts(lines[~lines.model.isin(skip)]):
-            self.finding(f"{table}_finding", "\n".join(said), table)
+        if sentences := verdicts.verdicts(lines[~lines.model.isin(skip)]):
+            self.finding(f"{table}_finding", "\n".join(sentences), table)
 
     def headline(
         self,
@@ -119,12 +115,13 @@ class Run(Work):
         control: str | Sequence[str] | None = None,
         also: Sequence[str] = (),
     ) -> None:
-        """Keep the report's opening line on a row of `table`. What it loses there or in `also` is said too."""
-        kept = results.stored_tables(self.folder)
-        said = verdicts.headline(kept[table], model, scores, [control] if isinstance(control, str) else control or ())
-        costs = {name: verdicts.costs(kept[name], model, scores) for name in (table, *also)}
-        item = {"kind": "finding", "text": "\n".join(said), "purpose": purpose, "table": table, "costs": costs}
-        self._keep(f"{table} {model}", item)
+        """Save a line for the report's summary, on a row of `table`. It also says where that row loses, in `also` too."""
+        saved = results.stored_tables(self.folder)
+        controls = [control] if isinstance(control, str) else control or ()
+        text = "\n".join(verdicts.headline(saved[table], model, scores, controls))
+        costs = {name: verdicts.costs(saved[name], model, scores) for name in (table, *also)}
+        item = {"kind": "finding", "text": text, "purpose": purpose, "table": table, "costs": costs}
+        self._save(f"{table} {model}", item)
 
     @staticmethod
     def display(table: pd.DataFrame) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -12,74 +12,91 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from accelerate.utils import gather_object
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hyplib.data.records import placeholder_keys
 from hyplib.errors import HyplibError
-from hyplib.files import say
+from hyplib.memory import reuse_freed_memory
 from hyplib.models.devices import send
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.text.captions import normalised
 from hyplib.training.recipes.contrastive import Contrastive
 
-MOST_SKIPS_IN_A_ROW = 100
-MOST_LISTED = 1000  # of the missing images, which may be half a million
-MOST_PARCELS = 128  # that one process holds in shared memory: the usual limit on file descriptors is 1,024
+MAX_SKIPS_IN_A_ROW = 100
+MAX_SHARED_BATCHES = 128  # each takes a file descriptor, and the usual limit on those is 1,024
 SKIP = "To train without such photos, set data.skip_unreadable to true (in Python, skip_unreadable=True)."
-BLANK = Image.new("RGB", (8, 8))  # stands in for the photo of a chain that has none; its group_id is negative
-Pick = tuple[int, int]  # a row, and which variant of its captions
+BLANK = Image.new("RGB", (8, 8))  # stands in for the image of a row that has none; its group_id is negative
+Sample = tuple[int, int]  # a row, and the variant of its captions
 
 
 @dataclass
 class MicroBatch:
     images: list[ImageInput]
-    texts: dict[str, list[TextInput]]
+    texts: dict[str, list[TextInput]]  # by their role in the recipe, such as "long" and "short"
     teacher_texts: dict[str, list[TextInput]]
-    ids: dict[str, Tensor]  # of each row's group and captions, equal where those are; and the recipe's constants
-    skipped: list[str] = field(default_factory=list)
+    constants: dict[str, Tensor]  # ids that are equal for equal groups or captions, and the recipe's `constants`
+    skipped: list[str] = field(default_factory=list)  # the images that could not be read
 
 
 @dataclass
 class PackedBatch:
-    """A micro-batch on its way from a worker. Each tensor takes a file descriptor there, so it holds only one."""
+    """A micro-batch on its way from a data worker. Each tensor takes a file descriptor, so this holds only one."""
 
-    part: MicroBatch  # without pixels and ids
+    part: MicroBatch  # without pixels and constants
     pixels: Tensor
-    decoded: list[int]  # the images that `pixels` belong to
-    ids: dict[str, Any]
+    decoded: list[int]  # the positions of the images that `pixels` holds; the others are in the feature cache
+    constants: dict[str, np.ndarray]
 
     @staticmethod
     def of(part: MicroBatch) -> "PackedBatch":
         decoded = {i: image.pixels for i, image in enumerate(part.images) if image.pixels is not None}
-        bare = replace(part, images=[replace(image, pixels=None) for image in part.images], ids={})
         # In a worker, collating stacks straight into shared memory.
         pixels = default_collate(list(decoded.values())) if decoded else torch.empty(0)
-        return PackedBatch(bare, pixels, list(decoded), {name: value.numpy() for name, value in part.ids.items()})
+        constants = {name: tensor.numpy() for name, tensor in part.constants.items()}
+        images = [replace(image, pixels=None) for image in part.images]
+        return PackedBatch(replace(part, images=images, constants={}), pixels, list(decoded), constants)
 
     def pin_memory(self) -> "PackedBatch":  # the data loader calls this, in a thread of its own
         return replace(self, pixels=self.pixels.pin_memory())
 
     def unpack(self, device: torch.device, copy: bool = False) -> MicroBatch:
-        for i, pixels in zip(self.decoded, send(self.pixels.clone() if copy else self.pixels, device), strict=True):
-            self.part.images[i].pixels = pixels
-        return replace(self.part, ids={name: torch.from_numpy(x) for name, x in self.ids.items()})
+        """With `copy`, the pixels leave shared memory, which frees their file descriptor."""
+        pixels = send(self.pixels.clone() if copy else self.pixels, device)
+        for position, image in zip(self.decoded, pixels, strict=True):
+            self.part.images[position].pixels = image
+        return replace(self.part, constants={name: torch.from_numpy(array) for name, array in self.constants.items()})
 
 
 def stable_id(text: str) -> int:
+    """A 56-bit hash that is the same in every process, unlike Python's `hash`."""
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:7])
 
 
+def samples_per_row(recipe: Contrastive) -> list[int]:
+    """How often an epoch takes each row: once for each of its captions, or just once if `variants` is set."""
+    if recipe.settings.variants:
+        return [1] * len(recipe.records)
+    return [max(1, len(record.captions), len(record.long_captions)) for record in recipe.records]
+
+
+def count_steps(recipe: Contrastive) -> int:
+    steps_per_epoch = math.ceil(sum(samples_per_row(recipe)) / recipe.settings.batch_size)
+    return recipe.settings.total_steps(steps_per_epoch)
+
+
 @lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, rows: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
+def _shuffled(seed: int, epoch: int, samples: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(samples)
 
 
 class Batches(Dataset):
-    """Item i is this process's micro-batch `i % per_step` of step `i // per_step`. It holds no model."""
+    """Item i is this process's micro-batch `i % per_step` of step `i // per_step`.
+
+    Data workers get a copy of this, so it keeps the models' tokenizers and image readers but not their weights.
+    """
 
     def __init__(
         self,
@@ -90,29 +107,39 @@ class Batches(Dataset):
         rank: int = 0,
         processes: int = 1,
     ) -> None:
-        self.recipe, self.seed, settings = recipe, seed, recipe.settings
+        settings = recipe.settings
+        self.recipe = recipe
+        self.seed = seed
         self.placeholders = placeholder_keys(recipe.records)
-        # An epoch takes a photo once for each of its captions, unless `variants` says otherwise.
-        counts = [1 if settings.variants else max(1, len(x.captions), len(x.long_captions)) for x in recipe.records]
-        self.counts, self.starts, rows = np.array(counts), np.cumsum([0, *counts]), sum(counts)
-        self.batch_size = settings.batch_size if settings.batch_size <= rows else rows - rows % processes
+
+        self.samples_per_row = np.array(samples_per_row(recipe))
+        self.first_sample = self.samples_per_row.cumsum() - self.samples_per_row  # of each row
+        self.samples = int(self.samples_per_row.sum())
+        self.steps_per_epoch = math.ceil(self.samples / settings.batch_size)
+        self.steps = count_steps(recipe)
+
+        self.batch_size = settings.batch_size
+        if self.batch_size > self.samples:
+            self.batch_size = self.samples - self.samples % processes
         if self.batch_size % processes or not self.batch_size:
             raise HyplibError(
                 f"A batch of {self.batch_size} cannot be shared by {processes} processes. Use a multiple."
             )
-        if self.batch_size < settings.batch_size:
-            say(f"There are only {rows} rows, so a batch holds {self.batch_size}, not {settings.batch_size}.")
-        share = self.batch_size // processes
-        parts = math.ceil(share / (settings.micro_batch_size or share))
-        self.spots = np.array_split(np.arange(share) + rank * share, parts)  # each micro-batch's places in a batch
-        self.per_step, self.steps_per_epoch = len(self.spots), math.ceil(rows / self.batch_size)
-        self.steps: int = settings.total_steps(self.steps_per_epoch)
-        self.read_text, self.read_teacher_text, self.read_image = model.text.read, teacher.text.read, model.image.read
-        self.cache, self.cached_as, self.quick = model.cache, "", False
+        per_process = self.batch_size // processes
+        self.per_step = math.ceil(per_process / (settings.micro_batch_size or per_process))
+        # Each micro-batch's positions within the whole batch.
+        self.positions = np.array_split(np.arange(per_process) + rank * per_process, self.per_step)
+
+        self.read_text = model.text.read
+        self.read_teacher_text = teacher.text.read
+        self.read_image = model.image.read
+        self.cache = model.cache
+        self.cache_key = ""  # an image that the feature cache holds under this is not decoded
+        self.fast_resize = False
         recipe.prepare(teacher)
 
     def __getstate__(self) -> bytes:
-        """For a worker that is spawned. Plain pickle cannot carry a recipe or a loss that no module holds."""
+        """For a spawned worker. Plain pickle cannot carry a recipe or a loss that was defined in a notebook."""
         return cloudpickle.dumps(vars(self))
 
     def __setstate__(self, state: bytes) -> None:
@@ -121,82 +148,106 @@ class Batches(Dataset):
     def __len__(self) -> int:
         return self.steps * self.per_step
 
-    def picks(self, index: int) -> list[Pick]:
-        step, part = divmod(index, self.per_step)
-        epoch, position = divmod(step, self.steps_per_epoch)
-        order = _order(self.seed, epoch, int(self.starts[-1]))
-        places = order.take(position * self.batch_size + self.spots[part], mode="wrap")  # fills the last batch
-        rows = self.starts.searchsorted(places, "right") - 1
-        draw = epoch % (self.recipe.settings.variants or epoch + 1)
-        variants = draw * self.counts[rows] + places - self.starts[rows]
-        return list(zip(rows.tolist(), variants.tolist(), strict=True))
-
     def __getitem__(self, index: int) -> MicroBatch | HyplibError:
         try:
             return self.load(self.picks(index))
         except HyplibError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
 
-    def _readable(self, row: int, skipped: list[str]) -> tuple[int, ImageInput]:
+    def picks(self, index: int) -> list[Sample]:
+        """The samples of one micro-batch."""
+        step, part = divmod(index, self.per_step)
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        order = _shuffled(self.seed, epoch, self.samples)
+        positions = step_in_epoch * self.batch_size + self.positions[part]
+        samples = order.take(positions, mode="wrap")  # an epoch's last batch is filled from its start
+        rows = self.first_sample.searchsorted(samples, "right") - 1
+        # Each epoch draws new variants, until `variants` makes them repeat.
+        draw = epoch % self.recipe.settings.variants if self.recipe.settings.variants else epoch
+        variants = draw * self.samples_per_row[rows] + samples - self.first_sample[rows]
+        return list(zip(rows.tolist(), variants.tolist(), strict=True))
+
+    def captions(self, samples: list[Sample]) -> dict[str, list[str]]:
+        # Captions do not depend on the seed, so that runs which differ only in it share their cached features.
+        texts = [
+            self.recipe.texts(self.recipe.records[row], variant, random.Random(f"{row} {variant}"))
+            for row, variant in samples
+        ]
+        return {role: [by_role[role] for by_role in texts] for role in texts[0]}
+
+    def load(self, samples: list[Sample]) -> MicroBatch:
+        """Decode and tokenise these samples."""
+        skipped: list[str] = []
+        rows, images = zip(*(self._first_readable(row, skipped) for row, _ in samples), strict=True)
+        captions = self.captions([(row, variant) for row, (_, variant) in zip(rows, samples, strict=True)])
+
+        ids = {f"{role}_id": list(map(self._caption_id, column, rows)) for role, column in captions.items()}
+        ids["group_id"] = list(map(self._group_id, rows, images))
+        constants = {name: torch.tensor(values) for name, values in ids.items()} | self.recipe.constants(captions)
+
+        texts = {role: self.read_text(column) for role, column in captions.items()}
+        teacher_roles = [role for role in captions if role in self.recipe.teacher_roles]
+        teacher_texts = {role: self.read_teacher_text(captions[role]) for role in teacher_roles}
+        return MicroBatch(list(images), texts, teacher_texts, constants, skipped)
+
+    def _image_path(self, row: int) -> str:
+        return self.recipe.records[row].image if self.recipe.uses_images else ""
+
+    def _first_readable(self, row: int, skipped: list[str]) -> tuple[int, ImageInput]:
         """The row and its image or, if the user allows skipping, the next row whose image can be read."""
-        records = self.recipe.records
-        for candidate in ((row + offset) % len(records) for offset in range(MOST_SKIPS_IN_A_ROW)):
+        for offset in range(MAX_SKIPS_IN_A_ROW):
+            candidate = (row + offset) % len(self.recipe.records)
             try:
-                image = ImageInput.of(records[candidate].image or BLANK)
-                if not (self.cached_as and self.cache.holds([self.cached_as + image.key])[0]):
-                    image.pixels = self.read_image(image.source, self.quick)
+                image = ImageInput.of(self._image_path(candidate) or BLANK)
+                is_cached = self.cache_key and self.cache.holds([self.cache_key + image.key])[0]
+                if not is_cached:
+                    image.pixels = self.read_image(image.source, self.fast_resize)
                 return candidate, image
             except HyplibError as error:
                 if not self.recipe.skip_unreadable:
                     raise HyplibError(f"{error} {SKIP}") from error
-                skipped.append(records[candidate].image)
+                skipped.append(self._image_path(candidate))
         raise HyplibError(
-            f"{MOST_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
+            f"{MAX_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
         )
 
-    def captions(self, picks: list[Pick]) -> dict[str, list[str]]:
-        # Captions do not depend on the seed, so that runs which differ only in it share their cached features.
-        written = [self.recipe.texts(self.recipe.records[i], v, random.Random(f"{i} {v}")) for i, v in picks]
-        return {role: [one[role] for one in written] for role in written[0]}
-
-    def _caption_id(self, text: str, row: int) -> int:
-        key = normalised(text)
+    def _caption_id(self, caption: str, row: int) -> int:
+        """Equal for equal captions, but a placeholder such as "N/A" matches no other row."""
+        key = normalised(caption)
         return stable_id(f"{key} {row}" if key in self.placeholders else key)
 
-    def load(self, picks: list[Pick]) -> MicroBatch:
-        skipped: list[str] = []
-        found = [self._readable(row, skipped) for row, _ in picks]
-        rows = [row for row, _ in found]
-        records = [self.recipe.records[row] for row in rows]
-        texts = self.captions([(row, variant) for row, (_, variant) in zip(rows, picks, strict=True)])
-        ids = {f"{role}_id": list(map(self._caption_id, column, rows)) for role, column in texts.items()}
-        ids["group_id"] = []
-        for record, (row, image) in zip(records, found, strict=True):
-            ids["group_id"].append(stable_id(record.known_group or image.key) if record.image else ~row)
-        student = {role: self.read_text(texts[role]) for role in texts}
-        teacher = {role: self.read_teacher_text(texts[role]) for role in texts if role in self.recipe.teacher_roles}
-        tensors = {name: torch.tensor(values) for name, values in ids.items()} | self.recipe.constants(texts)
-        return MicroBatch([image for _, image in found], student, teacher, tensors, skipped)
+    def _group_id(self, row: int, image: ImageInput) -> int:
+        if not self._image_path(row):
+            return -1 - row
+        return stable_id(self.recipe.records[row].known_group or image.key)
 
     def stream(self, model: DualEncoder, start: int, workers: int, bf16: bool) -> Iterator[list[MicroBatch]]:
         """Each step's micro-batches, from step `start` on, with their pixels on the model's device."""
         with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-            self.cached_as = model.cached_image.entry_key()  # a photo that is cached under this is not decoded
-        self.quick = workers > 0 and not self.cached_as  # what is cached must be what scoring would compute
-        bytes(30_000_000)  # once glibc has freed a block this large, it reuses a photo's buffers and maps no new ones
-        parts = self._delivered(start, workers, model.device)
+            self.cache_key = model.cached_image.entry_key()
+        self.fast_resize = workers > 0 and not self.cache_key  # cached features must equal those of scoring
+        reuse_freed_memory()
+        parts = self._micro_batches(start, workers, model.device)
         while step := list(islice(parts, self.per_step)):
             yield step
 
-    def _delivered(self, start: int, workers: int, device: torch.device) -> Iterator[MicroBatch]:
+    def _micro_batches(self, start: int, workers: int, device: torch.device) -> Iterator[MicroBatch]:
+        pinned = device.type == "cuda"
         # A step takes all its micro-batches at once, so the workers stay a whole step ahead.
-        ahead = min(MOST_PARCELS, math.ceil(self.per_step / workers) + 1) if workers else None
-        pinned, order = device.type == "cuda", range(start * self.per_step, len(self))
-        options: dict[str, Any] = {"num_workers": workers, "prefetch_factor": ahead, "pin_memory": pinned}
-        for parcel in DataLoader(self, batch_size=None, sampler=order, collate_fn=_packed, **options):
-            if isinstance(parcel, HyplibError):
-                raise parcel
-            yield parcel.unpack(device, copy=not pinned and self.per_step > MOST_PARCELS)
+        prefetch = min(MAX_SHARED_BATCHES, math.ceil(self.per_step / workers) + 1) if workers else None
+        loader: Any = DataLoader(
+            self,
+            batch_size=None,
+            sampler=range(start * self.per_step, len(self)),
+            collate_fn=_packed,
+            num_workers=workers,
+            prefetch_factor=prefetch,
+            pin_memory=pinned,
+        )
+        for packed in loader:
+            if isinstance(packed, HyplibError):
+                raise packed
+            yield packed.unpack(device, copy=not pinned and self.per_step > MAX_SHARED_BATCHES)
 
 
 def _packed(part: Any) -> PackedBatch | HyplibError:
@@ -205,44 +256,3 @@ def _packed(part: Any) -> PackedBatch | HyplibError:
     except RuntimeError as error:
         fix = "Give /dev/shm more room (Docker: --shm-size=8g), or set trainer.workers to 0."
         return HyplibError(f"A data worker cannot hand over its images: {error}. {fix}")
-
-
-@dataclass
-class Progress:
-    """How far training has come, and what it has met in the data."""
-
-    step: int = 0
-    seconds: float = 0.0
-    log: list[dict[str, float]] = field(default_factory=list)
-    skipped_images: list[str] = field(default_factory=list)
-    texts: int = 0
-    truncated_texts: int = 0
-
-    def __post_init__(self) -> None:
-        self._uncollected: list[tuple[list[str], int, int]] = []
-
-    def advance(self, parts: list[MicroBatch], context: int, seconds: float) -> None:
-        self.step += 1
-        self.seconds += seconds
-        for part in parts:
-            lengths = [item.length for items in part.texts.values() for item in items]
-            self._uncollected.append((part.skipped, len(lengths), sum(length > context for length in lengths)))
-
-    def collect(self) -> None:
-        """Add up what all processes have met. That waits for the device, so it is not done at each step."""
-        skipped = set(self.skipped_images)
-        for paths, texts, truncated in gather_object(self._uncollected):
-            skipped.update(paths)
-            self.texts += texts
-            self.truncated_texts += truncated
-        self.skipped_images, self._uncollected = sorted(skipped), []
-
-    def summary(self, recipe: Contrastive, context: int) -> dict[str, Any]:
-        """For the model's history. What was not read is also said."""
-        if self.skipped_images:
-            say(f"Unreadable images skipped: {len(self.skipped_images)}. The model's hyplib.json lists them.")
-        if self.truncated_texts:
-            say(f"{self.truncated_texts} of {self.texts} texts were cut at {context} tokens.")
-        skipped = sorted({*self.skipped_images, *recipe.missing[:MOST_LISTED]})
-        left_out = {"missing_images": len(recipe.missing), "skipped_images": skipped}
-        return {"rows": len(recipe.records)} | asdict(self) | left_out

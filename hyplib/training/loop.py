@@ -1,4 +1,4 @@
-"""The one training loop, from a laptop's processor to several nodes.
+"""The one training loop, from a laptop's CPU to several nodes.
 
     model = hyplib.load("ViT-B-32-quickgelu:openai")
     train(model, HANCLIP(HANCLIPSettings(epochs=2), read_records("train.csv")), Path("my_model"))
@@ -8,7 +8,7 @@ A *recipe* (see recipes/) says which captions a row has, and which loss terms a 
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,14 @@ from tqdm import tqdm
 from hyplib.config import RecipeSettings, Trainer
 from hyplib.data.hashes import all_image_hashes
 from hyplib.errors import HyplibError
-from hyplib.files import remarks
+from hyplib.files import remarks, say
 from hyplib.models import checkpoint
 from hyplib.models.devices import device_name, seed_random, send, uses_bf16
 from hyplib.models.encoder import DualEncoder
-from hyplib.training.batches import Batches, MicroBatch, Progress, stable_id
+from hyplib.models.lift import Lift
+from hyplib.training.batches import Batches, MicroBatch, stable_id
 from hyplib.training.processes import barrier, make_accelerator, sum_gradients
+from hyplib.training.progress import Progress
 from hyplib.training.recipes.contrastive import Contrastive, Outputs
 from hyplib.training.student import prepare_lift, prepare_towers, training_mode
 from hyplib.training.tracking import start_tracker
@@ -48,23 +50,27 @@ def train(
 
     Without a folder nothing is stored. Under a launcher, every process calls this.
     """
-    settings, trainer = recipe.settings, trainer or Trainer()
+    settings = recipe.settings
+    trainer = trainer or Trainer()
     accelerator = make_accelerator(model.device, trainer.tracker, folder)
-    main, bf16 = accelerator.is_main_process, uses_bf16(trainer.precision, model.device)
+    main = accelerator.is_main_process
+    bf16 = uses_bf16(trainer.precision, model.device)
 
     # 1. Prepare. The teacher is the model as it was: some recipes hold the student close to it.
     teacher = model.frozen_copy()
     prepare_towers(model, settings, seed)
     batches = Batches(recipe, model, teacher, seed, accelerator.process_index, accelerator.num_processes)
     prepare_lift(model, batches)
+    if batches.batch_size < settings.batch_size:
+        say(f"There are only {batches.samples} rows, so a batch holds {batches.batch_size}, not {settings.batch_size}.")
 
     # 2. The optimiser. Gains, biases and the lift's few numbers do not decay.
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if batches.steps and not learning:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if batches.steps and not trainable:
         raise HyplibError("Nothing in this model can learn. Set towers to text, or give it a dimension.")
     groups = [
-        {"params": [p for p in learning if p.ndim >= 2], "weight_decay": settings.weight_decay},
-        {"params": [p for p in learning if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in trainable if p.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
     ]
     optimiser = torch.optim.AdamW(groups, settings.lr, fused=model.device.type in ("cpu", "cuda"))
 
@@ -74,21 +80,23 @@ def train(
         progress = Progress(**checkpoint.resume(folder / checkpoint.RESUME, model, optimiser))
 
     # 4. The steps.
-    described = {"recipe": recipe.name, "settings": settings.model_dump(mode="json", exclude={"data"}), "seed": seed}
+    description = {"recipe": recipe.name, "settings": settings.model_dump(mode="json", exclude={"data"}), "seed": seed}
     if main and trainer.tracker and folder:
-        start_tracker(accelerator, trainer.tracker, folder, progress.step, name, described)
+        start_tracker(accelerator, trainer.tracker, folder, progress.step, name, description)
     quiet: dict[str, Any] = {} if main else {"disable": True}
     bar = tqdm(desc=name, total=batches.steps, initial=progress.step, mininterval=2, file=remarks(), **quiet)
     with training_mode(model, batches, trainer, accelerator), bar:
         stream = batches.stream(model, progress.step, trainer.workers, bf16)
         barrier()
         for step in range(progress.step, batches.steps):
-            started, parts = time.perf_counter(), next(stream)
+            started = time.perf_counter()
+            parts = next(stream)
             optimiser.zero_grad()
             logged = backward(model, teacher, recipe, parts, f"{seed} {step}", accelerator, bf16)
             require_finite(logged, f"At step {step + 1}")
+            logged["lr"] = learning_rate(settings, step, batches.steps)
             for group in optimiser.param_groups:
-                group["lr"] = logged["lr"] = learning_rate(settings, step, batches.steps)
+                group["lr"] = logged["lr"]
             optimiser.step()
             model.lift.clamp_()
             progress.advance(parts, model.context_length, time.perf_counter() - started)
@@ -99,13 +107,14 @@ def train(
             validates = validate is not None and (last or progress.step % trainer.validate_every == 0)
             if main and validate and validates:
                 logged |= {f"validation_{metric}": value for metric, value in validate().items()}
+            if validates:  # the other processes wait here, since NCCL would time out on a long validation
+                barrier()
             progress.log.append({"step": progress.step, **logged})
             accelerator.log(logged, step=progress.step)
-            if saves := not last and progress.step % trainer.save_every == 0:
+            if not last and progress.step % trainer.save_every == 0:
                 progress.collect()
-            if main and folder and saves:
-                checkpoint.save_resume(folder / checkpoint.RESUME, model, optimiser, asdict(progress))
-            if validates or saves:
+                if main and folder:
+                    checkpoint.save_resume(folder / checkpoint.RESUME, model, optimiser, asdict(progress))
                 barrier()
             bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
             bar.update()
@@ -114,9 +123,9 @@ def train(
     progress.collect()
     machine = {"device": device_name(model.device), "processes": accelerator.num_processes, "bf16": bf16}
     earlier = {"started_from": model.history} if model.history else {}
-    model.history = described | progress.summary(recipe, model.context_length) | machine | earlier
+    model.history = description | progress.summary(recipe, model.context_length) | machine | earlier
     if main and batches.steps:
-        model.trained_on = np.union1d(model.trained_on, all_image_hashes(recipe.given))
+        model.trained_on = np.union1d(model.trained_on, all_image_hashes(recipe.all_records))
     if main and folder:
         checkpoint.save(model, folder)
     barrier()
@@ -143,8 +152,9 @@ def backward(
     A contrastive loss compares every row with every other, so it cannot be summed over the micro-batches `parts`.
     Gradient caching (Gao et al., 2021) needs the memory of only one of them at a time.
     """
-    rank, processes = accelerator.process_index, accelerator.num_processes
+    rank = accelerator.process_index
     seeds = [f"{seed} {rank} {index}" for index in range(len(parts))]
+    parameters = list(model.parameters())  # walking the modules takes as long as a small layer does on a GPU
 
     # First pass: embed every row, without a graph. The last part keeps its graph, which spares its second pass.
     pieces = []
@@ -153,20 +163,17 @@ def backward(
         with torch.set_grad_enabled(part is parts[-1]):
             outputs = embed(model, recipe, part, part_seed, bf16)
         pieces.append({key: value.detach() for key, value in outputs.items()} | fixed)
-    batch = accelerator.gather({key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]})
+    batch = accelerator.gather(concatenated(pieces))
 
     # The loss of the whole batch, and its gradient with respect to the embeddings.
     for key, value in outputs.items():
         batch[key].requires_grad_(value.requires_grad)
-    batch["text"] = batch[recipe.main_role]
-    terms, weights = recipe.terms(batch, model.lift), recipe.weights()
-    for key, (own_loss, weight) in recipe.custom_losses.items():
-        terms[key] = own_loss(batch, model.lift.curvature)
-        weights = weights | {key: weight}
+    terms, weights = loss_terms(recipe, batch, model.lift)
     loss = torch.stack([weights[key] * term for key, term in terms.items()]).sum()
     loss.backward()
-    for gradient in gradients(model):  # the curvature's, say: every process has all of it, and theirs are summed
-        gradient /= processes
+    # Parameters inside the loss, such as the curvature, now have their whole gradient in every process.
+    for gradient in gradients(parameters):
+        gradient /= accelerator.num_processes
 
     # Second pass: embed each part again, with the same dropout, and pass its rows' share of that gradient back.
     end = (rank + 1) * sum(len(part.images) for part in parts)
@@ -177,11 +184,22 @@ def backward(
         used = [key for key in outputs if batch[key].grad is not None]
         torch.autograd.backward([outputs[key] for key in used], [batch[key].grad[start:end] for key in used])
         end = start
-    sum_gradients(gradients(model), accelerator)
+    sum_gradients(gradients(parameters), accelerator)
 
-    logged = terms | {"loss": loss, "gradient_norm": torch.nn.utils.get_total_norm(gradients(model))}
+    logged = terms | {"loss": loss, "gradient_norm": torch.nn.utils.get_total_norm(gradients(parameters))}
     logged |= recipe.diagnostics(batch, model.lift)
     return dict(zip(logged, torch.stack(list(logged.values())).tolist(), strict=True))  # the step's one wait for a GPU
+
+
+def loss_terms(recipe: Contrastive, batch: Outputs, lift: Lift) -> tuple[Outputs, Numbers]:
+    """The whole batch's loss terms, the recipe's and then the custom ones, and the weight of each."""
+    batch["text"] = batch[recipe.main_role]
+    terms = recipe.terms(batch, lift)
+    weights = dict(recipe.weights())
+    for name, (custom_loss, weight) in recipe.custom_losses.items():
+        terms[name] = custom_loss(batch, lift.curvature)
+        weights[name] = weight
+    return terms, weights
 
 
 def embed(model: DualEncoder, recipe: Contrastive, part: MicroBatch, seed: str, bf16: bool = False) -> Outputs:
@@ -194,17 +212,21 @@ def embed(model: DualEncoder, recipe: Contrastive, part: MicroBatch, seed: str, 
 @torch.no_grad()
 def constants(teacher: DualEncoder, recipe: Contrastive, part: MicroBatch, bf16: bool = False) -> Outputs:
     """What does not depend on the student: the teacher's features, and the ids that say which rows match."""
-    found = {}
+    features = {}
     with torch.autocast(teacher.device.type, torch.bfloat16, enabled=bf16):
         for role, texts in part.teacher_texts.items():
-            found[f"teacher_{role}"] = teacher.cached_text(texts).pooled
+            features[f"teacher_{role}"] = teacher.cached_text(texts).pooled
         if "image" in recipe.teacher_roles:
-            found["teacher_image"] = teacher.cached_image(part.images).pooled
-    return found | {key: send(ids, teacher.device) for key, ids in part.ids.items()}
+            features["teacher_image"] = teacher.cached_image(part.images).pooled
+    return features | {key: send(tensor, teacher.device) for key, tensor in part.constants.items()}
 
 
-def gradients(model: DualEncoder) -> list[Tensor]:
-    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+def concatenated(pieces: list[Outputs]) -> Outputs:
+    return {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
+
+
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
 def largest_values(model: DualEncoder, recipe: Contrastive, part: MicroBatch, bf16: bool) -> Numbers:

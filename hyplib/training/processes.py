@@ -10,46 +10,51 @@ from accelerate import Accelerator
 from accelerate.state import is_initialized
 from accelerate.utils import gather_object
 
-PATIENCE = timedelta(days=14)  # another job may hold a model's lock for as long as that model trains
-_meetings = count()
+BARRIER_TIMEOUT = timedelta(days=14)  # another job may hold a model's lock for as long as that model trains
+BUCKET_TENSORS = 32
+_barrier_numbers = count()
 
 
 def make_accelerator(device: torch.device, tracker: str | None = None, folder: Path | None = None) -> Accelerator:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # or pinning memory would open GPU 0
-    # Accelerate keeps its first choice of device, and refuses to be told of the processor afterwards.
+    # Accelerate keeps its first choice of device, and refuses cpu=True afterwards.
     cpu = device.type == "cpu" and not is_initialized()
     return Accelerator(cpu=cpu, log_with=tracker, project_dir=folder and folder / "logs")
 
 
-def _several() -> bool:
+def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def barrier(answer: Any = None) -> Any:
-    """Wait for all processes, however long one validates, saves or waits for a lock, and give the main one's `answer`.
+    """Wait for all processes, and return the main process's `answer` to each.
 
-    NCCL ends a collective after ten minutes, which is right for a hang. So this waits in the launcher's store.
+    NCCL times out after ten minutes, which is right for a hang but not while one process validates, saves or waits
+    for a lock. So this barrier uses the launcher's key-value store.
     """
-    if not _several():
+    if not _is_distributed():
         return answer
-    store, key = torch.distributed.distributed_c10d._get_default_store(), f"hyplib/{next(_meetings)}"
+    store = torch.distributed.distributed_c10d._get_default_store()
+    key = f"hyplib/{next(_barrier_numbers)}"
     if store.add(key, 1) == torch.distributed.get_world_size():
         store.set(f"{key}/all", "")
-    store.wait([f"{key}/all"], PATIENCE)
+    store.wait([f"{key}/all"], BARRIER_TIMEOUT)
     return gather_object([answer])[0]  # which also keeps the store's host from exiting while others read it
 
 
 def sum_gradients(gradients: list[torch.Tensor], accelerator: Accelerator) -> None:
-    """Once a step and by hand: DistributedDataParallel expects one backward pass for each forward pass."""
-    for start in range(0, len(gradients) if _several() else 0, 32):
-        bucket = gradients[start : start + 32]
+    """All-reduce the gradients in place. DistributedDataParallel cannot, since a step has many backward passes."""
+    if not _is_distributed():
+        return
+    for start in range(0, len(gradients), BUCKET_TENSORS):
+        bucket = gradients[start : start + BUCKET_TENSORS]
         total = accelerator.reduce(torch.cat([gradient.flatten() for gradient in bucket]), "sum")
         for gradient, summed in zip(bucket, total.split([g.numel() for g in bucket]), strict=True):
             gradient.copy_(summed.view_as(gradient))
 
 
 def leave() -> None:
-    """End the group of processes, if there is one. NCCL warns of one that is left open."""
-    if _several():
+    """Destroy the process group, if there is one. NCCL warns of one that is left open."""
+    if _is_distributed():
         torch.distributed.destroy_process_group()

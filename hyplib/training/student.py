@@ -1,4 +1,4 @@
-"""Makes a loaded model ready to train: its context, what in it learns, its lift, and how its towers run."""
+"""Prepares a loaded model for training: its context length, trainable layers, lift and training mode."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +19,7 @@ CALIBRATION_ROWS = 128
 
 
 def prepare_towers(model: DualEncoder, settings: RecipeSettings, seed: int) -> None:
+    """Stretch the text positions, and unfreeze or adapt the layers that will train."""
     torch.manual_seed(seed)
     model.text.stretch(settings.stretch)
     rank = settings.lora_rank if settings.tuning == "lora" else None
@@ -32,44 +33,48 @@ def prepare_towers(model: DualEncoder, settings: RecipeSettings, seed: int) -> N
 def slope_on_cosine(images: Tensor, texts: Tensor, curvature: Tensor) -> Tensor:
     """The median, over all pairs, of how fast distance falls as the cosine rises at fixed radii."""
     root = curvature.sqrt()
-    sinh_image, sinh_text = ((root * x.norm(dim=-1)).sinh() for x in (images, texts))
+    sinh_image = (root * images.norm(dim=-1)).sinh()
+    sinh_text = (root * texts.norm(dim=-1)).sinh()
     sinh_distance = (root * pairwise_distance(images, texts, curvature)).sinh()
     return (sinh_image[:, None] * sinh_text / (root * sinh_distance)).median()
 
 
 @torch.no_grad()
 def prepare_lift(model: DualEncoder, batches: Batches) -> None:
-    """Give the model its lift. A model that is hyperbolic already keeps its own, unless the recipe needs another."""
+    """Give the model its lift. A model that is already hyperbolic keeps its lift, unless the recipe needs another."""
     recipe = batches.recipe
-    control = recipe.settings.geometry == "euclidean"
-    measured = recipe.twin or model
-    old, new = measured.lift, recipe.new_lift(model.width).to(model.device)
+    is_control = recipe.settings.geometry == "euclidean"
+    reference = recipe.twin or model  # a control that continues a control is calibrated on its hyperbolic twin
+    old = reference.lift
+    new = recipe.new_lift(model.width).to(model.device)
     # Radii that stand for depth suit only the settings that they were learned with.
     other_head = "depth" in (old.kind, new.kind) or new.own is not None or new.dimension not in (None, old.dimension)
-    fresh = old.curvature is None or other_head
-    lift = new if fresh else old
+    is_new = old.curvature is None or other_head
+    lift = new if is_new else old
 
-    needs_slope = control and batches.steps > 0 and lift.kind != "depth"
-    needs_norms = lift.kind == "lossless" and not control
-    if needs_slope or (fresh and (lift.projection or needs_norms)):
-        _calibrate(lift, measured, batches, fresh, needs_slope)
-    if control:
+    needs_slope = is_control and batches.steps > 0 and lift.kind != "depth"
+    needs_norms = lift.kind == "lossless" and not is_control
+    if needs_slope or (is_new and (lift.projection or needs_norms)):
+        _calibrate(lift, reference, batches, is_new, needs_slope)
+    if is_control:
         lift.make_euclidean()
-    if recipe.twin and not fresh:  # the twin gave the slope, but a control goes on with its own parent's head
-        lift.projection, lift.own = model.lift.projection, model.lift.own
+    if recipe.twin and not is_new:  # the twin gave the slope, but the head is that of the control's parent
+        lift.projection = model.lift.projection
+        lift.own = model.lift.own
     lift.unfreeze(radii=recipe.settings.lift != "fixed")
     model.lift = lift
 
 
-def _calibrate(lift: Lift, model: DualEncoder, batches: Batches, fresh: bool, needs_slope: bool) -> None:
-    """Measure on the first rows where a fresh lift starts, and the slope that sets a control's temperature."""
-    sample = batches.load([(row, 0) for row in range(min(CALIBRATION_ROWS, len(batches.recipe.records)))])
+def _calibrate(lift: Lift, model: DualEncoder, batches: Batches, is_new: bool, needs_slope: bool) -> None:
+    """Initialise a new lift from the first rows' features, and measure the slope that sets a control's temperature."""
+    rows = range(min(CALIBRATION_ROWS, len(batches.recipe.records)))
+    sample = batches.load([(row, 0) for row in rows])
     images = model.encode_batches(model.cached_image, sample.images)
     texts = model.encode_batches(model.cached_text, sample.texts[batches.recipe.main_role])
-    if fresh and lift.projection:
+    if is_new and lift.projection:
         roles = torch.stack([model.encode_batches(model.cached_text, items) for items in sample.texts.values()])
-        lift.projection.start_at_principal_axes(images, roles, sample.ids["group_id"].to(model.device) >= 0)
-    if fresh and lift.kind == "lossless":
+        lift.projection.start_at_principal_axes(images, roles, sample.constants["group_id"].to(model.device) >= 0)
+    if is_new and lift.kind == "lossless":
         norms = [lift.head(images, "image").norm(dim=-1).mean(), lift.head(texts, "text").norm(dim=-1).mean()]
         lift.typical_norm.copy_(torch.stack(norms))
     if needs_slope:
@@ -91,7 +96,8 @@ def training_mode(model: DualEncoder, batches: Batches, trainer: Trainer, accele
             undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
         for tower in (model.text, model.image):
             tower.train(not tower.frozen)
-            tower.checkpointing, tower.run_block = trainer.activation_checkpointing, run
+            tower.checkpointing = trainer.activation_checkpointing
+            tower.run_block = run
             undo.callback(setattr, tower, "run_block", run_block)
         model.lift.train()
         if not trainer.cache:
@@ -100,5 +106,7 @@ def training_mode(model: DualEncoder, batches: Batches, trainer: Trainer, accele
         try:
             yield
         except torch.OutOfMemoryError:
-            fix = f"Set {batches.recipe.name}.micro_batch_size below {len(batches.spots[0])}, which changes no result"
+            fix = (
+                f"Set {batches.recipe.name}.micro_batch_size below {len(batches.positions[0])}, which changes no result"
+            )
             raise HyplibError(f"The GPU is out of memory. {fix}, or set trainer.activation_checkpointing.") from None

@@ -1,4 +1,4 @@
-"""TensorBoard and W&B: one run for each model, which a resumed training goes on with."""
+"""TensorBoard and W&B: each model is one run, also when its training is resumed."""
 
 import os
 import secrets
@@ -11,10 +11,10 @@ from hyplib.files import read_json, write_json
 
 
 def start_tracker(
-    accelerator: Accelerator, tracker: str, folder: Path, step: int, name: str, described: dict[str, Any]
+    accelerator: Accelerator, tracker: str, folder: Path, step: int, name: str, description: dict[str, Any]
 ) -> None:
-    """Open the tracker of a training that has `step` steps behind it."""
-    settings = described["settings"] | {"name": name, "recipe": described["recipe"], "seed": described["seed"]}
+    """Open the tracker of a training that has taken `step` steps."""
+    settings = description["settings"] | {"name": name, "recipe": description["recipe"], "seed": description["seed"]}
     if tracker == "tensorboard":  # what was logged between the last save and a kill is logged again
         accelerator.init_trackers("hyplib", init_kwargs={tracker: {"purge_step": step + 1}})
         plain = {key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()}

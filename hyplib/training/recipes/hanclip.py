@@ -24,8 +24,8 @@ class HANCLIP(Contrastive):
     def usable(records: list[Record]) -> list[Record]:
         return [record for record in records if record.captions]
 
-    def __init__(self, settings: Any, records: Sequence[Record]) -> None:
-        super().__init__(settings, records)
+    def __init__(self, settings: Any, records: Sequence[Record], **options: Any) -> None:
+        super().__init__(settings, records, **options)
         self.templates = negation.read_templates(Path(settings.templates)) if settings.templates else negation.TEMPLATES
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
@@ -39,5 +39,6 @@ class HANCLIP(Contrastive):
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
         triplet = batch["positive"], batch["wrapped"], batch["negative"]
-        arguments = lift.curvature, self.temperature(lift), matches(batch, "positive")
-        return hanclip.contrastive_terms(batch["image"], *triplet, *arguments) | {"angular": hanclip.angular(*triplet)}
+        positives = matches(batch, "positive")
+        terms = hanclip.contrastive_terms(batch["image"], *triplet, lift.curvature, self.temperature(lift), positives)
+        return terms | {"angular": hanclip.angular(*triplet)}

@@ -2,13 +2,16 @@
 
 import random
 
+from torch import Tensor
+
 from hyplib.config import HyFLSettings
 from hyplib.data.records import Record
 from hyplib.losses import hyfl
 from hyplib.losses.contrastive import info_nce
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
-from hyplib.models.lift import Lift
+from hyplib.models.lift import Lift, Modality
+from hyplib.models.towers import Features
 from hyplib.text.captions import PERTURBATIONS, sentences
 from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
 
@@ -19,6 +22,7 @@ class HyFL(Contrastive):
     source = "long_train"
     validation_task = "long-retrieval"
     main_role = "long"
+    long_roles = ("long", "perturbed")
     teacher_roles = ("image", "short")
 
     @staticmethod
@@ -39,41 +43,65 @@ class HyFL(Contrastive):
         return texts
 
     def outputs(self, model: DualEncoder, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
-        s, lift = self.settings, model.lift
-        tokens = "entailment" in self.weights() and s.entailment_weight > 0
-        # Each role runs alone: a short caption should not attend over a long one's padding.
-        found = {role: model.cached_text(items, tokens and role == "long") for role, items in texts.items()}
-        found["image"] = model.cached_image(images, tokens)
-        outputs = {role: lift(x.pooled, "image" if role == "image" else "text") for role, x in found.items()}
-        if tokens:
-            assert lift.curvature is not None
-            for own, other, modality in (("long", "image", "text"), ("image", "long", "image")):
-                each, mask = found[own].tokens, found[own].mask
-                assert each is not None and mask is not None
-                shape = s.entailment_temperature, s.cone_constant, s.aperture_scale
-                cone = hyfl.entailment(lift(each, modality), mask, outputs[own], outputs[other], lift.curvature, *shape)
-                # With every row inside its cone the tokens need no backward pass. Asking would make a GPU wait.
-                penalty = cone.penalty if cone.penalty.is_cuda or cone.penalty.any() else 0 * outputs[own][:, 0]
-                outputs |= {f"{modality}_penalty": penalty, f"{modality}_saturated": cone.saturated.float()}
+        if not self.weights().get("entailment"):
+            return super().outputs(model, images, texts)
+        # Entailment also needs the features of each token and patch.
+        long = model.cached_text(texts["long"], tokens=True)
+        outputs = self.embed_texts(model, {role: items for role, items in texts.items() if role != "long"})
+        image = model.cached_image(images, tokens=True)
+        outputs["long"] = model.lift(long.pooled, "text")
+        outputs["image"] = model.lift(image.pooled, "image")
+        outputs |= self._entailment(model.lift, "text", long, outputs["long"], outputs["image"])
+        outputs |= self._entailment(model.lift, "image", image, outputs["image"], outputs["long"])
         return outputs
 
+    def _entailment(self, lift: Lift, modality: Modality, features: Features, pooled: Tensor, other: Tensor) -> Outputs:
+        """Each row's penalty for lying outside the cone of its tokens, and whether that cone is a half-space."""
+        assert features.tokens is not None and features.mask is not None and lift.curvature is not None
+        cone = hyfl.entailment(
+            lift(features.tokens, modality),
+            features.mask,
+            pooled,
+            other,
+            lift.curvature,
+            self.settings.entailment_temperature,
+            self.settings.cone_constant,
+            self.settings.aperture_scale,
+        )
+        penalty = cone.penalty
+        # With every row inside its cone, the tokens need no backward pass. Asking would make a GPU wait.
+        if not penalty.is_cuda and not penalty.any():
+            penalty = 0 * pooled[:, 0]
+        return {f"{modality}_penalty": penalty, f"{modality}_saturated": cone.saturated.float()}
+
     def weights(self) -> dict[str, float]:
-        s = self.settings
-        weights = {"long": s.long_weight, "short": s.short_weight, "distill": s.distill_weight, "perturbed": 1.0}
-        if s.geometry == "hyperbolic":  # these two have no Euclidean form
-            weights |= {"entailment": s.entailment_weight, "entropy": s.entropy_weight}
+        settings = self.settings
+        weights = {
+            "long": settings.long_weight,
+            "short": settings.short_weight,
+            "distill": settings.distill_weight,
+            "perturbed": 1.0,
+        }
+        if settings.geometry == "hyperbolic":  # these two have no Euclidean form
+            weights |= {"entailment": settings.entailment_weight, "entropy": settings.entropy_weight}
         return weights
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
-        image, curvature, teacher_temperature = batch["image"], lift.curvature, self.settings.distill_temperature
+        image = batch["image"]
+        curvature = lift.curvature
         terms: Outputs = {}
         for role in ("long", "short", "perturbed"):
             if role in batch:
                 terms[role] = info_nce(image, batch[role], curvature, self.temperature(lift), matches(batch, role))
         terms["distill"] = hyfl.distillation(
-            batch["short"], image, batch["teacher_short"], batch["teacher_image"],
-            curvature, self.temperature(lift, teacher_temperature), teacher_temperature,
-        )  # fmt: skip
+            batch["short"],
+            image,
+            batch["teacher_short"],
+            batch["teacher_image"],
+            curvature,
+            self.temperature(lift, self.settings.distill_temperature),
+            self.settings.distill_temperature,
+        )
         if "text_penalty" in batch:
             terms["entailment"] = batch["text_penalty"].mean() + batch["image_penalty"].mean()
         if curvature is not None:
@@ -81,7 +109,7 @@ class HyFL(Contrastive):
         return terms
 
     def diagnostics(self, batch: Outputs, lift: Lift) -> Outputs:
-        found = super().diagnostics(batch, lift)
+        diagnostics = super().diagnostics(batch, lift)
         if "text_saturated" in batch:
-            found["saturated_cones"] = (batch["text_saturated"] + batch["image_saturated"]).mean() / 2
-        return found
+            diagnostics["saturated_cones"] = (batch["text_saturated"] + batch["image_saturated"]).mean() / 2
+        return diagnostics

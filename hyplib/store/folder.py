@@ -1,4 +1,4 @@
-"""A run folder's own files. hyplib replaces only what it has written itself, and knows that by a list of checksums."""
+"""A run folder's locks and files. hyplib replaces only files that it wrote, which it knows by their checksums."""
 
 import os
 import platform
@@ -7,18 +7,20 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import yaml
 from filelock import FileLock, SoftFileLease, Timeout
 
 from hyplib import __version__
-from hyplib.config import Config, DataSource
+from hyplib.config import Config
 from hyplib.errors import HyplibError
 from hyplib.files import FORMAT, atomic, json_hash, write_text, writing
-from hyplib.runs import format1
+from hyplib.store import format1
 
-PARAMS, ENVIRONMENT, RESULTS, REPORT = "params.yaml", "environment.json", "results.json", "report.html"
+PARAMS = "params.yaml"
+ENVIRONMENT = "environment.json"
+RESULTS = "results.json"
+REPORT = "report.html"
 CHECKSUMS = "hyplib-checksums.txt"
 LIBRARIES = ("torch", "open_clip_torch", "transformers", "peft", "accelerate")
 
@@ -36,29 +38,14 @@ def as_yaml(config: Config) -> str:
     return f"# hyplib parameters, format {FORMAT}\n{yaml.safe_dump(values, sort_keys=False)}"
 
 
-def describing(config: Config, models: list[dict[str, Any]]) -> Config:
-    """`config` with the settings of these models' records laid over it."""
-    values = config.plain()
-    for model in models:
-        for name, value in model["settings"].items():
-            *path, last = name.split(".")
-            section = values
-            for part in ["recipes", ".".join(path[1:])] if path[:1] == ["recipes"] else path:
-                section = section.setdefault(part, {})
-            section[last] = value
-        if model.get("source"):
-            section = values["recipes"].get(model["recipe"]) or values[model["recipe"]]
-            section["data"] = DataSource(**model["source"]).under(run_folder(config).absolute())
-    return Config.model_validate(values)
-
-
 def environment(device: str) -> dict[str, object]:
-    versions = {"hyplib": __version__, "python": platform.python_version()} | {x: version(x) for x in LIBRARIES}
+    versions = {"hyplib": __version__, "python": platform.python_version()}
+    versions |= {library: version(library) for library in LIBRARIES}
     return {"device": device, "system": f"{platform.system()} on {platform.machine()}", "versions": versions}
 
 
 def _checksum(path: Path) -> str:
-    """Of a file's lines, whatever ends them. A folder is known by its name."""
+    """The hash of a file's lines, so that git's change of line endings does not count. For a folder, its name."""
     return path.name if path.is_dir() else json_hash(path.read_text("utf-8", "surrogateescape").splitlines())
 
 
@@ -68,7 +55,8 @@ class RunFolder:
 
     @contextmanager
     def lock(self, name: str, timeout: float = -1) -> Iterator[None]:
-        with writing(file := self.path / ".locks" / f"{name}.lock"):
+        file = self.path / ".locks" / f"{name}.lock"
+        with writing(file):
             file.parent.mkdir(exist_ok=True)
         with ExitStack() as held:
             try:
@@ -79,38 +67,39 @@ class RunFolder:
                 held.enter_context(SoftFileLease(file.with_suffix(".lease"), timeout=timeout))
             yield
 
-    def _written(self) -> list[str]:
+    def _known_checksums(self) -> list[str]:
         if (self.path / CHECKSUMS).is_file():
             return (self.path / CHECKSUMS).read_text("utf-8").split()
         return list(map(_checksum, format1.written_files(self.path))) if (self.path / PARAMS).is_file() else []
 
-    def require_own(self, *names: str) -> None:
-        """Refuse if any of these is there, and is not as hyplib left it."""
+    def require_replaceable(self, *names: str) -> None:
+        """Refuse if any of these files exists, and is not as hyplib wrote it."""
         present = [self.path / name for name in names if (self.path / name).exists()]
-        written = self._written() if present else []
+        known = self._known_checksums() if present else []
         for path in present:
-            if _checksum(path) not in written:
+            if _checksum(path) not in known:
                 cause = "hyplib would replace it, but did not write it, or it has been edited since"
                 raise HyplibError(f"{path} is in the way: {cause}. Move it, or choose another run folder as `out`.")
 
-    def _note(self, checksum: str) -> None:
-        if checksum not in (written := self._written()) or not (self.path / CHECKSUMS).is_file():
-            write_text(self.path / CHECKSUMS, "\n".join([*written, checksum]) + "\n")
+    def _add_checksum(self, checksum: str) -> None:
+        known = self._known_checksums()
+        if checksum not in known or not (self.path / CHECKSUMS).is_file():
+            write_text(self.path / CHECKSUMS, "\n".join([*known, checksum]) + "\n")
 
     def write(self, name: str, contents: str | bytes) -> None:
         data = contents.encode(errors="surrogateescape") if isinstance(contents, str) else contents
         checksum = json_hash(data.decode(errors="surrogateescape").splitlines())
         if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
             with self.lock("files"):
-                self.require_own(name)
-                self._note(checksum)  # first, so that a kill cannot make the file a stranger's
+                self.require_replaceable(name)
+                self._add_checksum(checksum)  # first, or a kill could leave a file that hyplib does not recognise
                 with atomic(self.path / name) as partial:
                     partial.write_bytes(data)
 
     def subfolder(self, name: str) -> Path:
         """A folder of generated files, any of which may be replaced."""
         with self.lock("files"):
-            self.require_own(name)
-            self._note(name)
+            self.require_replaceable(name)
+            self._add_checksum(name)
         (self.path / name).mkdir(exist_ok=True)
         return self.path / name

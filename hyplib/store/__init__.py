@@ -1,0 +1,1 @@
+"""Which models and scores a run folder holds. Start with `models.py`."""

@@ -1,0 +1,75 @@
+"""The loss terms of a recipe's first batch, which tell whether custom code still computes what it did.
+
+The source of a custom loss does not show an edit to a helper, a global or a file that it reads. Its value does.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from hyplib.models.encoder import DualEncoder
+from hyplib.training import loop
+from hyplib.training.batches import Batches
+from hyplib.training.recipes.contrastive import Contrastive, Outputs
+from hyplib.training.student import prepare_lift, prepare_towers
+
+WEIGHT_NOISE = 0.01
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Fix the random generators that custom code may draw from, and restore them afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@torch.no_grad()
+def _first_batch(model: DualEncoder, recipe: Contrastive, seed: int) -> Outputs:
+    teacher = model.frozen_copy()
+    prepare_towers(model, recipe.settings, seed)
+    with torch.enable_grad():  # a recipe's `prepare` may fit something
+        batches = Batches(recipe, model, teacher, seed)
+    prepare_lift(model, batches)
+    # A term that holds the student to its teacher is zero until the weights have moved.
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += WEIGHT_NOISE * torch.randn(weight.shape, generator=generator).to(weight)
+    model.eval()
+    pieces = []
+    for index in range(batches.per_step):
+        part = batches.load(batches.picks(index))
+        pieces.append(loop.embed(model, recipe, part, str(seed)) | loop.constants(teacher, recipe, part))
+    return loop.concatenated(pieces)
+
+
+@torch.enable_grad()
+def first_step_terms(model: DualEncoder, recipe: Contrastive, seed: int) -> dict[str, list[float]]:
+    """Each weighted term's value, and the norm of its gradient with respect to the embeddings. This spoils `model`.
+
+    It runs in float32, in one process and without dropout, so that the numbers do not depend on the machine.
+    """
+    with _seeded(seed):
+        batch = _first_batch(model, recipe, seed)
+        embeddings = [tensor.requires_grad_() for tensor in batch.values() if tensor.is_floating_point()]
+        terms, weights = loop.loss_terms(recipe, batch, model.lift)
+    numbers = {}
+    for name, term in terms.items():
+        weighted = weights[name] * term
+        gradient_norm = 0.0
+        if weighted.requires_grad:
+            gradients = torch.autograd.grad(weighted, embeddings, retain_graph=True, materialize_grads=True)
+            gradient_norm = torch.nn.utils.get_total_norm(gradients).item()
+        numbers[name] = [weighted.item(), gradient_norm]
+    return numbers
