@@ -5,12 +5,12 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from hyplib.config import DRAWN_CHAINS
 from hyplib.data.records import Record
 from hyplib.data.scenes import BACKGROUNDS, SIZE, emoji_font
 from hyplib.data.splits import write_manifest
 from hyplib.text.captions import with_article
 
+DRAWN_CHAINS = "chains.jsonl"  # the file name of the manifest that `write_portraits` writes
 TAXONOMY = {
     ("animal", "mammal"): {"dog": "🐕", "cat": "🐈", "horse": "🐎"},
     ("animal", "bird"): {"penguin": "🐧", "owl": "🦉", "duck": "🦆"},
