@@ -13,21 +13,31 @@ class Role(Enum):
     """What a word or set phrase does in a sentence."""
 
     WORD = auto()  # content, including whatever only looks like a negation
-    ADJECTIVE, VERB, PRONOUN, RELATIVE, FILLER = auto(), auto(), auto(), auto(), auto()
+    ADJECTIVE = auto()
+    VERB = auto()
+    PRONOUN = auto()
+    RELATIVE = auto()  # "which"
+    FILLER = auto()  # adds nothing to what the image shows: "really"
     ARTICLE = auto()  # any determiner or number
     NO = auto()  # denies the things after it: "without"
     NOT = auto()  # denies a predicate, or its subject when the predicate is only framing
     ABSENT = auto()  # denies its object if it has one, and otherwise its subject: "missing"
-    NOBODY, EXCEPT = auto(), auto()
+    NOBODY = auto()  # denies people: "no one"
+    EXCEPT = auto()  # "apart from"
     FREE = auto()  # "car-free"
     CANCELLED = auto()  # a set double negation: "no doubt"
     BE = auto()  # any auxiliary
     HAVE = auto()  # a verb whose object is in the image: "shows"
     SEEN = auto()  # says that its subject is in the image: "visible"
     IMAGE = auto()  # "in this photo"
-    WITH, OF = auto(), auto()
+    WITH = auto()
+    OF = auto()
     PLACE = auto()  # any other preposition
-    AND, OR, BUT, COMMA, STOP = auto(), auto(), auto(), auto(), auto()
+    AND = auto()
+    OR = auto()
+    BUT = auto()  # any other conjunction
+    COMMA = auto()
+    STOP = auto()  # punctuation that ends a clause, or the end of a line
 
 
 @dataclass
@@ -40,6 +50,7 @@ class Token:
 
     @property
     def key(self) -> str:
+        """The text in lower case and with plain apostrophes, for comparisons."""
         return self.text.lower().replace("’", "'")
 
 
@@ -56,19 +67,27 @@ def _inflected(verbs: str, *endings: str) -> str:
     """A pattern for the verbs with the given regular endings, allowing for "riding", "sitting" and "carries"."""
     forms = []
     for verb in verbs.split():
-        stem = verb.removesuffix("e") + (verb[-1] + "?" if verb[-1] in "bgmnpt" else "")
-        third = re.sub("(?<=[^aeiou])y$", "ie", verb) + "e?s"
-        forms += [{"": verb, "s": third}.get(ending, stem + ending) for ending in endings]
+        stem = verb.removesuffix("e")
+        if verb[-1] in "bgmnpt":  # the consonant may be doubled
+            stem += verb[-1] + "?"
+        for ending in endings:
+            if ending == "":
+                forms.append(verb)
+            elif ending == "s":
+                forms.append(re.sub("(?<=[^aeiou])y$", "ie", verb) + "e?s")
+            else:
+                forms.append(stem + ending)
     return _any(" ".join(forms))
 
 
-_W = r"[\w-]{1,30}"
+_W = r"[\w-]{1,30}"  # any one word
 _PICTURE = _any("image picture photo(?:graph)? pic shot snapshot scene depiction composition visual tableau") + "s?"
 _SETTING = _any("frame view setting scenario context one description mix surroundings environment results?")
 _THIS = "(?:this|the|these|that|my|our)_(?:(?:particular|given|provided|current|entire|whole|captured|same)_)?"
 _INSIDE = _any("in(?:side)? within from throughout across into on (?:a_)?part_of")
 _THING = _any("things? objects? items? elements? subjects?")
 _TRACE = _any("signs? traces? hints? evidence indications? glimpses? presence sight mention instances? depictions?")
+# The two halves of a name such as "no parking sign", which denies nothing.
 _POSTED = _any("signs? signage zones? areas? symbols? notices? stickers? signals? posters?")
 _BANNED = _any(r"\w{2,20}ing entry exit outlet u.?turns? (?:left_|right_)?turns? thru through vacancy")
 _LACK = _any("absence lack omission exclusion")
@@ -78,11 +97,12 @@ _SHOW = """show contain include feature depict display showcase capture portray 
     exhibit illustrate possess involve"""
 _STRIKING = _any("""notable noticeable noteworthy conspicuous striking evident apparent obvious distinct complete total
     marked remarkable stark glaring clear prominent""")
-# Said of the searcher, and not of the photo.
+# After a negation, these words are about the speaker and not about the image: "I don't remember".
 _MUSING = _any("""remember recall know forget think believe mind care ask tell sure certain mistaken wrong idea clue
     memory matter wonder way(?!_to) luck expert bother(?:ed)? figure (?:get|got)_(?:a?round|over|enough) before""")
 _SCENES = """beach park street road kitchen room garden field forest mountain hill lake river sea city sky sunset night
     winter summer portrait"""
+# Nouns that often start a compound, as in "traffic light".
 _OPENS_COMPOUND = """traffic street road stop fire power wind ice life teddy christmas palm cell tennis baseball sports
     soccer golf beach wine coffee tea water trash garbage hair paper plastic glass metal stone brick sun rain snow face
     seat license police school train gas pickup cruise sail cream peanut chocolate birthday party picket lens time tv"""
@@ -165,6 +185,7 @@ _PHRASES = {
     Role.ARTICLE: f"""an? the this these those some several many lots plenty one another his her its their my your
         {_NUMBER}""",
 }
+_ROLES = list(_PHRASES)  # in the order of `_TOKEN`'s groups
 _GROUPS = [_any(choices) for choices in _PHRASES.values()]
 _TOKEN = _compile(
     "(?:" + "|".join(f"({group})" for group in _GROUPS) + r")(?!\w|-\w)|\w+(?:(?:[-']|\.(?=\d))\w+)*|--|\S"
@@ -187,16 +208,17 @@ _ALSO_NOUN = re.compile("(?:present|display|feature|exhibit|show|spot|highlight)
 _ADVERB = re.compile(r"\w+(?:[ai]bly|ingly|ously|ally|edly|[ae]ntly|tely|ctly|dly|gely|ainly|arly|rkly|ively)")
 
 TRACE = _compile(_TRACE)
-DEMAND = _compile(r"(?:no|without|neither|nor|want|contain|avoid|exclud\w+|(?:should|must)(?:n'?t)?)$")
+# Words that leave no doubt that something is to be excluded.
+FIRM_DENIAL = _compile(r"(?:no|without|neither|nor|want|contain|avoid|exclud\w+|(?:should|must)(?:n'?t)?)$")
 _SCENE = _compile(_any(_SCENES) + r"(?:e?s)?|\d{4}")
-_MANY = _compile(r"people|children|men|women|(?!sports|news|christmas|kids')\w+[^isu]s")
+_PLURAL_NOUN = _compile(r"people|children|men|women|(?!sports|news|christmas|kids')\w+[^isu]s")
 _COMPOUND = _compile(_any(_OPENS_COMPOUND) + r"|\w{3,}ing")
 TRANSITIVE = _compile(_inflected("wear hold carry ride eat use drink", "ing"))
 PICTURE = _compile(f"(?:an?_|some_)?{_PICTURE}")
-UNSAID = frozenset(["can't", "cant", "cannot", "couldn't", "haven't", "didn't"])  # these open with an unsaid "I"
-EVERY = frozenset(["all", "any", "every", "anything", "everything", "everyone", "anyone"])
+IMPLIES_SPEAKER = frozenset(["can't", "cant", "cannot", "couldn't", "haven't", "didn't"])  # "(I) can't find ..."
+QUANTIFIERS = frozenset(["all", "any", "every", "anything", "everything", "everyone", "anyone"])
 BARE = frozenset(["empty", "bare", "blank", "deserted", "dark", "clear", "cloudless", "alone"])
-PLURAL = frozenset(["are", "were", "aren't", "arent", "weren't", "werent", "do", "don't", "dont", "remain"])
+PLURAL_VERBS = frozenset(["are", "were", "aren't", "arent", "weren't", "werent", "do", "don't", "dont", "remain"])
 CONTENT = frozenset({Role.WORD, Role.ADJECTIVE, Role.VERB})
 
 
@@ -208,7 +230,7 @@ def tokenize(text: str) -> list[Token]:
         before = text[match.start() - 1 : match.start()]
         if before == "\n":
             tokens.append(Token("", Role.STOP))
-        role = [*_PHRASES][match.lastindex - 1] if match.lastindex else _PUNCTUATION.get(match[0], Role.WORD)
+        role = _ROLES[match.lastindex - 1] if match.lastindex else _PUNCTUATION.get(match[0], Role.WORD)
         tokens.append(Token(text[match.start() : match.end()], role, " " if before == " " else ""))
     tokens.append(Token("", Role.STOP))
     for i, token in enumerate(tokens[:-1]):
@@ -218,14 +240,16 @@ def tokenize(text: str) -> list[Token]:
 
 def ends_keyword(cue: Token, noun: Token, after: Token) -> bool:
     """Whether `after` is a new keyword, as in "dog no leash park", and not the rest of "no traffic lights"."""
-    alone = cue.key == "no" and not (_COMPOUND.fullmatch(noun.key) or _MANY.fullmatch(after.key))
-    ends = alone or _MANY.fullmatch(noun.key) or _SCENE.fullmatch(after.key)
+    may_be_compound = _COMPOUND.fullmatch(noun.key) or _PLURAL_NOUN.fullmatch(after.key)
+    denies_one_word = cue.key == "no" and not may_be_compound
+    ends = denies_one_word or _PLURAL_NOUN.fullmatch(noun.key) or _SCENE.fullmatch(after.key)
     return bool(ends) and noun.role is Role.WORD and after.role in CONTENT
 
 
 def _in_context(before: Token, token: Token, after: Token) -> Role:
     """Settle the role of a word that has several: "a present", "a no entry road", "black and white"."""
-    role, key = token.role, token.key
+    role = token.role
+    key = token.key
     after_article = before.key in ("a", "an", "the")
     if role is Role.WORD:
         after_noun = before.role is Role.WORD
