@@ -1,1 +1,1 @@
-"""Strings in, strings out: sentences, perturbations, templates, and reading a negation."""
+"""Text processing without a model: sentences, perturbations, caption templates, and parsing negation in queries."""

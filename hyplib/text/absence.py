@@ -1,4 +1,4 @@
-"""Sentences that affirm things and deny others, in so many wordings that a model must learn what they mean."""
+"""Generates sentences that affirm some objects and deny others, in too many wordings for a model to memorise."""
 
 import random
 from collections.abc import Sequence
@@ -8,15 +8,17 @@ from hyplib.text.negation import as_clause
 
 
 def _forms(text: str) -> list[str]:
+    """Split a list of wordings at bars and line breaks."""
     return [form.strip() for form in text.replace("\n", "|").split("|")]
 
 
 VIEWS = _forms("""the photo | this photo | the picture | this picture | this image | the image | this shot | the frame
     this view | the scene | this scene | the photograph | my photo | it | that one""")
-# {a} is a thing with its article, {noun} the thing alone, and {is} agrees with it.
 SHOWS = _forms("show | contain | include | feature | depict | capture | display | present | offer | hold | reveal")
 SEEN = _forms("""visible | present | shown | included | seen | featured | pictured | depicted | there | to be found
     in sight | in view | around | evident | on display | to be seen | captured""")
+# In a template, {a} is an object with its article, {noun} the object alone, and {is} agrees with it.
+# {view}, {shows} and {seen} are drawn from the three lists above.
 AFFIRMATIONS = _forms("""{view} {shows}s {a} | {view} {shows}s {a} | {view} has {a} | there {is} {a} in {view}
     {a} {is} {seen} in {view} | {a} {is} {seen} | {a} {is} in {view} | {a} can be seen here | we can see {a}
     here {is} {a} | {a} appeared in {view} | I spotted {a} | you can make out {a} | a photo with {a} | {a}
@@ -33,47 +35,75 @@ DENIALS = _forms("""{view} {shows}s no {noun} | {view} has no {noun} | {view} do
     missing from {view} {is} {a} | note the absence of {a} | you won't spot {a} | I don't want {a}
     it should not have {a} | {a} never appeared | nobody can see {a} in {view} | not a single {noun} {is} {seen}
     there {is}n't any {noun} | they didn't photograph {a} | {view} is lacking {a} | {a} stayed out of {view}""")
-AFTERTHOUGHTS = _forms("""but no {noun} | but not {a} | with no {noun} | without {a} | without any {noun}
+# Denials that are appended to an affirmation.
+TRAILING_DENIALS = _forms("""but no {noun} | but not {a} | with no {noun} | without {a} | without any {noun}
     with no {noun} {seen} | and no {noun} | no {noun} | with {a} nowhere {seen} | minus the {noun} | not {a}
     without {a} {seen} | with no trace of {a} | rather than {a} | instead of {a} | lacking {a} | excluding {a}
     but {a} {is} not | with {a} absent | that has no {noun} | in the absence of {a} | free from any {noun}""")
-JOINTS = _forms("""{}, but {} | {}, but {} | {} but {} | {}, yet {} | {}, and {} | {}. {} | {}; however, {}
+# Ways to join an affirmation and a denial, in either order.
+CONNECTIVES = _forms("""{}, but {} | {}, but {} | {} but {} | {}, yet {} | {}, and {} | {}. {} | {}; however, {}
     {}, while {} | {}, although {} | though {}, {} | while {}, {} | {}; {} | {}, and notably {} | {}: {}""")
 
 
 class Statement(str):
-    """A sentence that knows which things it affirms and which it denies."""
+    """A sentence, with the objects that it affirms and denies as attributes."""
 
     affirmed: Sequence[str]
     denied: Sequence[str]
 
 
-def _filled(forms: Sequence[str], things: Sequence[str], joint: str, rng: random.Random) -> str:
+def _plural(noun: str) -> str:
+    if noun == "person":
+        return "people"
+    return noun if noun.endswith("s") else f"{noun}s"
+
+
+def _fill_template(templates: Sequence[str], nouns: Sequence[str], conjunction: str, rng: random.Random) -> str:
+    """A random template filled with the nouns, which are sometimes made plural."""
     if rng.random() < 0.15:
-        things = ["people" if x == "person" else x if x.endswith("s") else f"{x}s" for x in things]
-    named = [x if x == "people" else with_article(x) for x in things]
-    plural = named[-1] == things[-1] or (len(things) > 1 and joint == " and ")
-    words = {"a": joint.join(named), "noun": joint.join(things), "is": "are" if plural else "is"}
-    return rng.choice(forms).format(view=rng.choice(VIEWS), shows=rng.choice(SHOWS), seen=rng.choice(SEEN), **words)
+        nouns = [_plural(noun) for noun in nouns]
+    with_articles = [noun if noun == "people" else with_article(noun) for noun in nouns]
+    last_is_plural = with_articles[-1] == nouns[-1]  # a plural gets no article
+    is_plural = last_is_plural or (len(nouns) > 1 and conjunction == " and ")
+    template = rng.choice(templates)
+    slots = {
+        "a": conjunction.join(with_articles),
+        "noun": conjunction.join(nouns),
+        "is": "are" if is_plural else "is",
+        "view": rng.choice(VIEWS),
+        "shows": rng.choice(SHOWS),
+        "seen": rng.choice(SEEN),
+    }
+    return template.format(**slots)
 
 
 def statement(affirmed: Sequence[str], denied: Sequence[str], rng: random.Random, caption: str = "") -> Statement:
-    """Affirms some things or a whole caption, denies some, or does both, in either order."""
-    text = as_clause(caption) or (_filled(AFFIRMATIONS, affirmed, " and ", rng) if affirmed else "")
+    """A random sentence that affirms some objects or a whole `caption`, denies some objects, or does both."""
+    text = as_clause(caption)
+    if affirmed and not text:
+        text = _fill_template(AFFIRMATIONS, affirmed, " and ", rng)
     if text and denied and rng.random() < 0.45:
-        text += rng.choice([", ", " "]) + _filled(AFTERTHOUGHTS, denied, " or ", rng)
+        text += rng.choice([", ", " "]) + _fill_template(TRAILING_DENIALS, denied, " or ", rng)
+    elif text and denied:
+        denial = _fill_template(DENIALS, denied, " or ", rng)
+        text = rng.choice(CONNECTIVES).format(*rng.sample([text, denial], 2))
     elif denied:
-        denial = _filled(DENIALS, denied, " or ", rng)
-        text = rng.choice(JOINTS).format(*rng.sample([text, denial], 2)) if text else denial
-    made = Statement(text + rng.choice([".", ".", ""]))
-    made.affirmed, made.denied = affirmed, denied
-    return made
+        text = _fill_template(DENIALS, denied, " or ", rng)
+    sentence = Statement(text + rng.choice([".", ".", ""]))
+    sentence.affirmed = affirmed
+    sentence.denied = denied
+    return sentence
 
 
 def choices(present: str, absent: str, rng: random.Random) -> list[Statement]:
-    """One true statement, of any of the three kinds, and then the false one of each kind."""
-    true = rng.choice([([present], []), ([], [absent]), ([present], [absent])])
-    return [statement(*things, rng) for things in (true, ([absent], []), ([], [present]), ([absent], [present]))]
+    """The four options of a multiple-choice question: a true statement, and then a false one of each kind.
+
+    The kinds are an affirmation, a denial, and both together. The true statement is of a random kind.
+    """
+    true_options = [([present], []), ([], [absent]), ([present], [absent])]
+    false_options = [([absent], []), ([], [present]), ([absent], [present])]
+    options = [rng.choice(true_options), *false_options]
+    return [statement(affirmed, denied, rng) for affirmed, denied in options]
 
 
 def with_denial(caption: str, absent: str, rng: random.Random) -> Statement:

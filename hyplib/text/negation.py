@@ -32,21 +32,21 @@ def _words(text: str) -> frozenset[str]:
 
 _BE = _words("is are was were")
 _ARTICLES = _words("a an the some several many two three four five his her its their")
-_PLACES = _words("""in on at by near next under over above behind beside between inside outside into onto through across
-    along around against atop underneath past during""")
-_JOINERS = _ARTICLES | _PLACES | _BE | _words("of to for from with up down out off and or while as")
+_PREPOSITIONS = _words("""in on at by near next under over above behind beside between inside outside into onto through
+    across along around against atop underneath past during""")
+_FUNCTION_WORDS = _ARTICLES | _PREPOSITIONS | _BE | _words("of to for from with up down out off and or while as")
 _NEGATIONS = _words("no not never without")
-_OPENERS = _words("there here this these it")  # what follows "there is" is the subject
+_DUMMY_SUBJECTS = _words("there here this these it")  # what follows "there is" is the subject
 _ACTIONS = _words("""sit stand lie lay walk run ride hold wear eat play sleep rest look wait swim jump hang lean graze
     smile talk read use pull throw hit pose cut take make travel show prepare""")
-# Other words in -ing count as verbs only before a joiner, or "dining room" would be negated.
-_DOING = _words("wearing holding playing eating riding carrying watching")
+# Other words in -ing count as verbs only before a function word, or "dining room" would be negated.
+_ING_VERBS = _words("wearing holding playing eating riding carrying watching")
 _ING_NOUNS = _words("""building ceiling clothing painting frosting icing topping railing evening morning string
     spring swing something bedding dressing setting lighting awning wedding during""")
 
 
 def read_templates(path: Path) -> tuple[str, ...]:
-    """P' templates from a text file: one a line, each holding `{caption}`."""
+    """Read P' templates from a text file: one per line, each holding `{caption}`."""
     try:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     except (OSError, UnicodeDecodeError) as error:
@@ -60,18 +60,19 @@ def read_templates(path: Path) -> tuple[str, ...]:
 
 
 def as_clause(caption: str) -> str:
-    """A caption made ready to stand inside another sentence."""
+    """A caption without its leading capital and final full stop, to stand inside another sentence."""
     caption = caption.strip().rstrip(". ")
     return caption[:1].lower() + caption[1:]
 
 
 def negated_positive(caption: str, rng: random.Random, templates: Sequence[str] = TEMPLATES) -> str:
+    """HANCLIP's P': the caption inside a random template that has negation words but keeps its meaning."""
     return rng.choice(templates).replace("{caption}", as_clause(caption))
 
 
-def _negated(before: str, word: str, after: str) -> str | None:
-    """What stands in the place of `word`, with the space before it, if it opens a phrase that can be negated."""
-    if {before, word, after} & _NEGATIONS or before in _JOINERS | _OPENERS:
+def _negating_replacement(before: str, word: str, after: str) -> str | None:
+    """The text that replaces `word` and the space before it, or None if it opens no phrase that can be negated."""
+    if {before, word, after} & _NEGATIONS or before in _FUNCTION_WORDS | _DUMMY_SUBJECTS:
         return None
     if word in _BE or (word in ("has", "have") and after == "been"):
         return f" {word} not"
@@ -79,13 +80,13 @@ def _negated(before: str, word: str, after: str) -> str | None:
         return " does not have" if word == "has" else " do not have"
     if word.endswith("s") and word[:-1] in _ACTIONS:
         return f" does not {word[:-1]}"
-    if word in _DOING or (_is_participle(word) and after in _JOINERS):
+    if word in _ING_VERBS or (_is_participle(word) and after in _FUNCTION_WORDS):
         return f" not {word}"
     if _is_participle(before):  # "filled with" and "sitting on" are one phrase each
         return None
     if word == "with":
         return " without"
-    return f", not {word}" if word in _PLACES and after else None
+    return f", not {word}" if word in _PREPOSITIONS and after else None
 
 
 def _is_participle(word: str) -> bool:
@@ -93,16 +94,21 @@ def _is_participle(word: str) -> bool:
 
 
 def negated_in_place(caption: str, rng: random.Random) -> str:
-    """The caption with one phrase negated and the rest kept, as in CC-Neg: "a table without a vase".
+    """HANCLIP's N: the caption with one phrase negated and the rest kept, as in CC-Neg: "a table without a vase".
 
-    The subject is never negated, unless the caption is nothing else. Then its last thing is: "a cat and no dog".
+    The subject is negated only if the caption has no other phrase. Then its last noun is: "a cat and no dog".
     """
-    found = list(re.finditer(r",?\s?\b([\w'’-]+)", caption))
-    words = [match[1].lower() for match in found]
-    neighbours = zip(found[1:], words, words[1:], [*words[2:], ""], strict=False)
-    if edits := [(match, new) for match, *three in neighbours if (new := _negated(*three))]:
-        match, new = rng.choice(edits)
-        return caption[: match.start()] + new + caption[match.end() :]
-    if articles := [match for match in found if match[1].lower() in _ARTICLES]:
-        return f"{caption[: articles[-1].start(1)]}no{caption[articles[-1].end() :]}"
+    matches = list(re.finditer(r",?\s?\b([\w'’-]+)", caption))
+    words = [match[1].lower() for match in matches]
+    edits = []
+    for i in range(1, len(words)):
+        next_word = words[i + 1] if i + 1 < len(words) else ""
+        if replacement := _negating_replacement(words[i - 1], words[i], next_word):
+            edits.append((matches[i], replacement))
+    if edits:
+        match, replacement = rng.choice(edits)
+        return caption[: match.start()] + replacement + caption[match.end() :]
+    if articles := [match for match in matches if match[1].lower() in _ARTICLES]:
+        last = articles[-1]
+        return caption[: last.start(1)] + "no" + caption[last.end() :]
     return f"not {caption}"
