@@ -1,1 +1,1 @@
-"""Records, readers, generated scenes and caption rewriting. Nothing here knows a model."""
+"""Data sets: records, file readers, image decoding, splits and generated scenes. Nothing here imports a model."""

@@ -1,4 +1,4 @@
-"""Hashes that identify an image by its content, wherever its file lies."""
+"""Hashes that identify an image by its content, whatever its path."""
 
 import hashlib
 import os
@@ -29,29 +29,30 @@ def hash_image(source: str | Path | Image.Image) -> str:
 
 
 def hash_files(paths: Iterable[str]) -> dict[str, str]:
-    """`image_digest` of each file. The cache remembers it for as long as the file's size and times stay the same."""
-    found, stamps = {}, {}
-    with closing(_remembered_digests()) as memory, ThreadPoolExecutor() as pool:
+    """`hash_image` of each file, by path. A hash is cached on disk until the file's size or timestamps change."""
+    hashes = {}
+    stamps = {}  # for each file that must be hashed, its cache key, or None if the hash must not be cached
+    with closing(_open_hash_cache()) as cache, ThreadPoolExecutor() as pool:
         for path in dict.fromkeys(paths):
             with image_errors(path):
-                stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million photos is slow)
+                stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million images is slow)
             stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {path!a}"
-            if known := memory.execute("SELECT digest FROM photos WHERE stamp = ?", [stamp]).fetchone():
-                found[path] = known[0]
-            else:  # a file that has just been written could change again within one tick of its clock
+            if cached := cache.execute("SELECT digest FROM photos WHERE stamp = ?", [stamp]).fetchone():
+                hashes[path] = cached[0]
+            else:  # a file that has just been written could change again without getting a new timestamp
                 stamps[path] = stamp if time.time() - stat.st_ctime > 2 else None
-        new = list(stamps)
-        for start in trange(0, len(new), 1000, desc="reading photos", unit_scale=1000, delay=5, disable=None):
-            chunk = new[start : start + 1000]
-            found |= zip(chunk, pool.map(hash_image, chunk), strict=True)
-            with suppress(sqlite3.Error), memory:
-                rows = [(stamps[path], found[path]) for path in chunk if stamps[path]]
-                memory.executemany("REPLACE INTO photos VALUES (?, ?)", rows)
-    return found
+        uncached = list(stamps)
+        for start in trange(0, len(uncached), 1000, desc="reading photos", unit_scale=1000, delay=5, disable=None):
+            chunk = uncached[start : start + 1000]
+            hashes |= zip(chunk, pool.map(hash_image, chunk), strict=True)
+            with suppress(sqlite3.Error), cache:
+                rows = [(stamps[path], hashes[path]) for path in chunk if stamps[path]]
+                cache.executemany("REPLACE INTO photos VALUES (?, ?)", rows)
+    return hashes
 
 
-def _remembered_digests() -> sqlite3.Connection:
-    """Where the cache cannot be used, nothing is remembered, which costs only time."""
+def _open_hash_cache() -> sqlite3.Connection:
+    """The database of cached hashes. If it cannot be opened, an empty one in memory stands in, at a cost in time."""
     schema = "CREATE TABLE IF NOT EXISTS photos (stamp TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID"
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
@@ -60,15 +61,24 @@ def _remembered_digests() -> sqlite3.Connection:
         return sqlite3.connect(":memory:").execute(schema).connection
 
 
+def _first_64_bits(hex_hash: str) -> int:
+    return int(hex_hash[:16], 16)
+
+
 def image_hashes(items: Sequence[Any]) -> dict[str, set[int]]:
-    """For each photo, numbers that stand for its bytes and for its group. A model keeps those that it trained on."""
-    digests = hash_files(file_sizes(image_paths(items)))
-    found = {path: {int(digest[:16], 16)} for path, digest in digests.items()}
+    """For each image path, 64-bit hashes of the file and of the image's group.
+
+    A model stores the hashes of its training images, so that an evaluation can detect leaks.
+    """
+    existing = file_sizes(image_paths(items))
+    hashes = {path: {_first_64_bits(file_hash)} for path, file_hash in hash_files(existing).items()}
     for item in items:
-        if getattr(item, "known_group", None) and item.image in found:
-            found[item.image].add(int(hashlib.sha256(item.known_group.encode()).hexdigest()[:16], 16))
-    return found
+        if getattr(item, "known_group", None) and item.image in hashes:
+            group_hash = hashlib.sha256(item.known_group.encode()).hexdigest()
+            hashes[item.image].add(_first_64_bits(group_hash))
+    return hashes
 
 
 def all_image_hashes(items: Sequence[Any]) -> np.ndarray:
+    """The distinct values of `image_hashes`, as a sorted uint64 array."""
     return np.unique(np.fromiter(chain.from_iterable(image_hashes(items).values()), np.uint64))

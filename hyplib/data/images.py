@@ -1,4 +1,4 @@
-"""Which files are photos, what identifies one, and decoding it to upright 8-bit RGB."""
+"""Recognises image files, checks them, and decodes them to upright 8-bit RGB."""
 
 import io
 import os
@@ -14,17 +14,17 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from hyplib.data.jpeg import decode_unended
+from hyplib.data.jpeg import decode_without_end_marker
 from hyplib.data.records import GuidedSet
 from hyplib.errors import HyplibError
 
-with suppress(ImportError):  # an extra, because its wheels are under the GPL
+with suppress(ImportError):  # an optional dependency, because its wheels are under the GPL
     import pillow_heif
 
     pillow_heif.register_heif_opener()
 
 HEIF_SUFFIXES = (".heic", ".heif", ".hif")
-# Formats that Pillow cannot read are listed too, so that such a photo gets a message and is not passed over.
+# Formats that Pillow cannot read are listed too, so that such a file gets an error and is not silently skipped.
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".jp2", ".ppm"),
     *(".pgm", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", *HEIF_SUFFIXES),
@@ -35,16 +35,22 @@ _SYSTEM_FOLDERS = {
     *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
 }
 MAX_PIXELS = 210_000_000  # Pillow holds four bytes for each, so this stays within 1 GB
-FULL_SIZE = 64_000_000  # a photo of more pixels is read at a quarter of its width and height
-MOST_CHECKED = 20_000  # up to so many photos are opened ahead of the work; more would delay its start
-_TURN = Image.Transpose
-_UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM, 5: _TURN.TRANSPOSE}
-_UPRIGHT |= {6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90}
-_ALONE = threading.RLock()
+FULL_SIZE = 64_000_000  # an image with more pixels is read at a quarter of its width and height
+MOST_CHECKED = 20_000  # `check_images` skips larger sets, because it would delay the start of the work
+_TRANSPOSE_BY_EXIF_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PILLOW_LOCK = threading.RLock()
 
 
 def is_stray(name: str) -> bool:
-    """Whether a file or folder is a system's own: hidden, or the thumbnails, bin or snapshots of a NAS or a desktop."""
+    """Whether a file or folder is hidden, or holds the thumbnails, recycle bin or snapshots of a NAS or a desktop."""
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
@@ -53,7 +59,7 @@ def is_image(name: str) -> bool:
 
 
 def open_image(source: str | Path | Image.Image, colour_profile: bool = True) -> Image.Image:
-    """Decode a photo as a viewer shows it: upright, in sRGB by its `colour_profile`, with transparency over white."""
+    """Decode an image as a viewer shows it: upright, in sRGB by its `colour_profile`, with transparency over white."""
     image, transform = open_unconverted(source, colour_profile)
     return transform.apply(image) if transform else image
 
@@ -61,8 +67,8 @@ def open_image(source: str | Path | Image.Image, colour_profile: bool = True) ->
 def open_unconverted(
     source: str | Path | Image.Image, colour_profile: bool = True
 ) -> tuple[Image.Image, ImageCms.ImageCmsTransform | None]:
-    """The photo in RGB, and the transform that it still needs to be in sRGB, which costs less once it is small."""
-    image = _decoded(source)
+    """The image in RGB, and the transform to sRGB if it still needs one. That is cheaper to apply after resizing."""
+    image = _decode(source)
     profile = image.info.pop("icc_profile", None)
     transform = _to_srgb(profile, image.mode) if profile and colour_profile else None
     if image.mode == "RGB":
@@ -72,91 +78,114 @@ def open_unconverted(
 
 @lru_cache(maxsize=128)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a profile that is damaged or does not fit the pixels, which viewers ignore too."""
+    """The transform from an ICC profile to sRGB.
+
+    It is None for sRGB itself, and for a profile that is damaged or does not fit the mode, which viewers ignore too.
+    """
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:
         return None
-    # A third of photos name sRGB, and converting one takes twice as long as decoding it.
-    colours = 5 * np.indices((52, 52, 52), np.uint8).T.reshape(52, -1, 3)
-    if mode == "RGB" and np.allclose(np.asarray(transform.apply(Image.fromarray(colours))), colours, rtol=0, atol=1):
+    # A third of photos carry an sRGB profile, and converting one takes twice as long as decoding it.
+    if mode == "RGB" and _is_identity(transform):
         return None
     return transform
 
 
-def _decoded(source: str | Path | Image.Image) -> Image.Image:
+def _is_identity(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Whether a transform changes no colour on a grid over the RGB cube by more than one level."""
+    colours = 5 * np.indices((52, 52, 52), np.uint8).T.reshape(52, -1, 3)
+    converted = np.asarray(transform.apply(Image.fromarray(colours)))
+    return np.allclose(converted, colours, rtol=0, atol=1)
+
+
+def _decode(source: str | Path | Image.Image) -> Image.Image:
+    """The image as `_as_displayed` gives it. Any failure becomes a HyplibError."""
     if isinstance(source, Image.Image):
         with image_errors(getattr(source, "filename", "") or "in memory"):
-            return _shown(_within_limit(source)).copy()
+            return _as_displayed(_within_limit(source)).copy()
     with image_file(source) as file:
-        stored = _header(file)
+        stored = _open_header(file)
         if stored.format == "HEIF" and stored.width * stored.height > FULL_SIZE:
-            with _ALONE:  # the plugin would hold all pixels twice
+            with _PILLOW_LOCK:  # not through Pillow's plugin, which would hold all pixels twice
                 stored = Image.fromarray(np.asarray(pillow_heif.open_heif(source))[::4, ::4])
         try:
-            return _shown(stored, draft=True)
+            return _as_displayed(stored, draft=True)
         except OSError as error:
             if stored.format not in ("JPEG", "MPO") or "truncated" not in str(error):
                 raise
         del stored
         file.seek(0)
-        return decode_unended(file.read(), lambda data: _shown(_header(io.BytesIO(data)), draft=True))
+        return decode_without_end_marker(file.read(), _decode_bytes)
+
+
+def _decode_bytes(data: bytes) -> Image.Image:
+    return _as_displayed(_open_header(io.BytesIO(data)), draft=True)
 
 
 def image_problem(path: str | Path, decode: bool = False) -> str | None:
-    """What is wrong with a photo. Its header shows most of that, but only `decode` finds a file that is cut short."""
+    """The reason why an image cannot be read, or None. The header shows most faults, but truncation needs `decode`."""
     try:
         if decode:
-            _decoded(path)
+            _decode(path)
         else:
             with image_file(path) as file:
-                _header(file)
+                _open_header(file)
     except HyplibError as error:
         return str(error)
     return None
 
 
 def image_paths(items: Sequence[Any]) -> list[str]:
+    """The distinct image paths of records, questions or guided sets, in order."""
     if items and isinstance(items[0], GuidedSet):
-        return list(dict.fromkeys(p for one in items for p in [*one.gallery, *(query.image for query in one.queries)]))
+        paths = []
+        for guided_set in items:
+            paths += guided_set.gallery
+            paths += [query.image for query in guided_set.queries]
+        return list(dict.fromkeys(paths))
     return list(dict.fromkeys(item.image for item in items if item.image))
 
 
 def file_sizes(paths: Iterable[str]) -> dict[str, int]:
+    """The size in bytes of each file that exists, by path."""
     sizes = {}
     for path in paths:
-        with suppress(OSError, ValueError):  # a missing photo is equal to no other
+        with suppress(OSError, ValueError):  # callers look for copies, and a missing file has none
             sizes[path] = os.stat(path).st_size  # noqa: PTH116 (a Path for each of a million rows is slow)
     return sizes
 
 
 def check_images(paths: Sequence[str], advice: str) -> None:
-    """Refuse unreadable images before long work: by decoding them if that is quick, or else by their headers."""
+    """Raise on unreadable images before a long job starts. A small set is decoded; otherwise only headers are read."""
     if len(paths) > MOST_CHECKED:
         return
-    quick = sum(file_sizes(paths).values()) < 200e6
+    is_small = sum(file_sizes(paths).values()) < 200e6
     with ThreadPoolExecutor() as pool:
-        problems = list(pool.map(partial(image_problem, decode=quick), paths))
+        problems = list(pool.map(partial(image_problem, decode=is_small), paths))
     if broken := list(filter(None, problems)):
         raise HyplibError(f"{len(broken)} of {len(paths)} images cannot be read. {broken[0]} {advice}")
 
 
-def _shown(stored: Image.Image, draft: bool = False) -> Image.Image:
-    image, large = stored, stored.width * stored.height > FULL_SIZE
-    with _lenient() if large else nullcontext():
-        if large:
+def _as_displayed(stored: Image.Image, draft: bool = False) -> Image.Image:
+    """Load the pixels and make them upright, 8-bit and opaque, in mode RGB, CMYK or L. The ICC profile is kept."""
+    image = stored
+    is_large = stored.width * stored.height > FULL_SIZE
+    with _lenient_pillow() if is_large else nullcontext():
+        if is_large:
             quarter = max(1, stored.width // 4), max(1, stored.height // 4)
             if draft:  # a JPEG then decodes at that size
                 stored.draft(None, quarter)
-            image = stored.resize(quarter, Image.Resampling.NEAREST)  # any other filter may copy the whole first
+            image = stored.resize(quarter, Image.Resampling.NEAREST)  # other filters may first copy the full image
         stored.load()
     if image.mode.startswith(("I", "F")):
-        image = _grey(image, stored)
-    turn = None
-    with _lenient(), suppress(Exception):  # a viewer ignores EXIF that it cannot parse, and Pillow raises many kinds
-        turn = _UPRIGHT.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
-    if turn is not None:
-        image = image.transpose(turn)
+        image = _to_8_bit_grey(image, stored)
+    transpose = None
+    # A viewer ignores EXIF that it cannot parse, and Pillow raises many kinds of error on it.
+    with _lenient_pillow(), suppress(Exception):
+        transpose = _TRANSPOSE_BY_EXIF_ORIENTATION.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+    if transpose is not None:
+        image = image.transpose(transpose)
         image.info = {key: value for key, value in image.info.items() if key in ("transparency", "icc_profile")}
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -166,37 +195,42 @@ def _shown(stored: Image.Image, draft: bool = False) -> Image.Image:
     return image
 
 
-def _grey(image: Image.Image, stored: Image.Image) -> Image.Image:
-    """Scale deep values to 8 bits. Pillow's own conversion clips at 255, which turns a 16-bit photo white."""
+def _to_8_bit_grey(image: Image.Image, stored: Image.Image) -> Image.Image:
+    """Scale integer or float greys to 8 bits. Pillow's conversion clips at 255, which turns a 16-bit image white."""
     pixels = np.nan_to_num(np.array(image, dtype=np.float32), copy=False, posinf=0)
     bits = getattr(stored, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-    pixels *= 255 / (1 if image.mode == "F" else 2**bits - 1)
+    white = 1 if image.mode == "F" else 2**bits - 1
+    pixels *= 255 / white
     return Image.fromarray(pixels.clip(0, 255, out=pixels).round(out=pixels).astype(np.uint8))
 
 
 @contextmanager
-def _lenient() -> Iterator[None]:
-    """Pillow with our limit for its own, and no remarks on metadata. Both are global, so one thread at a time."""
-    with _ALONE, warnings.catch_warnings(action="ignore"):
-        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+def _lenient_pillow() -> Iterator[None]:
+    """Replace Pillow's pixel limit with ours, and silence its warnings on metadata. Both are global, hence the lock."""
+    with _PILLOW_LOCK, warnings.catch_warnings(action="ignore"):
+        previous_limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS
         try:
             yield
         finally:
-            Image.MAX_IMAGE_PIXELS = usual
+            Image.MAX_IMAGE_PIXELS = previous_limit
 
 
-def _header(file: IO[bytes]) -> Image.Image:
-    with _lenient():
+def _open_header(file: IO[bytes]) -> Image.Image:
+    """Open an image without decoding its pixels, and check its size."""
+    with _lenient_pillow():
         try:
             return _within_limit(Image.open(file))
         except (UnidentifiedImageError, RuntimeError, ValueError):
             file.seek(0)
-            if b"Exif" not in (head := file.read(4096)):
+            head = file.read(4096)
+            if b"Exif" not in head:
                 raise
-        # Some readers trip over EXIF as they open a file. Under another name it is left until it is asked for.
-        data, start = head + file.read(), head.index(b"Exif")
+        # Some of Pillow's plugins fail on malformed EXIF in `open`. Renaming the block defers parsing to `getexif`.
+        data = head + file.read()
+        exif_start = head.index(b"Exif")
         image = Image.open(io.BytesIO(data.replace(b"Exif", b"None", 1)))
-        image.info.setdefault("exif", data[start : start + 2**16])
+        image.info.setdefault("exif", data[exif_start : exif_start + 2**16])
         return _within_limit(image)
 
 
@@ -208,8 +242,9 @@ def _within_limit(image: Image.Image) -> Image.Image:
 
 @contextmanager
 def image_file(path: str | Path) -> Iterator[io.BufferedReader]:
+    """Open an image file for reading, inside `image_errors`."""
     with image_errors(path):
-        if not Path(path).is_file() and Path(path).exists():  # opening a pipe would wait for ever
+        if not Path(path).is_file() and Path(path).exists():  # opening a pipe would block for ever
             raise OSError("it is not a file")
         with Path(path).open("rb") as file:
             yield file
@@ -217,6 +252,7 @@ def image_file(path: str | Path) -> Iterator[io.BufferedReader]:
 
 @contextmanager
 def image_errors(name: str | Path) -> Iterator[None]:
+    """Turn any error from reading an image into a HyplibError that names the file and the fix."""
     try:
         yield
     except HyplibError:
@@ -229,10 +265,12 @@ def image_errors(name: str | Path) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise HyplibError(f"The image {name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        cause = "it is damaged, or in a format that Pillow does not read. Save it as JPEG or PNG."
-        if str(name).lower().endswith(HEIF_SUFFIXES):
-            needs = "needs a plugin. Run: pip install pillow-heif"
-            cause = f"this HEIC file {'is damaged. Replace or remove it.' if 'HEIF' in Image.OPEN else needs}"
+        if not str(name).lower().endswith(HEIF_SUFFIXES):
+            cause = "it is damaged, or in a format that Pillow does not read. Save it as JPEG or PNG."
+        elif "HEIF" in Image.OPEN:
+            cause = "this HEIC file is damaged. Replace or remove it."
+        else:
+            cause = "this HEIC file needs a plugin. Run: pip install pillow-heif"
         raise HyplibError(f"Cannot read the image {name}: {cause}") from None
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
         cause = getattr(error, "strerror", None) or str(error).strip()

@@ -1,4 +1,7 @@
-"""What every reader returns, and which records match. Paths are plain strings, which keeps a million rows cheap."""
+"""The record types that the readers return, and the rules for which records count as a match.
+
+Paths are plain strings, which keeps a million rows cheap.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -13,7 +16,7 @@ from hyplib.text.captions import is_blank, is_placeholder, normalised
 
 @dataclass(slots=True)
 class Record:
-    """One image and all that is known of it. `negative_captions` are false for the image."""
+    """One image and its annotations. `negative_captions` are false for the image."""
 
     image: str
     captions: tuple[str, ...] = ()
@@ -23,19 +26,19 @@ class Record:
     absent_objects: tuple[str, ...] = ()
     label: str | None = None
     split: str | None = None
-    group: str | None = None
-    row: int = 0  # where the image first stands in its file, for messages; 0 in a folder
-    chains: tuple[tuple[str, ...], ...] = ()  # each from general to specific; only with these may `image` be empty
+    group: str | None = None  # shared by the images of one product or scene
+    row: int = 0  # the image's first row in its file, for error messages; 0 if it was read from a folder
+    chains: tuple[tuple[str, ...], ...] = ()  # texts from general to specific; with these, `image` may be empty
 
     @property
     def known_group(self) -> str | None:
-        """The group, unless that is `N/A` or its like."""
+        """The group, or None if it is a blank such as `N/A`."""
         return None if self.group is None or is_blank(self.group) else self.group
 
 
 @dataclass(slots=True)
 class Question:
-    """A choice among captions for one image. The true one comes first."""
+    """A multiple-choice question: candidate captions for one image, with the true one first."""
 
     image: str
     options: tuple[str, ...]
@@ -44,12 +47,12 @@ class Question:
 
 @dataclass(slots=True)
 class GuidedQuery:
-    """A reference image, perhaps with a text that modifies it, and the gallery positions that answer it."""
+    """A reference image, an optional text that modifies it, and the gallery indices of the correct answers."""
 
     image: str
     text: str | None
     targets: tuple[int, ...]
-    excluded: int | None = None  # the reference's own position, where the protocol takes it out of the gallery
+    excluded: int | None = None  # the reference image's gallery index, if the protocol excludes it from the ranking
 
 
 @dataclass(slots=True)
@@ -62,45 +65,59 @@ class GuidedSet:
 
 
 def match_ids(records: Sequence[Record]) -> list[int]:
-    """One number a record, equal for the records of one `group`."""
+    """An id for each record. Records share an id only if they are in the same `group`."""
     ids: dict[Hashable, int] = {}
     return [ids.setdefault(record.known_group or position, len(ids)) for position, record in enumerate(records)]
 
 
 def placeholders(records: Sequence[Record]) -> list[dict[str, Any]]:
-    """The captions that photos share without being alike: `N/A` and its like, and any that stands out by its count.
+    """Find shared captions that do not make their images alike: `N/A` and similar, and any that is unusually frequent.
 
-    Where most captions are shared, as the names of classes are, a count says nothing. A group counts as one photo.
+    Frequency is ignored if most captions are shared, as class names are. A group counts as one image.
+    Each result holds the `caption`, its first `row` and its number of `images`. The most frequent comes first.
     """
-
-    def keyed(record: Record) -> dict[str, str]:
-        return {_caption_key(text): text for text in record.captions + record.long_captions}
-
-    counts, ids = Counter(chain.from_iterable(map(keyed, records))), match_ids(records)
+    counts = Counter(chain.from_iterable(map(_captions_by_key, records)))
+    ids = match_ids(records)
     shared = {key for key, count in counts.items() if count > 1}
-    least = math.inf if 1 < len(shared) > len(counts) / 2 else min(100, max(5, len(set(ids)) / 20))
-    suspects, sharing = {key for key in shared if counts[key] >= least or is_placeholder(key)}, defaultdict(list)
-    for position, record in enumerate(records if suspects else ()):
-        for key in suspects.intersection(keyed(record)):
-            sharing[key].append(position)
-    return [
-        {"caption": keyed(records[found[0]])[key], "row": records[found[0]].row, "images": len(found)}
-        for key, found in sorted(sharing.items(), key=lambda item: (-len(item[1]), item[0]))
-        if is_placeholder(key) or len({ids[position] for position in found}) >= least
-    ]
+    mostly_shared = len(shared) > 1 and len(shared) > len(counts) / 2
+    threshold = math.inf if mostly_shared else min(100, max(5, len(set(ids)) / 20))
+    suspects = {key for key in shared if counts[key] >= threshold or is_placeholder(key)}
+    if not suspects:
+        return []
+
+    positions_by_key = defaultdict(list)
+    for position, record in enumerate(records):
+        for key in suspects.intersection(_captions_by_key(record)):
+            positions_by_key[key].append(position)
+
+    results = []
+    for key, positions in sorted(positions_by_key.items(), key=lambda item: (-len(item[1]), item[0])):
+        if is_placeholder(key) or len({ids[position] for position in positions}) >= threshold:
+            first = records[positions[0]]
+            results.append({"caption": _captions_by_key(first)[key], "row": first.row, "images": len(positions)})
+    return results
+
+
+def _captions_by_key(record: Record) -> dict[str, str]:
+    return {_caption_key(caption): caption for caption in record.captions + record.long_captions}
 
 
 def _caption_key(caption: str) -> str:
-    """A placeholder is short, or pasted. Normalising a million long captions would take a while."""
+    """The form in which captions are counted.
+
+    Long ones are not normalised: that is slow for a million, and a long placeholder is pasted, so its copies are equal.
+    """
     return normalised(caption) if len(caption) < 200 else caption
 
 
 def placeholder_keys(records: Sequence[Record]) -> set[str]:
-    return {normalised(found["caption"]) for found in placeholders(records)}
+    """The normalised captions that `placeholders` finds."""
+    return {normalised(placeholder["caption"]) for placeholder in placeholders(records)}
 
 
 def say_placeholders(records: Sequence[Record], where: object) -> None:
-    if found := placeholders(records):
-        named = ", ".join(f"{one['caption'][:60]!r} ({one['images']:,} photos)" for one in found[:3])
-        more = f" and {len(found) - 3:,} more" if len(found) > 3 else ""
-        say(f"{where}: taken for a placeholder, which makes no photos match: {named}{more}.")
+    """Tell the user which captions of the data set `where` are treated as placeholders."""
+    if entries := placeholders(records):
+        examples = ", ".join(f"{entry['caption'][:60]!r} ({entry['images']:,} photos)" for entry in entries[:3])
+        more = f" and {len(entries) - 3:,} more" if len(entries) > 3 else ""
+        say(f"{where}: taken for a placeholder, which makes no photos match: {examples}{more}.")
