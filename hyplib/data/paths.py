@@ -1,12 +1,12 @@
-"""Finds photos: those in a folder, and those that a file names, although it was written on another machine."""
+"""Lists the images in a folder, and resolves a manifest's image paths, even if it was written on another machine."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import product, takewhile, zip_longest
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Protocol
 
@@ -16,99 +16,127 @@ from hyplib.errors import HyplibError
 
 _SEARCH_DEPTH = 3
 _ANNOTATION_FOLDERS = ("annotations", "captions", "image_splits", "zeroshot")
-_COCO_2014 = re.compile(r"\bCOCO_(?:train|val)2014_")  # COCO 2017 has the same photos without it
-_COCO_FOLDER = re.compile(r"(?:train|val|test)201[457]")  # its names are unique across its splits
-_PHOTO_FOLDER = re.compile("image|img|photo|pic|jpe?g|coco")
+_COCO_2014_PREFIX = re.compile(r"\bCOCO_(?:train|val)2014_")  # COCO 2017 has the same images without this prefix
+_COCO_FOLDER = re.compile(r"(?:train|val|test)201[457]")  # COCO's file names are unique across its splits
+_IMAGE_FOLDER = re.compile("image|img|photo|pic|jpe?g|coco")
+
+Parts = tuple[str, ...]  # the components of a folder's path
+Listing = dict[str, str]  # full paths, by exact and by case-folded name
+WrittenImage = tuple[Parts, str, str | None]  # a manifest row's folder, file name, and the side of its split
+Lookup = Callable[[Parts, str | None], Listing]  # from a row's folder and side to the files that the row may mean
 
 
-class Located(Protocol):
+class ImageRow(Protocol):
     image: str
     row: int
 
 
 def absolute(path: str | Path) -> Path:
+    """The normalised absolute path, with `~` expanded. Links are not resolved."""
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
 def _is_preview(parent: str, folder: str) -> bool:
-    """An Apple library holds each photo once, and many smaller copies of it elsewhere."""
-    return parent.lower().endswith((".photoslibrary", ".photolibrary")) and folder.lower() not in (
-        "originals",
-        "masters",
-    )
+    """Whether a folder in an Apple photo library is not the one with the originals. The others hold smaller copies."""
+    in_library = parent.lower().endswith((".photoslibrary", ".photolibrary"))
+    return in_library and folder.lower() not in ("originals", "masters")
 
 
 def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
-    """All that is in a folder and below it: the photos, what is no photo, and what cannot be opened, with the cause."""
-    photos, others, closed, visited = list[str](), list[str](), dict[str, str](), set[Path]()
+    """Walk a folder. Return its images, the skipped files and folders, and an error for each unreadable folder."""
+    images: list[str] = []
+    skipped: list[str] = []
+    errors: dict[str, str] = {}
+    visited: set[Path] = set()
 
-    def note(error: OSError) -> None:
-        closed[error.filename] = f"Cannot list the folder {error.filename}: {error.strerror}. Check the path."
+    def record_error(error: OSError) -> None:
+        errors[error.filename] = f"Cannot list the folder {error.filename}: {error.strerror}. Check the path."
 
-    for parent, folders, names in os.walk(absolute(folder), onerror=note, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:  # a link back up would never end
-            others.append(parent)
+    for parent, folders, names in os.walk(absolute(folder), onerror=record_error, followlinks=True):
+        if (real := Path(parent).resolve()) in visited:  # a link to an ancestor would loop for ever
+            skipped.append(parent)
             folders.clear()
             continue
         visited.add(real)
-        strays = [name for name in folders if is_stray(name) or _is_preview(parent, name)]
         for name in names:
-            (photos if is_image(name) else others).append(f"{parent}{os.sep}{name}")
-        others += [f"{parent}{os.sep}{name}" for name in strays]
-        folders[:] = sorted({*folders} - {*strays})
-    return sorted(photos), sorted(others), closed
+            if is_image(name):
+                images.append(f"{parent}{os.sep}{name}")
+            else:
+                skipped.append(f"{parent}{os.sep}{name}")
+        ignored = [name for name in folders if is_stray(name) or _is_preview(parent, name)]
+        skipped += [f"{parent}{os.sep}{name}" for name in ignored]
+        folders[:] = sorted(set(folders) - set(ignored))
+    return sorted(images), sorted(skipped), errors
 
 
 def list_images(folder: str | Path) -> list[str]:
-    """The sorted absolute paths of the photos in a folder and below it."""
-    photos, _, closed = survey(folder)
-    if closed:
-        raise HyplibError(next(iter(closed.values())))
-    return photos
+    """The sorted absolute paths of the images in a folder and below it."""
+    images, _, errors = survey(folder)
+    if errors:
+        raise HyplibError(next(iter(errors.values())))
+    return images
 
 
-def _fold(name: str) -> str:
-    # macOS stores accents decomposed, and neither it nor Windows minds case.
+def _fold_case(name: str) -> str:
+    # macOS stores accents decomposed, and both it and Windows ignore case.
     return unicodedata.normalize("NFC", name).lower()
 
 
-def _list(folder: str) -> tuple[dict[str, str], dict[str, str]]:
-    """A folder's files and subfolders, each as paths by exact and by folded name."""
-    listings: tuple[dict[str, str], dict[str, str]] = {}, {}
+def _list_folder(folder: str) -> tuple[Listing, Listing]:
+    """A folder's files and its subfolders. Both are empty if the folder does not exist."""
+    listings: tuple[Listing, Listing] = {}, {}
     with suppress(StopIteration, ValueError):  # most folders that are tried do not exist
         _, folders, files = next(os.walk(folder))
-        parent = os.path.join(folder, "")  # noqa: PTH118 (a Path for each of a million photos is slow)
+        parent = os.path.join(folder, "")  # noqa: PTH118 (a Path for each of a million images is slow)
         for listing, names in zip(listings, (files, folders), strict=True):
             for name in sorted(names):
-                listing[name] = path = parent + name
-                listing.setdefault(_fold(name), path)
+                path = parent + name
+                listing[name] = path
+                listing.setdefault(_fold_case(name), path)
     return listings
 
 
-Parts = tuple[str, ...]
-Listing = dict[str, str]
-
-
 def _is_absolute(path: str) -> bool:
-    """On any system, since the file may come from another."""
+    """Whether a path is absolute on any operating system, since a manifest may come from another one."""
     return bool(re.match("[/~]|[a-zA-Z]+:", path))
 
 
-class ImageFinder:
-    """Resolves the image paths of one file, all in the same way, so that a missing photo is never another's namesake.
+def _common_prefix(folders: Iterable[Parts]) -> list[str]:
+    """The leading components that all folders share, case-folded."""
+    prefix = []
+    for names in zip(*folders, strict=False):
+        distinct = set(map(_fold_case, names))
+        if len(distinct) > 1:
+            break
+        prefix.append(distinct.pop())
+    return prefix
 
-    It lists each folder once, which is faster than a lookup for each row.
+
+class ImageFinder:
+    """Resolves the image paths of one manifest, `file`.
+
+    Paths are looked up under the folder `images` and in `file_folder`, which by default is the folder of `file`.
+    One rule resolves all of them, so that a missing image is never replaced by another file with the same name.
+    Each folder is listed once, which is faster than a lookup for each row.
     """
 
-    def __init__(self, file: Path, images: str | Path | None, beside: Path | None = None) -> None:
-        self.file, self.is_told = file, bool(images)
-        beside = beside or absolute(file).parent
-        above = beside.parent if beside.name.lower().startswith(_ANNOTATION_FOLDERS) else beside
-        self.root = str(absolute(images) if images else above)
-        self.missing: dict[str, str] = {}  # the cause, by the best-guess path
-        self._bases = list(dict.fromkeys([self.root, str(beside)] if images else [str(beside), self.root]))
-        self._list = cache(_list)
-        self._near, self._below = cache(self._list_near), cache(self._list_below)
+    def __init__(self, file: Path, images: str | Path | None, file_folder: Path | None = None) -> None:
+        self.file = file
+        self.missing: dict[str, str] = {}  # why each image was not found, by its best-guess path
+        self._root_is_explicit = bool(images)
+        file_folder = file_folder or absolute(file).parent
+        if images:
+            self.root = str(absolute(images))
+            bases = [self.root, str(file_folder)]
+        else:
+            in_annotations = file_folder.name.lower().startswith(_ANNOTATION_FOLDERS)
+            self.root = str(absolute(file_folder.parent if in_annotations else file_folder))
+            bases = [str(file_folder), self.root]
+        self._bases = list(dict.fromkeys(bases))  # where relative paths may start, in order of priority
+        # Cached for each instance, because folders can change between reads.
+        self._listing = cache(_list_folder)
+        self._files_in_bases = cache(self._list_bases)
+        self._files_in_subfolders = cache(self._list_subfolders)
         self._subfolders = cache(self._find_subfolders)
         if not Path(self.root).is_dir():
             raise HyplibError(f"The image folder {images} does not exist. Check the path.")
@@ -116,66 +144,87 @@ class ImageFinder:
     def find_all(
         self, written: Sequence[str], suffixes: Sequence[str] = ("",), splits: Sequence[str | None] = ()
     ) -> list[str]:
-        """Each photo's path. If there is no such photo, a best guess, which is noted in `missing`."""
-        side, parts_of = cache(lambda split: side_of(split or self.file.name)), cache(self._parts)
-        photos = {}
+        """Resolve each path as `written` in the manifest. A missing image gets a best guess, recorded in `missing`.
+
+        `suffixes` are tried in turn, for manifests that omit them. `splits` gives each path's split.
+        """
+        side_of_split = cache(lambda split: side_of(split or self.file.name))
+        folder_parts = cache(self._folder_parts)
+        images: dict[tuple[str, str | None], WrittenImage] = {}
         for path, split in zip_longest(written, splits):
             folder, slash, name = path.replace("\\", "/").rpartition("/")
-            photos[path, split] = parts_of(folder + slash), name, side(split)
-        listed = self._reading([photo for photo in photos.values() if photo[1]], suffixes)
-        found = {}
-        for (path, split), (parts, name, of_side) in photos.items():
-            photo = _look_up(listed(parts, of_side), name, suffixes)
-            found[path, split] = path and (photo or self._lose(path, suffixes[0], ambiguous=photo == ""))
-        return [found[row] for row in zip_longest(written, splits)]
-
-    def _parts(self, folder: str) -> Parts:
-        """A written folder's names. If it is absolute and on this machine, the one part is the folder itself."""
-        here = os.path.normpath(folder)
-        if Path(folder).is_absolute() and (any(self._list(here)) or any(map(Path(here).is_relative_to, self._bases))):
-            return (here,)
-        return ("",) * _is_absolute(folder) + tuple(part for part in folder.split("/") if part not in ("", "."))
-
-    def _reading(
-        self, photos: list[tuple[Parts, str, str | None]], suffixes: Sequence[str]
-    ) -> Callable[[Parts, str | None], Listing]:
-        """Where to look for a written folder: how many leading names to drop, and whether to search subfolders.
-
-        Only names that all paths share may be dropped, and as few as will do.
-        """
-        folders = {(parts, side) for parts, _, side in photos}
-        columns = zip(*(map(_fold, parts) for parts, _ in folders), strict=False)
-        shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, columns)]
-        is_here = any(parts and Path(parts[0]).is_absolute() for parts, _ in folders)
-
-        def reading(dropped: int, search: bool) -> Callable[[Parts, str | None], Listing]:
-            return lambda parts, side: self._below(parts[dropped:], side) if search else self._near(parts[dropped:])
-
-        for dropped, search in product(range(1 if is_here else len(shared) + 1), (False, True)):
-            listed = reading(dropped, search)
-            if any(parts[dropped:] and listed(parts, side) for parts, side in folders):
-                return listed
-            if dropped and search:
+            images[path, split] = folder_parts(folder + slash), name, side_of_split(split)
+        with_names = [(parts, name, side) for parts, name, side in images.values() if name]
+        lookup = self._choose_lookup(with_names, suffixes)
+        resolved: dict[tuple[str, str | None], str] = {}
+        for (path, split), (parts, name, side) in images.items():
+            if not path:  # a row may hold a chain and no image
+                resolved[path, split] = ""
                 continue
-            # No folder's name confirms this reading, so the photos have to.
-            distinct = set(photos)
-            found = sum(_look_up(listed(parts, side), name, suffixes) is not None for parts, name, side in distinct)
-            is_foreign = self.is_told or found > 1 or "" in shared
-            if found and (not dropped or (is_foreign and 2 * found > len(distinct))):
-                return listed
-        return reading(0, False)
+            file = _find_file(lookup(parts, side), name, suffixes)
+            resolved[path, split] = file or self._record_missing(path, suffixes[0], ambiguous=file == "")
+        return [resolved[row] for row in zip_longest(written, splits)]
 
-    def _lose(self, written: str, suffix: str, ambiguous: bool) -> str:
+    def _folder_parts(self, folder: str) -> Parts:
+        """Split a manifest's folder into its components.
+
+        An absolute folder on this machine stays whole, as one part. One from another machine starts with "".
+        """
+        if Path(folder).is_absolute():
+            local = os.path.normpath(folder)
+            files, subfolders = self._listing(local)
+            if files or subfolders or any(map(Path(local).is_relative_to, self._bases)):
+                return (local,)
+        parts = tuple(part for part in folder.split("/") if part not in ("", "."))
+        return ("", *parts) if _is_absolute(folder) else parts
+
+    def _lookup(self, dropped: int, search_subfolders: bool) -> Lookup:
+        """The rule that drops a number of leading components from a folder, and looks in the bases or in subfolders."""
+        if search_subfolders:
+            return lambda parts, side: self._files_in_subfolders(parts[dropped:], side)
+        return lambda parts, side: self._files_in_bases(parts[dropped:])
+
+    def _choose_lookup(self, images: list[WrittenImage], suffixes: Sequence[str]) -> Lookup:
+        """Choose the one rule for all of a manifest's paths.
+
+        Only leading components that all paths share may be dropped, and as few as possible are.
+        """
+        folders = {(parts, side) for parts, _, side in images}
+        prefix = _common_prefix(parts for parts, _ in folders)
+        has_local_paths = any(parts and Path(parts[0]).is_absolute() for parts, _ in folders)
+        max_dropped = 0 if has_local_paths else len(prefix)
+
+        for dropped, search_subfolders in product(range(max_dropped + 1), (False, True)):
+            lookup = self._lookup(dropped, search_subfolders)
+            if any(parts[dropped:] and lookup(parts, side) for parts, side in folders):
+                return lookup
+            if dropped and search_subfolders:
+                continue
+            # No folder name confirms this rule, so the file names have to.
+            distinct = set(images)
+            hits = sum(_find_file(lookup(parts, side), name, suffixes) is not None for parts, name, side in distinct)
+            if hits and not dropped:
+                return lookup
+            # One hit for a relative path, under no explicit root, may be an unrelated file with the same name.
+            may_drop = self._root_is_explicit or hits > 1 or "" in prefix
+            if may_drop and 2 * hits > len(distinct):
+                return lookup
+        return self._lookup(0, search_subfolders=False)
+
+    def _record_missing(self, written: str, suffix: str, ambiguous: bool) -> str:
+        """Add an image to `missing`, and return its best-guess path."""
         guess = os.path.normpath(Path(self._bases[0], written.replace("\\", "/") + suffix))
         cause = "is in several folders under" if ambiguous else "is not in"
         self.missing[guess] = f"the image {written} {cause} {self.root}"
         return guess
 
-    def require(self, items: Sequence[Located]) -> None:
-        """Refuse to go on if any of these photos was not found."""
-        lost = [item for item in items if item.image in self.missing] if self.missing else []
-        if lost:
-            count, total = len({item.image for item in lost}), len({item.image for item in items})
+    def require(self, items: Sequence[ImageRow]) -> None:
+        """Raise if the image of any of these rows was not found."""
+        if not self.missing:
+            return
+        if lost := [item for item in items if item.image in self.missing]:
+            count = len({item.image for item in lost})
+            total = len({item.image for item in items})
             raise HyplibError(
                 f"{self.file}, row {lost[0].row}: {self.missing[lost[0].image]}. Missing: {count:,} of {total:,} "
                 "images. Correct the paths, or name their folder as the data's `images`, with --images or beside "
@@ -183,38 +232,51 @@ class ImageFinder:
             )
 
     def _files(self, folder: str, parts: Parts) -> Listing:
+        """The files in the folder that `parts` lead to from `folder`, ignoring case."""
         for part in parts:
             if part == ".." or Path(part).is_absolute():
                 folder = os.path.normpath(Path(folder, part))
-            elif not (folder := self._list(folder)[1].get(part) or self._list(folder)[1].get(_fold(part), "")):
+                continue
+            _, subfolders = self._listing(folder)
+            folder = subfolders.get(part) or subfolders.get(_fold_case(part), "")
+            if not folder:
                 return {}
-        return self._list(folder)[0]
+        files, _ = self._listing(folder)
+        return files
 
-    def _list_near(self, parts: Parts) -> Listing:
+    def _list_bases(self, parts: Parts) -> Listing:
+        """The files at `parts` under any of the bases. An earlier base wins."""
         listings = [self._files(base, parts) for base in self._bases]
-        if parts and _fold(parts[0]) == _fold(Path(self.root).name):
+        if parts and _fold_case(parts[0]) == _fold_case(Path(self.root).name):  # the path repeats the root's name
             listings.append(self._files(self.root, parts[1:]))
-        return {name: path for listing in reversed(listings) for name, path in listing.items()}
+        merged: Listing = {}
+        for listing in reversed(listings):
+            merged |= listing
+        return merged
 
     def _find_subfolders(self, side: str | None) -> list[str]:
-        """Those that may hold the photos of a split. Unless `images` was given, their names have to say so."""
+        """The subfolders of the root that may hold a split's images.
 
-        def may_hold(name: str) -> bool:
+        Unless `images` was given, a subfolder's name must suggest images or that split.
+        """
+
+        def may_hold_images(name: str) -> bool:
             if _COCO_FOLDER.fullmatch(name):
                 return True
             if side_of(name):
                 return side_of(name) == side
-            return not is_stray(name) and (self.is_told or bool(_PHOTO_FOLDER.search(name)))
+            return not is_stray(name) and (self._root_is_explicit or bool(_IMAGE_FOLDER.search(name)))
 
-        found, level = list[str](), {self.root}
+        subfolders: list[str] = []
+        level = {self.root}
         for _ in range(_SEARCH_DEPTH):
-            level = {path for parent in level for path in self._list(parent)[1].values()}
-            level = {path for path in level if may_hold(_fold(Path(path).name))}
-            found += level
-        return found
+            children = {path for parent in level for path in self._listing(parent)[1].values()}
+            level = {path for path in children if may_hold_images(_fold_case(Path(path).name))}
+            subfolders += level
+        return subfolders
 
-    def _list_below(self, parts: Parts, side: str | None) -> Listing:
-        """One listing for all subfolders. A file name in two of them maps to ''."""
+    def _list_subfolders(self, parts: Parts, side: str | None) -> Listing:
+        """The files at `parts` under any of the subfolders. A name that occurs in two is ambiguous, and maps to ""."""
         merged: Listing = {}
         for folder in self._subfolders(side):
             for name, path in self._files(folder, parts).items():
@@ -222,11 +284,12 @@ class ImageFinder:
         return merged
 
 
-def _look_up(listing: Listing, stem: str, suffixes: Sequence[str]) -> str | None:
+def _find_file(listing: Listing, stem: str, suffixes: Sequence[str]) -> str | None:
+    """The path of a file in a listing: None if it is not there, and "" if its name is ambiguous."""
     for suffix in suffixes:
         if (name := stem + suffix) in listing:
             return listing[name]
-        for spelling in (_fold(name), _COCO_2014.sub("", name)):
+        for spelling in (_fold_case(name), _COCO_2014_PREFIX.sub("", name)):
             if spelling in listing:
                 return listing[spelling]
     return None
