@@ -1,4 +1,4 @@
-"""Generated pictures of one OpenMoji object each, with chains such as animal > bird > owl > an owl on blue."""
+"""Generated images of one OpenMoji object each, with chains such as animal > bird > owl > an owl on blue."""
 
 import random
 from pathlib import Path
@@ -23,15 +23,28 @@ TAXONOMY = {
 }
 
 
+def _draw(emoji: str, background: str, font_size: int) -> Image.Image:
+    image = Image.new("RGB", (SIZE, SIZE), BACKGROUNDS[background])
+    centre = (SIZE / 2, SIZE / 2)
+    ImageDraw.Draw(image).text(centre, emoji, font=emoji_font(font_size), anchor="mm", embedded_color=True)
+    return image
+
+
 def write_portraits(folder: Path) -> None:
-    """Each object gets two pictures to train on and two to test on, whose backgrounds and so whose leaves differ."""
+    """Write two training and two test images of each object, and their manifest.
+
+    The four backgrounds differ, so each image's chain ends in a different leaf.
+    """
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    rng, records = random.Random(0), []
-    for above, name, emoji in ((above, *item) for above, items in TAXONOMY.items() for item in items.items()):
-        for split, colour in zip(["train", "test"] * 2, rng.sample(list(BACKGROUNDS), 4), strict=True):
-            image, size = Image.new("RGB", (SIZE, SIZE), BACKGROUNDS[colour]), rng.randint(150, 200)
-            ImageDraw.Draw(image).text((SIZE / 2,) * 2, emoji, font=emoji_font(size), anchor="mm", embedded_color=True)
-            image.save(path := folder / "images" / f"{name.replace(' ', '_')}_{colour}.png")
-            chain = *above, name, f"{with_article(name)} on a {colour} background"
-            records.append(Record(str(path), chain[-1:], split=split, chains=(chain,)))
+    rng = random.Random(0)
+    records = []
+    for ancestors, objects in TAXONOMY.items():
+        for name, emoji in objects.items():
+            colours = rng.sample(list(BACKGROUNDS), 4)
+            for split, colour in zip(("train", "test", "train", "test"), colours, strict=True):
+                path = folder / "images" / f"{name.replace(' ', '_')}_{colour}.png"
+                _draw(emoji, colour, font_size=rng.randint(150, 200)).save(path)
+                caption = f"{with_article(name)} on a {colour} background"
+                chain = (*ancestors, name, caption)
+                records.append(Record(str(path), (caption,), split=split, chains=(chain,)))
     write_manifest(records, folder / DRAWN_CHAINS)

@@ -1,4 +1,4 @@
-"""Seeded scenes of OpenMoji objects (CC BY-SA 4.0, openmoji.org), written as the files that a user would bring."""
+"""A synthetic data set: seeded scenes of OpenMoji objects (CC BY-SA 4.0, openmoji.org), with ordinary manifests."""
 
 import csv
 import json
@@ -34,11 +34,13 @@ EMOJI = {name: emoji for group in GROUPS.values() for name, emoji in group.items
 BACKGROUNDS = {"white": "#FFFFFF", "blue": "#CFE6FA", "green": "#D5F0D0", "yellow": "#FCF3C2", "pink": "#FAD9E3"}
 CORNERS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 SIZE = 224
-FAMILY = 4  # so many test scenes differ in only one object
+FAMILY_SIZE = 4  # test scenes come in families of this many, which differ in only one object
 
 
 @dataclass(frozen=True)
 class Wording:
+    """Caption templates. A long caption is an `opening`, `filler` sentences, and a `detail` for each later object."""
+
     short: tuple[str, ...]
     opening: tuple[str, ...]
     filler: tuple[str, ...]
@@ -81,6 +83,8 @@ QUESTION_WORDING = {
 
 @dataclass(frozen=True)
 class Scene:
+    """Two to four objects in the corners of an image, and three `absent` objects that captions can negate."""
+
     objects: dict[str, str]  # name -> corner
     background: str
     absent: tuple[str, ...]
@@ -93,22 +97,28 @@ class Scene:
         return Scene(objects, rng.choice(list(BACKGROUNDS)), tuple(names[count:]))
 
     def sibling(self, rng: random.Random) -> "Scene":
-        """The scene with another object of the same group in its last one's place."""
-        *kept, (gone, corner) = self.objects.items()
-        new = rng.choice(next(list(group) for group in GROUPS.values() if gone in group))
-        if new in (*self.objects, *self.absent):
+        """The scene with its last object replaced by a random one of the same group.
+
+        If the scene already names that object, as present or absent, it is returned unchanged.
+        """
+        *kept, (removed, corner) = self.objects.items()
+        group = next(group for group in GROUPS.values() if removed in group)
+        added = rng.choice(list(group))
+        if added in self.objects or added in self.absent:
             return self
-        return replace(self, objects=dict([*kept, (new, corner)]), absent=(gone, *self.absent[:-1]))
+        return replace(self, objects=dict([*kept, (added, corner)]), absent=(removed, *self.absent[:-1]))
 
     def draw(self, font: ImageFont.FreeTypeFont) -> Image.Image:
         image = Image.new("RGB", (SIZE, SIZE), BACKGROUNDS[self.background])
         for name, corner in self.objects.items():
-            centre = tuple(SIZE * (1 + 2 * side) / 4 for side in CORNERS[corner])
-            ImageDraw.Draw(image).text((centre[0], centre[1]), EMOJI[name], font=font, anchor="mm", embedded_color=True)
+            column, row = CORNERS[corner]
+            centre = (SIZE * (1 + 2 * column) / 4, SIZE * (1 + 2 * row) / 4)
+            ImageDraw.Draw(image).text(centre, EMOJI[name], font=font, anchor="mm", embedded_color=True)
         return image
 
     def details(self, wording: Wording, rng: random.Random) -> list[str]:
-        return [rng.choice(wording.detail).format(with_article(name), at) for name, at in self.objects.items()]
+        """A sentence for each object, which says where it is."""
+        return [rng.choice(wording.detail).format(with_article(name), corner) for name, corner in self.objects.items()]
 
     def row(self, wording: Wording, rng: random.Random) -> dict[str, object]:
         """The manifest row. Its long caption names one object early, and the others after token 77."""
@@ -124,9 +134,11 @@ class Scene:
 
     def question(self, kind: str, rng: random.Random) -> list[str]:
         """Four options as NegBench builds them, the true one first."""
-        present, absent = with_article(rng.choice(list(self.objects))), with_article(self.absent[0])
-        false = [rng.choice(forms).format(a=absent, b=present) for forms in QUESTION_WORDING.values()]
-        return [rng.choice(QUESTION_WORDING[kind]).format(a=present, b=absent), *false]
+        present = with_article(rng.choice(list(self.objects)))
+        absent = with_article(self.absent[0])
+        false_options = [rng.choice(templates).format(a=absent, b=present) for templates in QUESTION_WORDING.values()]
+        true_option = rng.choice(QUESTION_WORDING[kind]).format(a=present, b=absent)
+        return [true_option, *false_options]
 
 
 def emoji_font(size: int) -> ImageFont.FreeTypeFont:
@@ -150,10 +162,11 @@ def write_scenes(folder: Path, train: int, test: int, seed: int = 0) -> None:
         rng = random.Random(f"{seed} {split}")
         scene = Scene.sample(rng)
         for index in range(count):
-            tries = 10 if split == "test" and index % FAMILY else 0  # a small group may run out
+            continues_family = split == "test" and index % FAMILY_SIZE != 0
+            sibling_tries = 10 if continues_family else 0  # limited, because a small group may run out of objects
             while frozenset(scene.objects) in seen:
-                scene = scene.sibling(rng) if tries > 0 else Scene.sample(rng)
-                tries -= 1
+                scene = scene.sibling(rng) if sibling_tries > 0 else Scene.sample(rng)
+                sibling_tries -= 1
             seen.add(frozenset(scene.objects))
             image = f"images/{split}_{index:04}.png"
             scene.draw(font).save(folder / image)
@@ -164,9 +177,8 @@ def write_scenes(folder: Path, train: int, test: int, seed: int = 0) -> None:
                 questions.append([image, "0", *scene.question(kind, rng), kind])
                 denial = rng.choice(wording.denial).format(listed(map(with_article, scene.objects)), scene.absent[0])
                 files["negated"].append({"image": image, "caption": denial})
-                files["far"].append(
-                    {"image": image, "long_caption": " ".join([preamble, *scene.details(wording, rng)])}
-                )
+                far_caption = " ".join([preamble, *scene.details(wording, rng)])
+                files["far"].append({"image": image, "long_caption": far_caption})
     for name, rows in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     with (folder / "mcq.csv").open("w", newline="", encoding="utf-8") as file:

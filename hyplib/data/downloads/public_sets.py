@@ -1,6 +1,6 @@
-"""Public data sets, from their publishers into the tree that docs/data.md shows.
+"""Downloads public data sets from their publishers into the folder layout that docs/data.md shows.
 
-All is gathered under ROOT/.downloads and then renamed into place, so whatever stands in the tree is whole.
+Files are assembled under ROOT/.downloads and then moved into place, so anything in the layout is complete.
 """
 
 import shutil
@@ -17,7 +17,8 @@ from torchvision.datasets.voc import DATASET_YEAR_DICT
 from hyplib.data.downloads import subsets
 from hyplib.errors import HyplibError
 
-GITHUB, GOOGLE = "https://raw.githubusercontent.com", "https://storage.googleapis.com"
+GITHUB = "https://raw.githubusercontent.com"
+GOOGLE = "https://storage.googleapis.com"
 NEGBENCH_DRIVE = "1kSEq0mkV1t1T8GuOAM65iz_iAA7e5gxB"
 _NEGBENCH_FILES = (
     "COCO_val_mcq_llama3.1_rephrased.csv",
@@ -30,27 +31,30 @@ _ARCHIVES = (".zip", ".tar")
 
 @dataclass(frozen=True)
 class Download:
-    gives: tuple[str, ...]  # paths under the root. Each is found by its last name among what arrives
+    """How to get some files or folders under the data root: from a `url`, with a `build` function, or both."""
+
+    outputs: tuple[str, ...]  # paths under the root. Each is found by its base name among the downloaded files
     url: str | None = None
     md5: str | None = None
-    more: Callable[[Path, Path], None] | None = None  # given a folder and the root, gathers what has no single address
-    about: str = ""  # the size of that
-    needs: tuple[str, ...] = ()  # what other downloads must give first
+    build: Callable[[Path, Path], None] | None = None  # build(staging folder, root) adds files that have no single URL
+    build_size: str = ""  # what `build` downloads, in words
+    needs: tuple[str, ...] = ()  # the outputs of other downloads that must come first
 
     def size(self) -> int:
-        """The bytes at its address, or 0 if the server does not say."""
+        """The size in bytes of the file at `url`, or 0 if the server does not say."""
         if self.url is None:
             return 0
-        answer = get_session().head(
+        response = get_session().head(
             self.url, headers={"Accept-Encoding": "identity"}, follow_redirects=True, timeout=30
         )
-        hf_raise_for_status(answer)
-        return int(answer.headers.get("Content-Length", 0))
+        hf_raise_for_status(response)
+        return int(response.headers.get("Content-Length", 0))
 
-    def into(self, root: Path, size: int) -> None:
-        """After a stop, the same call goes on from the last byte."""
-        work = root / ".downloads" / self.gives[0].replace("/", "-")
-        (arrived := work / "arrived").mkdir(parents=True, exist_ok=True)
+    def run(self, root: Path, size: int) -> None:
+        """Download, unpack and move the outputs under `root`. After an interruption it resumes at the last byte."""
+        work = root / ".downloads" / self.outputs[0].replace("/", "-")
+        staging = work / "arrived"
+        staging.mkdir(parents=True, exist_ok=True)
         if self.url:
             file = work / self.url.rpartition("/")[2]
             with file.open("ab") as partial:
@@ -58,41 +62,51 @@ class Download:
             try:
                 if not check_integrity(file, self.md5):
                     raise ValueError("its checksum is not the publisher's")
-                unpack: Callable[[Path, Path], object] = extract_archive if file.suffix in _ARCHIVES else shutil.copy
-                unpack(file, arrived)
+                if file.suffix in _ARCHIVES:
+                    extract_archive(file, staging)
+                else:
+                    shutil.copy(file, staging)
             except OSError:
                 raise
-            except Exception:  # a damaged file must not be taken up again
+            except Exception:  # the next attempt must not resume a damaged file
                 file.unlink()
                 raise
-        if self.more:
-            self.more(arrived, root)
-        for path in self.gives:
-            found = sorted(arrived.rglob(Path(path).name), key=lambda file: (len(file.parts), file))
-            if not (root / path).exists():
-                if not found:
-                    raise ValueError(f"it holds no {Path(path).name}")
-                (root / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(found[0], root / path)
+        if self.build:
+            self.build(staging, root)
+        for output in self.outputs:
+            target = root / output
+            if target.exists():
+                continue
+            matches = list(staging.rglob(target.name))
+            if not matches:
+                raise ValueError(f"it holds no {target.name}")
+            shallowest = min(matches, key=lambda match: (len(match.parts), match))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(shallowest, target)
         shutil.rmtree(work)
 
 
 def _negbench(folder: Path, root: Path) -> None:
-    """Its Google Drive folder also holds gigabytes of models, so only the listing is taken whole."""
+    """Download NegBench's tables one by one, because its Google Drive folder also holds gigabytes of models."""
     for file in gdown.download_folder(id=NEGBENCH_DRIVE, skip_download=True, quiet=True, use_cookies=False):
         if (name := Path(file.path).name) in _NEGBENCH_FILES:
             gdown.download(id=file.id, output=str(folder / name), quiet=True, use_cookies=False, resume=True)
 
 
 def downloads() -> list[Download]:
+    """Every download that hyplib knows, in an order in which each comes after those it needs."""
+
     def from_hub(path: str, repository: str, file: str) -> Download:
         return Download((path,), hf_hub_url(repository, file, repo_type="dataset"))
 
     def long_captions(name: str, url: str, build: Callable[[Path, Path], None]) -> Download:
         manifests = f"coco/{name}_train.jsonl", f"coco/{name}_test.jsonl"
-        return Download(manifests, url, more=build, needs=("coco/val2017", subsets.VALIDATION_CAPTIONS))
+        return Download(manifests, url, build=build, needs=("coco/val2017", subsets.VALIDATION_CAPTIONS))
 
-    shard, voc = "test-00000-of-00001.parquet", DATASET_YEAR_DICT["2007-test"]
+    shard = "test-00000-of-00001.parquet"
+    voc = DATASET_YEAR_DICT["2007-test"]
+    annotations_url = f"{subsets.COCO}/annotations/annotations_trainval2017.zip"
+    coco_photos = subsets.CAPTIONED + subsets.LABELLED
     annotations = tuple(f"coco/annotations/{kind}_val2017.json" for kind in ("captions", "instances"))
     sugarcrepe = [f"replace_{kind}.json" for kind in ("att", "obj", "rel")]
     return [
@@ -103,12 +117,12 @@ def downloads() -> list[Download]:
         from_hub("ccneg/ccneg_images", "jaisidhsingh/ccneg", "ccneg_images.zip"),
         Download(("VOCdevkit/VOC2007/JPEGImages",), voc["url"], voc["md5"]),
         Download(("coco/val2017",), f"{subsets.COCO}/zips/val2017.zip"),
-        Download(annotations, annotated := f"{subsets.COCO}/annotations/annotations_trainval2017.zip"),
+        Download(annotations, annotations_url),
         Download(
             ("coco_captioned", "coco_labelled"),
-            annotated,
-            more=subsets.coco_training,
-            about=f"{subsets.CAPTIONED + subsets.LABELLED:,} photos of COCO, about 7 GB before they are made smaller",
+            annotations_url,
+            build=subsets.coco_training,
+            build_size=f"{coco_photos:,} photos of COCO, about 7 GB before they are made smaller",
         ),
         long_captions(
             "narratives", f"{GOOGLE}/localized-narratives/annotations/coco_val_captions.jsonl", subsets.narratives
@@ -117,57 +131,66 @@ def downloads() -> list[Download]:
         Download(
             ("did_bench",),
             f"{GITHUB}/sterzhang/image-textualization/HEAD/benchmark/DenseCap_Metrics/gt/gt-gpt4v-prefer.json",
-            more=subsets.did_bench,
-            about="101 photos of COCO",
+            build=subsets.did_bench,
+            build_size="101 photos of COCO",
         ),
-        Download(tuple(f"negbench/{name}" for name in _NEGBENCH_FILES), more=_negbench, about="four small tables"),
+        Download(
+            tuple(f"negbench/{name}" for name in _NEGBENCH_FILES), build=_negbench, build_size="four small tables"
+        ),
         Download(
             ("hierarcaps/test_imgs", "hierarcaps/hierarcaps_test.csv"),
             f"{GITHUB}/TAU-VAILab/hierarcaps/HEAD/data/hierarcaps_test.csv",
-            more=subsets.hierarcaps,
-            about="1,000 photos of COCO",
+            build=subsets.hierarcaps,
+            build_size="1,000 photos of COCO",
         ),
         *(Download((f"sugarcrepe/{name}",), f"{GITHUB}/RAIVNLab/sugar-crepe/HEAD/data/{name}") for name in sugarcrepe),
     ]
 
 
 def brings(download: Download, root: Path, path: Path) -> bool:
-    absent = [root / give for give in download.gives if not (root / give).exists()]
-    return path != root and any(path.is_relative_to(give) or give.is_relative_to(path) for give in absent)
+    """Whether a download would create `path`, a parent of it, or something inside it."""
+    absent = [root / output for output in download.outputs if not (root / output).exists()]
+    return path != root and any(path.is_relative_to(output) or output.is_relative_to(path) for output in absent)
 
 
 def downloads_for(root: Path, paths: Iterable[Path]) -> list[Download]:
-    """A path that is there holds the user's own copy. Only SugarCrepe's folder is filled by several downloads."""
-    wanted = [path for path in paths if not path.exists() or path.name == "sugarcrepe"]
+    """The downloads that provide the missing ones among `paths`, and their prerequisites.
 
-    def bringing() -> list[Download]:
+    A path that exists is taken as the user's own copy, except SugarCrepe's folder, which several downloads fill.
+    """
+
+    def providing(wanted: list[Path]) -> list[Download]:
         return [download for download in downloads() if any(brings(download, root, path) for path in wanted)]
 
-    wanted += [root / path for download in bringing() for path in download.needs]
-    return bringing()
+    missing = [path for path in paths if not path.exists() or path.name == "sugarcrepe"]
+    prerequisites = [root / path for download in providing(missing) for path in download.needs]
+    return providing(missing + prerequisites)
 
 
 def fetch(root: Path, chosen: list[Download], sizes_only: bool = False) -> None:
-    """Print the sizes, and then download. One that fails does not keep the others from arriving."""
-    sizes, failures = {}, []
+    """Print the sizes, and then download. A failure does not stop the others; all are reported at the end."""
+    sizes = {}
+    failures = []
     for download in chosen:
         try:
-            sizes[download] = size = download.size()
+            size = download.size()
         except Exception as error:  # three libraries make the requests, each with errors of its own
             failures.append(_failure(download, error))
             continue
-        parts = [f"{size / 1e6:,.1f} MB" if size else "", download.about]
-        print(f"{root / download.gives[0]}: {' and '.join(filter(None, parts)) or 'its server gives no size'}")
+        sizes[download] = size
+        parts = [f"{size / 1e6:,.1f} MB" if size else "", download.build_size]
+        print(f"{root / download.outputs[0]}: {' and '.join(filter(None, parts)) or 'its server gives no size'}")
     if sizes:
         print(
             f"In all, at least {sum(sizes.values()) / 1e9:,.2f} GB. An archive needs as much again to unpack.",
             flush=True,
         )
-    for download, size in () if sizes_only else sizes.items():
-        try:
-            download.into(root, size)
-        except Exception as error:
-            failures.append(_failure(download, error))
+    if not sizes_only:
+        for download, size in sizes.items():
+            try:
+                download.run(root, size)
+            except Exception as error:
+                failures.append(_failure(download, error))
     if failures:
         raise HyplibError(
             "\n".join([*failures, "The same command goes on where it was. docs/data.md has each source."])
@@ -176,4 +199,4 @@ def fetch(root: Path, chosen: list[Download], sizes_only: bool = False) -> None:
 
 def _failure(download: Download, error: Exception) -> str:
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"{download.gives[0]} could not be got from {download.url or 'Google Drive'}: {cause}"
+    return f"{download.outputs[0]} could not be got from {download.url or 'Google Drive'}: {cause}"
