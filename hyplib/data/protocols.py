@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Protocol:
-    count: int | None  # records, questions or guided queries after the split; None if no source gives it
+    """The published way to use a data set."""
+
+    count: int | None  # records, questions or guided queries in the split; None if no source gives the number
     split: str | None
-    captions: int | None  # keep the first so many captions of each image
-    publisher: str
-    class_name: Callable[[str], str] | None = None  # a label as the reference code puts it into its prompts
+    captions: int | None  # how many of each image's captions to keep, from the first
+    publisher: str  # where to get the data
+    class_name: Callable[[str], str] | None = None  # spells a label as the reference code's prompts do
 
 
 def _cifar_name(label: str) -> str:
-    """torchvision's names, with their underscores. The hub's copy of CIFAR-100 has `cra` for crab."""
+    """A label as torchvision spells it, with underscores. Hugging Face's copy of CIFAR-100 has `cra` for crab."""
     name = label.lower().replace(" ", "_")
     return "crab" if name == "cra" else name
 

@@ -1,6 +1,5 @@
-"""Reads choices among captions: NegBench multiple choice, SugarCrepe, and captions against their negatives."""
+"""Reads multiple-choice questions: NegBench, SugarCrepe, and any file that pairs captions with negative captions."""
 
-from itertools import chain
 from pathlib import Path
 
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE
@@ -22,30 +21,32 @@ def read_questions(
 ) -> list[Question]:
     """Read questions, each with its true option first. In a SugarCrepe folder, `split` names the files to read."""
     path = as_file(path)
-    if path.is_dir() and (files := {file.stem.lower(): file for file in sugarcrepe_files(path)}):
+    files = {file.stem.lower(): file for file in sugarcrepe_files(path)} if path.is_dir() else {}
+    questions: list[Question] = []
+    if files:
         wanted = split_names(split) or set(files)
         if absent := sorted(wanted - set(files)):
             raise file_error(path, 0, unknown("SugarCrepe file", absent[0], files))
-        parts = (read_questions(files[stem], images, need_images=need_images) for stem in sorted(wanted))
-        return list(chain.from_iterable(parts))
+        for stem in sorted(wanted):
+            questions += read_questions(files[stem], images, need_images=need_images)
+        return questions
 
-    name, rows, finder = read_rows(path, images, held_back)
+    format_name, rows, finder = read_rows(path, images, held_back)
     rows = select_split(path, rows, split, use)
-    questions = []
     for row in rows:
         if not (row.captions and row.negative_captions):
             expected = (
                 "NegBench multiple choice, SugarCrepe, CC-Neg, or a `caption` and a `negative_caption` in each row"
             )
             raise file_error(path, row.row, f"there is no question here; expected {expected}.")
-        if name == MULTIPLE_CHOICE:
+        if format_name == MULTIPLE_CHOICE:
             questions.append(Question(row.image, row.captions + row.negative_captions, row.label))
             continue
-        # Lists of one length are pairs; otherwise each negative is set against the first caption.
+        # Lists of equal length are paired up; otherwise each negative is set against the first caption.
         paired = len(row.captions) == len(row.negative_captions)
         for position, negative in enumerate(row.negative_captions):
             options = (row.captions[position if paired else 0], negative)
-            questions.append(Question(row.image, options, path.stem if name == SUGARCREPE else None))
+            questions.append(Question(row.image, options, path.stem if format_name == SUGARCREPE else None))
     if need_images:
         finder.require(rows)
     return questions

@@ -1,4 +1,4 @@
-"""Training and test sets that share no photo, product or caption."""
+"""Splits records into training and test sets that share no image, group or caption, and writes them as manifests."""
 
 import json
 import os
@@ -26,34 +26,40 @@ class HasImage(Protocol):
 
 
 def first_copies(paths: Iterable[str]) -> dict[str, str]:
-    """Map each photo whose bytes repeat an earlier one's to that one. Only files of equal size are read."""
+    """Map each duplicate file to the first file with the same bytes. Only files of equal size are read."""
     sizes = file_sizes(paths)
-    counts = Counter(sizes.values())
-    first: dict[str, str] = {}
-    copies = {path: first.setdefault(hash_image(path), path) for path, size in sizes.items() if counts[size] > 1}
-    return {path: original for path, original in copies.items() if path != original}
+    size_counts = Counter(sizes.values())
+    first_by_hash: dict[str, str] = {}
+    originals = {}
+    for path, size in sizes.items():
+        if size_counts[size] > 1:
+            original = first_by_hash.setdefault(hash_image(path), path)
+            if original != path:
+                originals[path] = original
+    return originals
 
 
 def shared_images(train: Iterable[HasImage], test: Iterable[HasImage]) -> list[str]:
     """The test images that are also in training, by path or by content."""
-    trained, tested = {item.image for item in train}, dict.fromkeys(item.image for item in test)
-    digests = hash_files(file_sizes([*trained, *tested]))
-    seen = {digests.get(path, path) for path in trained}
-    return [path for path in tested if digests.get(path, path) in seen]
+    train_paths = {item.image for item in train}
+    test_paths = dict.fromkeys(item.image for item in test)
+    hashes = hash_files(file_sizes([*train_paths, *test_paths]))
+    train_hashes = {hashes.get(path, path) for path in train_paths}  # a missing file is compared by its path
+    return [path for path in test_paths if hashes.get(path, path) in train_hashes]
 
 
 def split_records(
     records: Sequence[Record], test_share: float = 0.2, seed: int = 0
 ) -> tuple[list[Record], list[Record]]:
-    """Training and test records, as the `split` column has them or else at random.
+    """Split into training and test records: by the `split` column if it holds rows out, and otherwise at random.
 
-    A random split keeps together the photos of one group, those with an equal caption, and copies of one file.
+    A random split keeps together the images of one group, images with an equal caption, and copies of one file.
     """
     if not 0 < test_share < 1:
         raise HyplibError(f"test_share is {test_share}; give a share between 0 and 1, such as 0.2.")
     require_groups_apart(Path("The split"), records)
     if any(split and side_of(split) != "train" for split in {record.split for record in records}):
-        return _given_split(records)
+        return _split_by_column(records)
     clusters = _clusters(records)
     if len(clusters) < 2:
         raise HyplibError(
@@ -72,13 +78,14 @@ def split_records(
     return [record for i, record in enumerate(records) if i not in test], [records[i] for i in sorted(test)]
 
 
-def _given_split(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
+def _split_by_column(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
     sides: dict[str, list[Record]] = {"train": [], "validation": [], "test": []}
     for record in records:
         if (side := side_of(record.split)) is None:
-            found = f"the split {record.split!r}" if record.split else "no split"
-            row, fix = (f" (row {record.row})", "Write") if record.row else ("", "Put it under")
-            raise HyplibError(f"{record.image}{row} has {found}. {fix} train, val or test.")
+            split = f"the split {record.split!r}" if record.split else "no split"
+            if record.row:
+                raise HyplibError(f"{record.image} (row {record.row}) has {split}. Write train, val or test.")
+            raise HyplibError(f"{record.image} has {split}. Put it under train, val or test.")
         sides[side].append(record)
     if not sides["train"]:
         raise HyplibError("No row has the split 'train'. Mark some, or remove the `split` column.")
@@ -97,15 +104,18 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
             position = parent[position]
         return position
 
-    copies, meaningless = first_copies(record.image for record in records), placeholder_keys(records)
-    first: dict[tuple[str, str], int] = {}
+    originals = first_copies(record.image for record in records)
+    placeholders = placeholder_keys(records)
+    first_with_key: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
-        captions = set(map(normalised, record.captions + record.long_captions)) - meaningless
-        ties = [("image", copies.get(record.image, record.image)), *(("caption", text) for text in captions)]
+        captions = set(map(normalised, record.captions + record.long_captions)) - placeholders
+        keys = [("image", originals.get(record.image, record.image))]
+        keys += [("caption", caption) for caption in captions]
         if record.known_group:
-            ties.append(("group", record.known_group))
-        for tie in ties:
-            parent[root(position)] = root(first.setdefault(tie, position))
+            keys.append(("group", record.known_group))
+        for key in keys:
+            first = first_with_key.setdefault(key, position)
+            parent[root(position)] = root(first)
     clusters: dict[int, list[int]] = {}
     for position in range(len(records)):
         clusters.setdefault(root(position), []).append(position)

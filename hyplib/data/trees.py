@@ -3,131 +3,177 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.parsers.chains import ARROW, HIERARCAPS, Chain, chains, split_paths
+from hyplib.data.parsers.chains import ARROW, HIERARCAPS, Chain, parse_chains, split_chains
 from hyplib.data.parsers.rows import Table, as_file, open_text
-from hyplib.data.readers import is_lines, passed_over, read_rows, read_texts
+from hyplib.data.readers import is_plain_text, passed_over, read_rows, read_texts
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError, file_error
 from hyplib.text.captions import normalised
 
 MAX_NODES = 100_000
-_NUMBERED = re.compile(r"\d+ - ")  # as in Google's taxonomy "with ids"
+_ID_PREFIX = re.compile(r"\d+ - ")  # as in Google's taxonomy "with ids"
 
 
 def _key(path: Iterable[str]) -> Chain:
+    """The form in which two paths count as equal."""
     return tuple(normalised(name.replace("_", " ")) for name in path)
 
 
 class Tree:
-    """Nodes are numbered depth first from the root, 0. So those under a node follow it, and so do their leaves.
+    """A taxonomy whose nodes are numbered depth first from the root, 0. So each subtree is a contiguous range.
 
     Under one parent, names that differ only in case or spacing are one node, in its first spelling.
     """
 
     def __init__(self, paths: Iterable[Sequence[str]]) -> None:
-        root: dict[str, Any] = {}
+        root: dict[str, Any] = {}  # nested as {key: (name, children)}
         for path in dict.fromkeys(map(tuple, paths)):
             children = root
             for key, name in zip(_key(path), path, strict=True):
-                children = children.setdefault(key, (name, {}))[1]
+                _, children = children.setdefault(key, (name, {}))
         self.paths: list[Chain] = []
-        self.parents: list[int] = []  # the root's is itself
+        self.parents: list[int] = []  # the root is its own parent
         self.leaves: list[int] = []
-        self.spans: list[tuple[int, int]] = []  # where in `leaves` each node's own start and stop
+        self.spans: list[tuple[int, int]] = []  # for each node, the (start, stop) of its leaves in `leaves`
         self._add((), root, 0)
         if len(self.leaves) < 2:
             raise HyplibError("a tree needs two or more leaves. Write one path a line, as in: animal > bird > owl.")
-        self.numbers = {_key(path): node for node, path in enumerate(self.paths)}
+        self._node_by_key = {_key(path): node for node, path in enumerate(self.paths)}
 
     def _add(self, path: Chain, children: dict[str, Any], parent: int) -> None:
-        node, start = len(self.paths), len(self.leaves)
+        """Number a node and then its descendants."""
+        node = len(self.paths)
+        first_leaf = len(self.leaves)
         if node > MAX_NODES:
             raise HyplibError(f"the tree has more than {MAX_NODES:,} nodes, which is the limit. Use a branch of it.")
         self.paths.append(path)
         self.parents.append(parent)
-        self.spans.append((start, start))
-        self.leaves += [] if children else [node]
-        for name, below in children.values():
-            self._add((*path, name), below, node)
-        self.spans[node] = start, len(self.leaves)
+        self.spans.append((first_leaf, first_leaf))
+        if not children:
+            self.leaves.append(node)
+        for name, grandchildren in children.values():
+            self._add((*path, name), grandchildren, node)
+        self.spans[node] = first_leaf, len(self.leaves)
 
     def lineage(self, node: int) -> list[int]:
-        """The node and those above it, up to the root."""
-        return list(accumulate(self.paths[node], lambda below, _: self.parents[below], initial=node))
+        """The node and its ancestors, up to the root."""
+        nodes = [node]
+        for _ in self.paths[node]:
+            nodes.append(self.parents[nodes[-1]])
+        return nodes
 
     def leaf_names(self) -> list[str]:
-        """Each leaf's name, after as many of its parents' as tell it from the other leaves: "Women Shoes"."""
+        """A name for each leaf: the shortest suffix of its path that no other leaf shares, such as "Women Shoes"."""
         paths = [self.paths[leaf] for leaf in self.leaves]
-        endings = Counter(key[i:] for key in map(_key, paths) for i in range(len(key)))
-        starts = (max((i for i in range(len(x)) if endings[_key(x[i:])] == 1), default=0) for x in paths)
-        return [" ".join(path[start:]) for path, start in zip(paths, starts, strict=True)]
+        keys = [_key(path) for path in paths]
+        suffix_counts = Counter(key[start:] for key in keys for start in range(len(key)))
+        names = []
+        for path, key in zip(paths, keys, strict=True):
+            unique_starts = [start for start in range(len(key)) if suffix_counts[key[start:]] == 1]
+            names.append(" ".join(path[max(unique_starts, default=0) :]))
+        return names
 
     def truths(self, records: Sequence[Record]) -> list[list[int]]:
-        """Each photo's true nodes: the ends of its chains, or else the node that its label names."""
-        named, leaves = defaultdict(list), set(self.leaves)
-        for key, node in self.numbers.items():
-            named[key[-1:]].append(node)
+        """Each record's ground-truth nodes: the ends of its chains or, if it has none, the node its label names."""
+        leaves = set(self.leaves)
+        nodes_by_name = defaultdict(list)
+        for key, node in self._node_by_key.items():
+            nodes_by_name[key[-1:]].append(node)
 
-        def node_of(photo: str, path: Chain, nodes: list[int]) -> int:
-            if len(nodes := [node for node in nodes if node in leaves] or nodes) != 1:
+        def only_node(image: str, path: Chain, candidates: list[int]) -> int:
+            """The single candidate. A leaf is preferred to an inner node of the same name."""
+            nodes = [node for node in candidates if node in leaves] or candidates
+            if len(nodes) != 1:
                 cause = "names several nodes" if nodes else "is not in the tree"
-                raise HyplibError(f"{photo}: {' > '.join(path)!r} {cause}. Give its whole path, as its chain.")
+                raise HyplibError(f"{image}: {' > '.join(path)!r} {cause}. Give its whole path, as its chain.")
             return nodes[0]
 
-        found = []
+        def nodes_at(path: Chain) -> list[int]:
+            key = _key(path)
+            return [self._node_by_key[key]] if key in self._node_by_key else []
+
+        truths = []
         for record in records:
-            label = (record.label or "",)
-            ends = [(x, [self.numbers[_key(x)]] if _key(x) in self.numbers else []) for x in record.chains]
-            found.append([node_of(record.image, *end) for end in ends or [(label, named[_key(label)])]])
-        return found
+            if record.chains:
+                truths.append([only_node(record.image, chain, nodes_at(chain)) for chain in record.chains])
+            else:
+                label = (record.label or "",)
+                truths.append([only_node(record.image, label, nodes_by_name[_key(label)])])
+        return truths
 
 
-def _lines(path: Path, lines: Iterable[Any]) -> list[Record]:
-    numbered = [(row, x) for row, x in enumerate(lines, 1) if str(x).strip() and not str(x).startswith("#")]
-    if all(_NUMBERED.match(str(x)) for _, x in numbered):
-        numbered = [(row, _NUMBERED.sub("", x, 1)) for row, x in numbered]
-    rows = [Record("", row=row, chains=chains(x if isinstance(x, str) else [list(x)])) for row, x in numbered]
-    split_paths(path, rows, one_a_row=True)
+def _parse_lines(path: Path, lines: Iterable[Any]) -> list[Record]:
+    """A record with one chain for each line, which is a text or a sequence of levels. Comments start with #."""
+    line_by_row = {}
+    for row, line in enumerate(lines, 1):
+        if str(line).strip() and not str(line).startswith("#"):
+            line_by_row[row] = line
+    if all(_ID_PREFIX.match(str(line)) for line in line_by_row.values()):
+        line_by_row = {row: _ID_PREFIX.sub("", line, 1) for row, line in line_by_row.items()}
+    rows = []
+    for row, line in line_by_row.items():
+        cell = line if isinstance(line, str) else [list(line)]
+        rows.append(Record("", row=row, chains=parse_chains(cell)))
+    split_chains(path, rows, one_per_cell=True)
+
     depths = [max(map(len, row.chains), default=0) for row in rows]
-    if max(depths, default=0) < 2 and len({re.match(r"\s*", str(x))[0] for _, x in numbered}) > 1:  # type: ignore[index]
+    if max(depths, default=0) < 2 and len({_indent(str(line)) for line in line_by_row.values()}) > 1:
         raise file_error(path, 0, "its lines are indented. Write each as a whole path, as in: animal > bird > owl.")
-    stands_apart = len(rows) > 2 and rows[1].row > rows[0].row + 1 and rows[-1].row - rows[1].row == len(rows) - 2
-    if stands_apart and depths[0] == 1 and rows[1].chains[0][:1] != rows[0].chains[0]:
+    if _only_gap_is_after_first(rows) and depths[0] == 1 and rows[1].chains[0][:1] != rows[0].chains[0]:
         raise file_error(path, rows[0].row, "this may be a title. Put # before it, or remove the empty line below it.")
     return rows
 
 
-def _is_listed(source: Table) -> bool:
-    return isinstance(source, list | tuple) and all(isinstance(x, str | list | tuple) for x in source)
+def _indent(line: str) -> str:
+    return line.removesuffix(line.lstrip())
+
+
+def _only_gap_is_after_first(rows: list[Record]) -> bool:
+    """Whether the first line is set apart like a title, and all later lines are consecutive."""
+    if len(rows) <= 2:
+        return False
+    return rows[1].row > rows[0].row + 1 and rows[-1].row - rows[1].row == len(rows) - 2
+
+
+def _is_list_of_paths(source: Table) -> bool:
+    return isinstance(source, list | tuple) and all(isinstance(path, str | list | tuple) for path in source)
 
 
 def read_tree(source: Table) -> Tree:
-    """From a text file of one path a line, a list of paths, or a manifest's chains or else its labels."""
+    """Read a tree from a text file with one path per line, a list of paths, or a manifest's chains or labels.
+
+    A manifest's labels are used only if it has no chains.
+    """
     if isinstance(source, Tree):
         return source
-    if _is_listed(source):
-        rows = _lines(Path("the tree"), source)
-    elif is_lines(path := as_file(source)):
+    if _is_list_of_paths(source):
+        rows = _parse_lines(Path("the tree"), source)
+    elif is_plain_text(path := as_file(source)):
         with open_text(path) as file:
-            rows = _lines(path, file)
+            rows = _parse_lines(path, file)
     else:
-        rows = read_rows(path, None)[1]
+        _, rows, _ = read_rows(path, None)
         if not any(row.chains or row.label for row in rows):
             raise file_error(path, 0, f"a tree needs a column named chain. {passed_over(path)}".strip())
-    return Tree([chain for row in rows for chain in row.chains] or [(row.label,) for row in rows if row.label])
+    chains = [chain for row in rows for chain in row.chains]
+    return Tree(chains or [(row.label,) for row in rows if row.label])
 
 
 def holds_tree(source: Table) -> bool:
-    """Whether these are paths, and not loose texts. HierarCaps' chains are loose, as its benchmark defines."""
-    if _is_listed(source):
-        lines = [x if isinstance(x, str) else " > ".join(x) for x in source]
-    elif is_lines(path := as_file(source)):
+    """Whether a source holds the paths of a tree, rather than separate texts.
+
+    HierarCaps' chains count as separate texts, because its benchmark defines them so.
+    """
+    if _is_list_of_paths(source):
+        lines = [line if isinstance(line, str) else " > ".join(line) for line in source]
+    elif is_plain_text(path := as_file(source)):
         lines = read_texts(path)
     else:
-        name, rows, _ = read_rows(path, None)
-        return name != HIERARCAPS and len({chain for row in rows for chain in row.chains if chain[1:]}) > 1
-    return len(lines) > 1 and 2 * sum(bool(ARROW.search(x) or re.search(r"[|/\\\t]", x)) for x in lines) > len(lines)
+        format_name, rows, _ = read_rows(path, None)
+        deep_chains = {chain for row in rows for chain in row.chains if len(chain) > 1}
+        return format_name != HIERARCAPS and len(deep_chains) > 1
+    with_separator = [line for line in lines if ARROW.search(line) or re.search(r"[|/\\\t]", line)]
+    return len(lines) > 1 and 2 * len(with_separator) > len(lines)

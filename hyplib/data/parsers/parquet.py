@@ -1,4 +1,4 @@
-"""Parquet files. The model hub's hold each photo's bytes, and give a class as a number."""
+"""Reads Parquet files, including Hugging Face's, which embed each image's bytes and give its class as a number."""
 
 import hashlib
 import json
@@ -13,64 +13,81 @@ from hyplib.data.parsers.rows import Rows, column_key, expecting
 from hyplib.errors import file_error
 from hyplib.files import cache_folder, writing
 
-_PHOTOS = ("image", "img", "imagebytes", "jpg", "png")
-_LABELS = ("label", "labels", "finelabel")  # CIFAR-100 has a coarse one too, which no benchmark uses
+_IMAGE_BYTES_COLUMNS = ("image", "img", "imagebytes", "jpg", "png")
+_LABEL_COLUMNS = ("label", "labels", "finelabel")  # CIFAR-100 has a coarse label too, which no benchmark uses
 
 
 def shards_in(folder: Path) -> dict[Path, str | None]:
-    """A download's files, such as data/test-00000-of-00002.parquet, each with the split that its name gives."""
-    files = sorted(file for file in folder.rglob("*.parquet") if not any(map(is_stray, file.relative_to(folder).parts)))
-    return {file: (named := re.match(r"(\w+)-\d+-of-\d+", file.name)) and named[1].lower() for file in files}
+    """The Parquet files under a folder, each with the split in its name, as in data/test-00000-of-00002.parquet."""
+    split_by_shard = {}
+    for file in sorted(folder.rglob("*.parquet")):
+        if not any(map(is_stray, file.relative_to(folder).parts)):
+            match = re.match(r"(\w+)-\d+-of-\d+", file.name)
+            split_by_shard[file] = match[1].lower() if match else None
+    return split_by_shard
 
 
-def _unpacked(data: bytes, name: str, mark: str) -> str:
-    """The path of a file with these bytes. It is named by them, so a second reading writes nothing."""
-    suffix = Path(name).suffix.lower() if is_image(Path(name).name) else ".png" if data[1:4] == b"PNG" else ".jpg"
-    stem = hashlib.sha256(data).hexdigest()[:24] + mark
+def _cache_image(data: bytes, name: str, tag: str) -> str:
+    """Save an image's bytes in the cache and return the path. The hash and `tag` name it, so it is written once."""
+    if is_image(Path(name).name):
+        suffix = Path(name).suffix.lower()
+    elif data[1:4] == b"PNG":
+        suffix = ".png"
+    else:
+        suffix = ".jpg"
+    stem = hashlib.sha256(data).hexdigest()[:24] + tag
     path = cache_folder().absolute() / "images" / stem[:2] / (stem + suffix)
     if not path.is_file() or path.stat().st_size != len(data):
         with writing(path):
-            (partial := path.with_name(f".{stem}.{secrets.token_hex(4)}")).write_bytes(data)
+            partial = path.with_name(f".{stem}.{secrets.token_hex(4)}")
+            partial.write_bytes(data)
             partial.replace(path)
     return str(path)
 
 
-def _as_manifest(
+def _row_converter(
     path: Path, schema: Any, path_columns: Collection[str]
 ) -> Callable[[int, dict[str, Any]], dict[str, Any]]:
-    """What gives a row a path in `image`, and its class's name in `label`."""
+    """A function that turns a Parquet row into a manifest row, with a path in `image` and a class name in `label`."""
     columns = {column_key(field.name): field for field in schema}
-    photo = next((columns[key] for key in (*path_columns, *_PHOTOS) if key in columns), None)
-    if photo is None or "binary" not in str(photo.type):
+    image_field = next((columns[key] for key in (*path_columns, *_IMAGE_BYTES_COLUMNS) if key in columns), None)
+    if image_field is None or "binary" not in str(image_field.type):
         return lambda row, cells: cells
-    label = next((columns[key] for key in _LABELS if key in columns), None)
+    label_column = next((columns[key].name for key in _LABEL_COLUMNS if key in columns), None)
     with expecting(path, "the hub's description of the columns"):
-        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        names = described.get(label and label.name, {}).get("names")
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        features = metadata.get("info", {}).get("features", {})
+        class_names = features.get(label_column, {}).get("names")
 
     def convert(row: int, cells: dict[str, Any]) -> dict[str, Any]:
-        cell, kind = cells.pop(photo.name), cells.pop(label.name) if label else None
-        data, name = (cell.get("bytes"), cell.get("path") or "") if isinstance(cell, dict) else (cell, "")
-        if names and isinstance(kind, int):
-            if kind >= len(names):
-                raise file_error(path, row, f"the label is {kind}, but the file names only {len(names)} classes.")
-            kind = names[kind] if kind >= 0 else None  # the hub writes -1 where the class is kept secret
-        # A classification set counts its rows, although a few of CIFAR's pictures come twice.
-        mark = "" if kind is None else f"-{path.stem}-{row}"
-        return cells | {"image": _unpacked(data, name, mark) if data else name, "label": kind}
+        image = cells.pop(image_field.name)
+        if not isinstance(image, dict):
+            image = {"bytes": image}
+        data = image.get("bytes")
+        name = image.get("path") or ""
+        label = cells.pop(label_column) if label_column else None
+        if class_names and isinstance(label, int):
+            if label >= len(class_names):
+                cause = f"the label is {label}, but the file names only {len(class_names)} classes."
+                raise file_error(path, row, cause)
+            label = class_names[label] if label >= 0 else None  # Hugging Face writes -1 for a withheld label
+        # Each labelled row gets a file of its own, because benchmarks count rows and CIFAR repeats a few images.
+        tag = "" if label is None else f"-{path.stem}-{row}"
+        return cells | {"image": _cache_image(data, name, tag) if data else name, "label": label}
 
     return convert
 
 
 def parquet_rows(path: Path, path_columns: Collection[str] = ()) -> Rows:
-    """The first of `path_columns` that the file has gives the photo, whatever bytes another column holds."""
+    """The rows of a Parquet file. A column among `path_columns` gives the image, even if another holds bytes."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(path) as file:
-            convert = _as_manifest(path, file.schema_arrow, path_columns)
+            convert = _row_converter(path, file.schema_arrow, path_columns)
             rows = (cells for batch in file.iter_batches(256) for cells in batch.to_pylist())
-            yield from ((row, convert(row, cells)) for row, cells in enumerate(rows, 1))
+            for row, cells in enumerate(rows, 1):
+                yield row, convert(row, cells)
     except (pa.ArrowException, OSError) as error:
         raise file_error(path, 0, f"not a readable Parquet file: {error}") from None

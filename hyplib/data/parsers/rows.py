@@ -1,4 +1,4 @@
-"""Rows and cells from CSV and JSON files."""
+"""Reads the rows of CSV and JSON files, and parses their cells."""
 
 import ast
 import csv
@@ -8,7 +8,7 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
@@ -25,30 +25,31 @@ from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 Rows = Iterator[tuple[int, Any]]  # each row with its number: a line of a text file, or a position in a list
 Table = Any  # a file or a folder, a DataFrame, or a list of rows
 
-_HEADER_LINES = 30
+_HEADER_LINES = 30  # a CSV header is looked for in this many lines
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
 
 
 def tables_folder() -> Path:
+    """The cache folder in which `as_file` saves rows."""
     return cache_folder().absolute() / "tables"
 
 
 def as_file(table: Table) -> Path:
-    """Rows in memory become a file in the cache, named by its content, so that other processes can read them too."""
+    """The path of a table. Rows in memory are saved in the cache under their hash, for other processes to read."""
     if isinstance(table, str | os.PathLike):
         return Path(table).expanduser()
     if hasattr(table, "notna"):  # a DataFrame
         table = table.astype(object).where(table.notna(), None).to_dict("records")
     if not isinstance(table, list | tuple) or not table:
         raise HyplibError(f"The data is {str(table)[:60]}. Give a path, a DataFrame, or a list of one or more rows.")
-    lines = "".join(json.dumps(row, default=_as_plain) + "\n" for row in table)
+    lines = "".join(json.dumps(row, default=_json_default) + "\n" for row in table)
     path = tables_folder() / f"rows-{json_hash([lines, str(Path.cwd())])}.jsonl"
     write_text(path, lines)
     return path
 
 
-def _as_plain(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     if isinstance(value, Record):
         return asdict(value)
     if isinstance(value, Image.Image):
@@ -58,6 +59,7 @@ def _as_plain(value: Any) -> Any:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a UTF-8 file, which may be gzipped, and turn errors in reading it into a HyplibError."""
     opener: Any = gzip.open if path.name.lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
@@ -74,7 +76,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 @contextmanager
 def expecting(path: Path, layout: str) -> Iterator[None]:
-    """Turn the errors of walking a publisher's file that has another shape into one message."""
+    """Turn the errors from indexing into a file with an unexpected structure into one that names the `layout`."""
     try:
         yield
     except HyplibError:
@@ -85,42 +87,46 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
 
 
 def column_key(name: str) -> str:
-    """A header without case, spaces or punctuation: 'Long Caption' and 'long_caption' are one."""
+    """A column's name without case, spaces or punctuation, so that 'Long Caption' equals 'long_caption'."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
 def text(cell: Any) -> str:
-    """A cell that holds one value, or '' if it is empty."""
+    """Parse a cell that holds one value into a stripped string. An empty cell gives ''."""
     return well_formed(file_name(cell))
 
 
 def file_name(cell: Any) -> str:
-    """Like `text`, but a name that is not UTF-8 stays as Python spells it."""
+    """Like `text`, but keeps the surrogate escapes with which Python spells a file name that is not UTF-8."""
     if not isinstance(cell, str):
         if isinstance(cell, list | tuple | dict | bytes):
             raise HyplibError(f"expected a text, not {str(cell)[:60]}.")
-        cell = "" if cell is None or cell != cell else str(cell)
+        cell = "" if cell is None or cell != cell else str(cell)  # only NaN differs from itself
     if len(cell) > MAX_CAPTION_CHARACTERS:
         raise HyplibError(f"a text has {len(cell):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}. Shorten it.")
     return cell.strip()
 
 
 def texts(cell: Any) -> tuple[str, ...]:
-    """A cell that holds a text, a list of texts, or such a list written as JSON or Python."""
+    """Parse a cell that holds a text, a list of texts, or such a list written as JSON or Python."""
     if isinstance(cell, str) or not isinstance(cell, list | tuple):
         cell = text(cell)
         if not (cell[:1] == "[" and _LIST.fullmatch(cell)):
             return (cell,) if cell else ()
-        try:
-            cell = json.loads(cell)
-        except ValueError:
-            # Item by item, because NumPy prints no commas and Python would join such items into one.
-            items = re.findall(_QUOTED, cell)
-            try:
-                cell = [ast.literal_eval(item) if "\\" in item else item[1:-1] for item in items]
-            except (SyntaxError, ValueError):
-                raise HyplibError(f"the list {cell[:60]} has a broken escape. Double its backslashes.") from None
+        cell = _parse_list(cell)
     return tuple(filter(None, map(text, cell)))
+
+
+def _parse_list(cell: str) -> list[str]:
+    try:
+        return json.loads(cell)
+    except ValueError:
+        # Item by item, because NumPy prints no commas and Python would join such items into one.
+        items = re.findall(_QUOTED, cell)
+        try:
+            return [ast.literal_eval(item) if "\\" in item else item[1:-1] for item in items]
+        except (SyntaxError, ValueError):
+            raise HyplibError(f"the list {cell[:60]} has a broken escape. Double its backslashes.") from None
 
 
 def names(cell: Any) -> tuple[str, ...]:
@@ -130,103 +136,121 @@ def names(cell: Any) -> tuple[str, ...]:
     return texts(cell)
 
 
-class Delimited:
-    """Reads as `csv` does. But people write tabs and bars without quoting, and there a stray quote is just text."""
+class _CsvReader:
+    """`csv.reader` with a fallback: people write tabs and bars without quoting, and there a stray quote is text."""
 
     def __init__(self, lines: Iterator[str], delimiter: str) -> None:
         self.delimiter = delimiter
-        self.columns = self.image_column = 0  # set once the header is read
-        self.taken: list[str] = []  # the lines of the latest row
-        self._lines, self._put_back = lines, list[str]()
+        # The caller sets these two once it has read the header.
+        self.column_count = 0
+        self.image_column = 0
+        self.row_lines: list[str] = []  # the lines that the latest row spans
+        self._lines = lines
+        self._pushed_back: list[str] = []  # a stack of lines to read again
         self._restart()
 
     def _restart(self) -> None:
         self._reader = csv.reader(self._feed(), delimiter=self.delimiter, skipinitialspace=True, strict=True)
 
     def _feed(self) -> Iterator[str]:
-        while line := (self._put_back.pop() if self._put_back else next(self._lines, "")):
-            self.taken.append(line)
+        while line := (self._pushed_back.pop() if self._pushed_back else next(self._lines, "")):
+            self.row_lines.append(line)
             yield line
 
-    def cells(self) -> list[str] | None:
-        """The next row, or None at the end. A quote that cannot be made sense of raises `csv.Error`."""
-        self.taken = []
+    def next_row(self) -> list[str] | None:
+        """The next row's cells, or None at the end. Raises `csv.Error` on a quote that the fallback cannot handle."""
+        self.row_lines = []
         try:
             cells = next(self._reader, None)
-            if cells and len(self.taken) > 1 and self._holds_rows(cells):
+            if cells and len(self.row_lines) > 1 and self._swallowed_rows(cells):
                 raise csv.Error("a quoted cell runs over other rows")
             return cells
         except csv.Error:
-            cells = self.taken[0].rstrip("\n").split(self.delimiter)
-            if self.delimiter in ",;" or not 0 < self.columns <= len(cells):
+            cells = self.row_lines[0].rstrip("\n").split(self.delimiter)
+            if self.delimiter in ",;" or not 0 < self.column_count <= len(cells):
                 raise
-        self._put_back += reversed(self.taken[1:])
-        del self.taken[1:]
+        # The first line was a whole row without quoting, so the other lines are read again.
+        self._pushed_back += reversed(self.row_lines[1:])
+        del self.row_lines[1:]
         self._restart()
         return cells
 
-    def _holds_rows(self, cells: list[str]) -> bool:
-        """Whether the lines of one row are rows themselves: each with all cells and, if rows name them, a photo."""
-        lines = [line.split(self.delimiter) for line in self.taken]
-        rows = [line for line in lines if len(line) >= max(2, self.columns)]
-        if any(map(_is_photo, cells[self.image_column :][:1])):
-            return sum(_is_photo(row[self.image_column]) for row in rows) > 1
+    def _swallowed_rows(self, cells: list[str]) -> bool:
+        """Whether the lines of one row are really rows themselves: each has all cells and, if rows do, an image."""
+        lines = [line.split(self.delimiter) for line in self.row_lines]
+        rows = [line for line in lines if len(line) >= max(2, self.column_count)]
+        if self.image_column < len(cells) and _names_image(cells[self.image_column]):
+            return sum(_names_image(row[self.image_column]) for row in rows) > 1
         return self.delimiter not in ",;" and len(rows) > 1
 
 
-def _is_photo(cell: str) -> bool:
+def _names_image(cell: str) -> bool:
     return is_image(cell.strip().lstrip("./\\"))
+
+
+def _top_lines(path: Path) -> list[str]:
+    with open_text(path) as file:
+        return [line[:10_000] for line in islice(file, _HEADER_LINES)]
 
 
 def csv_rows(path: Path, image_columns: Collection[str]) -> Rows | None:
     """The rows under the first line that names an image column, or None if no line near the top does."""
-    with open_text(path) as file:
-        top = [line[:10_000] for line in islice(file, _HEADER_LINES)]
     candidates = []
-    for skip, line in enumerate(top):
+    for header_line, line in enumerate(_top_lines(path)):
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if any(column_key(name) in image_columns for name in header):
-                candidates.append((sum(map(bool, header)) < 2, skip, -len(header), delimiter))
+                may_be_title = sum(map(bool, header)) < 2
+                candidates.append((may_be_title, header_line, -len(header), delimiter))
     if not candidates:
         return None
-    _, skip, _, delimiter = min(candidates)  # a lone word may be a title, so a line of several names comes first
-    return _csv_body(path, skip, delimiter, image_columns)
+    # Prefer several names to a lone word, then the earliest line, then the delimiter that gives the most columns.
+    _, header_line, _, delimiter = min(candidates)
+    return _csv_body(path, header_line, delimiter, image_columns)
 
 
 def first_csv_row(path: Path) -> dict[str, str]:
-    """The row under the line near the top that has the most cells."""
-    with open_text(path) as file:
-        top = [line[:10_000] for line in islice(file, _HEADER_LINES)]
-    delimiter = max(",;\t|", key=lambda mark: sum(mark in line for line in top) + (mark in top[0]))
-    rows = [next(csv.reader([line], delimiter=delimiter), []) for line in top] + [[]]
-    header = max(range(len(top)), key=lambda number: sum(map(bool, rows[number])))
-    return dict(zip_longest(rows[header], rows[header + 1][: len(rows[header])], fillvalue=""))
+    """The first row of a file with unknown columns. The header is the line near the top with the most cells."""
+    lines = _top_lines(path)
+
+    def score(delimiter: str) -> int:
+        """The number of lines that hold the delimiter. The first line counts twice."""
+        return sum(delimiter in line for line in [lines[0], *lines])
+
+    delimiter = max(",;\t|", key=score)
+    rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
+    header_line = max(range(len(rows)), key=lambda number: sum(map(bool, rows[number])))
+    header = rows[header_line]
+    cells = rows[header_line + 1] if header_line + 1 < len(rows) else []
+    return dict(zip_longest(header, cells[: len(header)], fillvalue=""))
 
 
-def _csv_body(path: Path, skip: int, delimiter: str, image_columns: Collection[str]) -> Rows:
+def _csv_body(path: Path, header_line: int, delimiter: str, image_columns: Collection[str]) -> Rows:
+    """The rows below the header, which is at the zero-based `header_line`."""
     with open_text(path) as file:
-        lines = Delimited(islice(file, skip, None), delimiter)
-        row, width = skip + 1, 0
+        reader = _CsvReader(islice(file, header_line, None), delimiter)
+        row = header_line + 1
+        max_cells = 0
         try:
-            header = [name.strip() for name in lines.cells() or ()]
+            header = [name.strip() for name in reader.next_row() or ()]
             keys = [column_key(name) for name in header]
-            if twice := [name for name, key in zip(header, keys, strict=True) if key and keys.count(key) > 1]:
-                raise file_error(path, row, f"the column {twice[0]!r} appears twice. Rename or remove one.")
-            lines.columns = named = max(position for position, name in enumerate(header, 1) if name)
-            lines.image_column = next(keys.index(key) for key in image_columns if key in keys)
-            row += len(lines.taken)
-            while (cells := lines.cells()) is not None:
+            if repeated := [name for name, key in zip(header, keys, strict=True) if key and keys.count(key) > 1]:
+                raise file_error(path, row, f"the column {repeated[0]!r} appears twice. Rename or remove one.")
+            column_count = max(position for position, name in enumerate(header, 1) if name)
+            reader.column_count = column_count
+            reader.image_column = next(keys.index(key) for key in image_columns if key in keys)
+            row += len(reader.row_lines)
+            while (cells := reader.next_row()) is not None:
                 if any(map(str.strip, cells)):
                     # Rows may end in a delimiter, but only if all do: one longer row has a stray delimiter inside.
-                    width = width or max(len(cells), len(header))
-                    if len(cells) != len(header) and (
-                        not named <= len(cells) <= width or any(map(str.strip, cells[named:]))
-                    ):
-                        fix = f"Quote a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
-                        raise file_error(path, row, f"expected {named} cells, found {len(cells)}. {fix}")
+                    max_cells = max_cells or max(len(cells), len(header))
+                    if len(cells) != len(header):
+                        has_extra_values = any(map(str.strip, cells[column_count:]))
+                        if has_extra_values or not column_count <= len(cells) <= max_cells:
+                            fix = f"Quote a cell that holds {delimiter!r}, and keep the delimiters of empty cells."
+                            raise file_error(path, row, f"expected {column_count} cells, found {len(cells)}. {fix}")
                     yield row, dict(zip(header, cells, strict=False))
-                row += len(lines.taken)
+                row += len(reader.row_lines)
         except csv.Error as error:
             cause = 'a quote is not closed, or stands inside a quoted cell. Quote the cell, and double its own ("").'
             if "limit" in str(error):
@@ -234,18 +258,19 @@ def _csv_body(path: Path, skip: int, delimiter: str, image_columns: Collection[s
             raise file_error(path, row, cause) from None
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and raise on a repeated key, where `json` would silently keep the last."""
     value = dict(pairs)
     if len(value) < len(pairs):
         keys = sorted(key for key, _ in pairs)
-        twice = next(key for key, following in pairwise(keys) if key == following)
-        raise HyplibError(f"the key {twice!r} appears twice")
+        repeated = next(key for key, following in pairwise(keys) if key == following)
+        raise HyplibError(f"the key {repeated!r} appears twice")
     value.pop("segmentation", None)  # COCO's polygons would fill gigabytes
     return value
 
 
 # Numbers stay as they were written, as they do in a CSV file.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=str, parse_float=str)
+_DECODER = json.JSONDecoder(object_pairs_hook=_json_object, parse_int=str, parse_float=str)
 
 
 def _decode(path: Path, row: int, source: str) -> Any:
@@ -267,16 +292,22 @@ def json_values(path: Path) -> Rows:
     with open_text(path) as file:
         lines = ((row, line) for row, line in enumerate(file, 1) if not line.isspace())
         top = list(islice(lines, 2))
-        by_line = False
-        if len(top) == 2:
-            by_line = top[1][1].startswith("{") and top[0][1].startswith("{")
-            with suppress(HyplibError):
-                by_line = by_line or isinstance(_decode(path, *top[0]), dict)
-        if by_line:
+        if len(top) == 2 and _is_json_lines(path, top):
             for row, line in chain(top, lines):
                 yield row, _decode(path, row, line)
             return
-    yield (top[0][0] if top else 1), load_json(path)
+    first_row = top[0][0] if top else 1
+    yield first_row, load_json(path)
+
+
+def _is_json_lines(path: Path, top: list[tuple[int, str]]) -> bool:
+    """Whether a file's first two lines, given as (row, line), are separate objects rather than one document."""
+    if all(line.startswith("{") for _, line in top):
+        return True
+    try:
+        return isinstance(_decode(path, *top[0]), dict)
+    except HyplibError:
+        return False
 
 
 def streamed_list(path: Path) -> Rows:
@@ -285,7 +316,8 @@ def streamed_list(path: Path) -> Rows:
 
     row = 0
     with open_text(path) as source:
-        (file := source.buffer).seek(file.read(4096).index(b"["))
+        file = source.buffer
+        file.seek(file.read(4096).index(b"["))  # past any byte-order mark
         try:
             for row, item in enumerate(ijson.items(file, "item"), 1):
                 yield row, item
