@@ -1,10 +1,13 @@
 """Intervals of scores and of paired differences, against a plain loop and by simulation."""
 
+import json
+
 import numpy as np
 import pytest
 
 from hyplib.evaluation.comparison import compared
-from hyplib.evaluation.statistics import Result, by_image
+from hyplib.evaluation.ratios import Ratios
+from hyplib.evaluation.statistics import Result, by_image, interval, relative_drop
 
 
 def paired(after, before, owners, images):
@@ -52,3 +55,92 @@ def test_intervals_cover_a_true_score_near_0_and_100(total):
     for truth in (0.5, 1, 2, 5, 10, 90, 95, 98, 99, 99.5):
         low, high = intervals[np.random.default_rng(0).binomial(total, truth / 100, 20_000)].T
         assert np.mean((low <= truth) & (truth <= high)) > 0.91
+
+
+@pytest.fixture
+def two_metrics():
+    """Two metrics of 30 images with different denominators. Some images have no outcome in one of them."""
+    rng = np.random.default_rng(0)
+    return [by_image(rng.random(count) < 0.6, rng.integers(30, size=count), 30) for count in (40, 90)]
+
+
+def on_resample(ratios, images):
+    numerators, denominators = ratios.parts[..., images].sum(-1).T
+    return (numerators / denominators).sum()
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, b, plain: (a + b) / 2,
+        lambda a, b, plain: a - b,
+        lambda a, b, plain: -a,
+        lambda a, b, plain: 0.8 * a + b * 3,
+        lambda a, b, plain: np.float64(2) * a,
+        lambda a, b, plain: 100 - a,
+        lambda a, b, plain: a - 5,
+        lambda a, b, plain: sum([a, b]),
+        lambda a, b, plain: a - plain,
+        lambda a, b, plain: plain - a,
+        lambda a, b, plain: plain + a,
+    ],
+)
+def test_linear_arithmetic_keeps_the_numerators_and_denominators(two_metrics, formula):
+    a, b = two_metrics
+    plain = np.linspace(0, 100, 30)
+    parts_before = a.parts.copy()
+    combined = formula(a, b, plain)
+    assert isinstance(combined, Ratios)
+    assert combined.mean() == pytest.approx(formula(a.mean(), b.mean(), plain.mean()))
+    for images in np.random.default_rng(1).integers(30, size=(5, 30)):
+        expected = formula(on_resample(a, images), on_resample(b, images), plain[images].mean())
+        assert on_resample(combined, images) == pytest.approx(expected)
+    assert np.array_equal(a.parts, parts_before)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, b: a * b,
+        lambda a, b: a / b,
+        lambda a, b: 1 / a,
+        lambda a, b: a**2,
+        lambda a, b: abs(a),
+        lambda a, b: a[:10],
+        lambda a, b: a * np.ones(30),
+        lambda a, b: np.ones(30) * a,
+        lambda a, b: np.subtract(a, b),
+        lambda a, b: np.asarray(a),
+        lambda a, b: np.stack([a, b]),
+        lambda a, b: np.mean([a, b], axis=0),
+    ],
+)
+def test_arithmetic_that_would_lose_them_is_refused(two_metrics, formula):
+    with pytest.raises(TypeError):
+        formula(*two_metrics)
+
+
+def test_the_interval_of_a_scaled_metric_is_the_scaled_interval(two_metrics):
+    a, _ = two_metrics
+    low, high = interval(a)
+    assert interval((a + a) / 4) == pytest.approx((low / 2, high / 2))
+    assert interval(100 - a) == pytest.approx((100 - high, 100 - low))
+
+
+def test_a_relative_drop_is_a_ratio_of_the_linearised_metrics(two_metrics):
+    clean, perturbed = two_metrics
+    drop = relative_drop(clean, perturbed)
+    assert drop.mean() == pytest.approx(100 * (1 - perturbed.mean() / clean.mean()))
+    assert np.allclose(drop.parts, [[100 * (clean.per_image - perturbed.per_image), clean.per_image]])
+
+
+def test_the_stored_form_of_a_result():
+    values = {"subset": by_image([1, 0, 1], [0, 0, 2], 3), "top1": np.array([100.0, 0.0, 0.0])}
+    text = (
+        '{"protocol": {"gallery": 3}, "parts": {"subset": [[[100.0, 0.0, 100.0], [2.0, 0.0, 1.0]]], '
+        '"top1": [[[100.0, 0.0, 0.0], [1.0, 1.0, 1.0]]]}}'
+    )
+    assert json.dumps(Result(values, {"gallery": 3}).as_stored()) == text
+    loaded = Result.from_stored(json.loads(text))
+    assert loaded.metrics == pytest.approx({"subset": 200 / 3, "top1": 100 / 3})
+    assert json.dumps(loaded.as_stored()) == text

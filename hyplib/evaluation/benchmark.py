@@ -1,6 +1,7 @@
-"""One model on one benchmark."""
+"""Read a benchmark's data, and score one model on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -18,58 +19,62 @@ from hyplib.data.records import GuidedSet, say_placeholders
 from hyplib.errors import HyplibError
 from hyplib.evaluation import tasks
 from hyplib.evaluation.catalogue import TASKS, task_named
+from hyplib.evaluation.ratios import Ratios
 from hyplib.evaluation.scorers import Scorer
-from hyplib.evaluation.statistics import Result, Values, by_image
+from hyplib.evaluation.statistics import Result, by_image
 from hyplib.evaluation.tasks import check_records
 from hyplib.models.model import Model
 
 
 def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
-    """Records, questions or guided sets, as many as the benchmark's protocol demands."""
-    kind = task_named(benchmark.task).reads
-    if benchmark.partial and kind != "guided":
-        return _present_items(benchmark, use)
-    if kind == "records":
+    """A benchmark's records, questions or guided sets. Unless it is `partial`, their count must be its protocol's."""
+    item_kind = task_named(benchmark.task).reads
+    if benchmark.partial and item_kind != "guided":
+        return _items_with_images(benchmark, use)
+    if item_kind == "records":
         return read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
     require(benchmark)
     if benchmark.also:
         raise HyplibError(f"{benchmark.path}: `also` joins manifests, not questions or queries. Leave it out.")
-    if kind == "guided":
+    if item_kind == "guided":
         sets = read_guided(benchmark.path, benchmark.images, gallery=benchmark.gallery)
-        require_count(benchmark, sum(len(one.queries) for one in sets))
-        return [GuidedSet(one.name, one.queries[: benchmark.limit], one.gallery) for one in sets]
+        require_count(benchmark, sum(len(guided.queries) for guided in sets))
+        return [GuidedSet(guided.name, guided.queries[: benchmark.limit], guided.gallery) for guided in sets]
     questions = read_questions(benchmark.path, benchmark.images, **choice_of(benchmark, use))
     require_count(benchmark, len(questions))
     return questions[: benchmark.limit]
 
 
-def _present_items(benchmark: Benchmark, use: str) -> list[Any]:
+def _items_with_images(benchmark: Benchmark, use: str) -> list[Any]:
+    """The items of a `partial` benchmark whose image files exist."""
     require(benchmark)
     options: dict[str, Any] = choice_of(benchmark, use) | {"need_images": False}
     if task_named(benchmark.task).reads == "records":
         items: list[Any] = read_records(benchmark.path, benchmark.images, also=benchmark.also or (), **options)
     else:
         items = read_questions(benchmark.path, benchmark.images, **options)
-    if len(items) > (benchmark.count or protocol_of(benchmark).count or len(items)):
+    expected_count = benchmark.count or protocol_of(benchmark).count
+    if expected_count and len(items) > expected_count:  # a part may have fewer rows than the whole, but never more
         require_count(benchmark, len(items))
-    there = file_sizes(image_paths(items))
-    if not there:
+    existing = file_sizes(image_paths(items))
+    if not existing:
         raise HyplibError(f"{benchmark.path}: none of its photos is there, such as {items[0].image}. Set its `images`.")
-    return [item for item in items if item.image in there][: benchmark.limit]
+    return [item for item in items if item.image in existing][: benchmark.limit]
 
 
 def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
+    """A benchmark's items, after checking that its settings, its data and its images suit its task."""
     task = task_named(benchmark.task)
-    others = ("clauses", "entailment") if task.any_scorer else task.own_scorers
-    if benchmark.scorer not in ("plain", *others):
-        offered = " or ".join(["plain", *others])
+    scorers = ("plain", *task.extra_scorers)
+    if benchmark.scorer not in scorers:
+        offered = " or ".join(scorers)
         raise HyplibError(f"The task {benchmark.task} has only the {offered} scorer. Leave the scorer out.")
     if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
     if benchmark.metrics and task.reads == "guided":
         raise HyplibError(f"The task {benchmark.task} takes no metric of your own. Leave `metrics` out.")
     for metric in benchmark.metrics.values():
-        load_custom(metric)
+        load_custom(metric)  # so that a broken one fails before any model is scored
     items = read_items(benchmark, use)
     if task.reads == "records":
         check_records(items, benchmark)
@@ -81,36 +86,44 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
 
 
 def count_trained(trained_on: np.ndarray, benchmark: Benchmark, items: list[Any]) -> int | None:
-    """How many of the photos a model has trained on, or on their groups. Unless that is allowed, any is refused."""
+    """Count the test images that a model has trained on, or whose group it has. None if it records no training images.
+
+    `trained_on` holds the hashes of its training images and their groups. Any overlap is an error, unless the
+    benchmark sets `allow_trained` or follows a published protocol.
+    """
     if not len(trained_on):
         return None
-    own = image_hashes(items)
-    asked = np.fromiter(set().union(*own.values()), np.uint64)
-    known = set(asked[np.isin(asked, trained_on)].tolist())
-    seen = [photo for photo, found in own.items() if found & known]
-    if seen and not (benchmark.allow_trained or benchmark.protocol):
+    hashes_by_image = image_hashes(items)
+    test_hashes = np.fromiter(set().union(*hashes_by_image.values()), np.uint64)
+    shared_hashes = set(test_hashes[np.isin(test_hashes, trained_on)].tolist())
+    leaked = [image for image, hashes in hashes_by_image.items() if hashes & shared_hashes]
+    if leaked and not (benchmark.allow_trained or benchmark.protocol):
         raise HyplibError(
-            f"{benchmark.path}: the model has trained on {len(seen):,} of its {len(own):,} photos or on their groups, "
-            f"such as {seen[0]}. Score others. To allow it, set allow_trained=true (in Python, allow_trained=True)."
+            f"{benchmark.path}: the model has trained on {len(leaked):,} of its {len(hashes_by_image):,} photos or on "
+            f"their groups, such as {leaked[0]}. Score others. "
+            "To allow it, set allow_trained=true (in Python, allow_trained=True)."
         )
-    return len(seen)
+    return len(leaked)
 
 
-def _departure(benchmark: Benchmark, overflow: str, items: list[Any]) -> str | None:
-    """Why a score cannot be compared with those that are published under the benchmark's protocol."""
+def _why_not_comparable(benchmark: Benchmark, overflow: str, items: list[Any]) -> str | None:
+    """The reason, if any, that a score cannot be compared with the published ones of the benchmark's protocol."""
     if not benchmark.protocol:
         return "only the rows whose photos are there" if benchmark.partial else None
     count = sum(len(item.queries) if isinstance(item, GuidedSet) else 1 for item in items)
-    if (whole := protocol_of(benchmark).count) not in (None, count):
-        return f"{count:,} of its {whole:,} rows"
+    full_count = protocol_of(benchmark).count
+    if full_count not in (None, count):
+        return f"{count:,} of its {full_count:,} rows"
     changed = [key for key in ("also", "held_back", "split", "captions", "prompts") if getattr(benchmark, key)]
-    changed += ["scorer"] * (benchmark.scorer != "plain") + ["overflow"] * (overflow != "cut")
+    if benchmark.scorer != "plain":
+        changed.append("scorer")
+    if overflow != "cut":
+        changed.append("overflow")
     return f"another {' and '.join(changed)} than its protocol's" if changed else None
 
 
-def _custom_metric(name: str, function: Callable[..., Any], model: Model, items: list[Any], result: Result) -> Values:
-    if name in result.values:
-        raise HyplibError(f"The task has a metric {name} already. Give yours another name.")
+def _custom_metric(name: str, function: Callable[..., Any], model: Model, items: list[Any]) -> Ratios:
+    """Call a user's metric, which gives each item a number from 0 to 1, and group those by image."""
     try:
         with torch.no_grad():
             outcomes = torch.as_tensor(function(model, items)).cpu().double().numpy()
@@ -118,38 +131,58 @@ def _custom_metric(name: str, function: Callable[..., Any], model: Model, items:
         raise HyplibError(f"Your metric {name} failed with {with_line(error)}") from error
     if outcomes.shape != (len(items),) or not ((outcomes >= 0) & (outcomes <= 1)).all():
         raise HyplibError(f"Your metric {name} must give a number from 0 to 1 for each of the {len(items):,} items.")
-    photos: dict[str, int] = {}
-    owners = [photos.setdefault(item.image, len(photos)) for item in items]
-    return by_image(outcomes, owners, len(photos))
+    image_ids: dict[str, int] = {}
+    owners = [image_ids.setdefault(item.image, len(image_ids)) for item in items]
+    return by_image(outcomes, owners, len(image_ids))
 
 
 def add_custom_metrics(result: Result, model: Model, benchmark: Benchmark, items: list[Any]) -> None:
     for name, metric in benchmark.metrics.items():
-        result.values[name] = _custom_metric(name, load_custom(metric), model, items, result)
+        function = load_custom(metric)
+        if name in result.values:
+            raise HyplibError(f"The task has a metric {name} already. Give yours another name.")
+        result.values[name] = _custom_metric(name, function, model, items)
+
+
+@contextmanager
+def _scoring_mode(model: Model, bf16: bool, colour_profiles: bool) -> Iterator[None]:
+    """Set the towers' precision and whether images' colour profiles are applied, and restore both afterwards."""
+    original_reader = model.image.read
+    original_bf16 = model.bf16
+    model.image.read = copy(original_reader)
+    model.image.read.colour_profiles = colour_profiles
+    model.bf16 = bf16
+    try:
+        yield
+    finally:
+        model.image.read = original_reader
+        model.bf16 = original_bf16
 
 
 def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None, bf16: bool = False) -> Result:
-    """Score `model`, whose towers may run in `bf16`. `items` spares reading the benchmark again."""
+    """Score `model`, with its towers in bfloat16 if `bf16`. Pass `items` to avoid reading the benchmark again."""
     items = read_benchmark(benchmark) if items is None else items
-    trained = count_trained(model.trained_on, benchmark, items)
-    # Published figures come from code that cuts long texts, and ignores colour profiles.
+    shared_with_training = count_trained(model.trained_on, benchmark, items)
+    # Published figures come from code that truncates long texts and ignores colour profiles.
     overflow = benchmark.overflow or ("cut" if benchmark.protocol else "windows")
     scorer = Scorer(model, benchmark.scorer, overflow)
     settings = benchmark.model_copy(update={"captions": benchmark.captions or protocol_of(benchmark).captions})
-    before = model.image.read, model.bf16
-    model.image.read, model.bf16 = copy(model.image.read), bf16
-    model.image.read.colour_profiles = not benchmark.protocol
-    try:
-        result = getattr(tasks, task_named(benchmark.task).function)(scorer, items, settings)
-    finally:
-        model.image.read, model.bf16 = before
+    run_task = getattr(tasks, task_named(benchmark.task).function_name)
+    with _scoring_mode(model, bf16, colour_profiles=not benchmark.protocol):
+        result = run_task(scorer, items, settings)
     add_custom_metrics(result, model, benchmark, items)
-    departure = _departure(benchmark, overflow, items)
-    result.protocol |= {"task": benchmark.task, "published_protocol": None if departure else benchmark.protocol}
-    result.protocol |= {"not_comparable": departure, "shared_with_training": trained, "bf16": bf16}
+    not_comparable = _why_not_comparable(benchmark, overflow, items)
+    result.protocol |= {
+        "task": benchmark.task,
+        "published_protocol": None if not_comparable else benchmark.protocol,
+        "not_comparable": not_comparable,
+        "shared_with_training": shared_with_training,
+        "bf16": bf16,
+    }
     return result
 
 
 def headline_metrics(benchmark: Benchmark) -> list[str]:
+    """The metrics that tables show: the benchmark's choice, or else the task's, the perturbed and the custom ones."""
     perturbed = (f"{name}_r1" for name in benchmark.perturbations)
     return benchmark.show or [*TASKS[benchmark.task].headline, *perturbed, *benchmark.metrics]

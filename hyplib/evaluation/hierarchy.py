@@ -1,4 +1,7 @@
-"""Walks from a photo to the root, and HierarCaps' metrics of them (Alper and Averbuch-Elor, 2024)."""
+"""Walks from an image to the root, and HierarCaps' metrics of them (Alper and Averbuch-Elor, 2024).
+
+A chain is an image's texts from general to specific. A walk picks the image's best text within a shrinking radius.
+"""
 
 import math
 from collections import defaultdict
@@ -14,20 +17,21 @@ from torch import Tensor
 
 from hyplib.config import HierarchySettings
 from hyplib.errors import HyplibError
-from hyplib.evaluation.ranking import spans
-from hyplib.evaluation.scorers import Planar, Scorer
-from hyplib.evaluation.statistics import Values, by_image
+from hyplib.evaluation.ranking import slices
+from hyplib.evaluation.ratios import Values
+from hyplib.evaluation.scorers import PlanarScores, Scorer
+from hyplib.evaluation.statistics import by_image
 from hyplib.geometry.scores import cone_aperture, cone_excess
 from hyplib.models.lift import Lift
 
-THRESHOLDS = 50
-BLOCK = 2**20  # scores held at a time
-EQUAL_RADII = 1e-5  # radii that differ by less are one radius, rounded differently
+THRESHOLDS = 50  # radii at which a walk picks a text
+BLOCK = 2**20  # scores held in memory at a time
+EQUAL_RADII = 1e-5  # radii that differ by less are taken as equal, apart from rounding
 
 
 @dataclass
 class Landscape:
-    """Embedded texts and images, each text's radius, and the lift that scores them."""
+    """Everything that walks need: text and image embeddings, each text's radius, and the lift that scores them."""
 
     texts: Tensor
     images: Tensor
@@ -36,64 +40,111 @@ class Landscape:
 
     @staticmethod
     def of(scorer: Scorer, texts: Sequence[str], images: Tensor) -> "Landscape":
-        model, embedded = scorer.model, scorer.model.encode_text(texts, scorer.overflow)
-        radii = embedded.norm(dim=-1)
+        """Embed `texts`, beside images that are embedded already. The scorers "words" and "gromov" are controls."""
+        model = scorer.model
+        embeddings = model.encode_text(texts, scorer.overflow)
         if scorer.name == "words":
-            radii = radii.new_tensor([len(text.split()) for text in texts])
+            radii = embeddings.new_tensor([len(text.split()) for text in texts])
         elif model.curvature is None:  # a sphere has no origin, so the empty text is its root
-            radii = (F.normalize(embedded, dim=-1) - F.normalize(model.encode_text(""), dim=-1)).norm(dim=-1)
+            root = F.normalize(model.encode_text(""), dim=-1)
+            radii = (F.normalize(embeddings, dim=-1) - root).norm(dim=-1)
+        else:
+            radii = embeddings.norm(dim=-1)
         if not radii.isfinite().all() or not images.isfinite().all():
             raise HyplibError("The model gives embeddings that are not finite. Train it again, with a lower lr.")
-        if scorer.name != "gromov":
-            return Landscape(embedded, images, radii, model.lift)
-        # The hierarchy recipe's score without its training: the radii get the mean and the spread of its levels.
-        usual = HierarchySettings()
-        spread, middle = torch.std_mean(torch.linspace(*usual.text_radii, 4), correction=0)
-        lengths = middle + spread * (radii - radii.mean()) / radii.std(correction=0).clamp_min(100 * EQUAL_RADII)
-        embedded = F.normalize(embedded, dim=-1) * lengths.clamp(1e-3, usual.radius)[:, None]
-        return Landscape(embedded, usual.radius * F.normalize(images), radii, Lift("depth", 1).to(images.device))
+        if scorer.name == "gromov":
+            return _with_gromov_score(embeddings, images, radii)
+        return Landscape(embeddings, images, radii, model.lift)
 
     def walks(self) -> Iterator[list[int]]:
-        """For each image, the distinct texts that score best within each of 50 radii, from the outermost inward."""
+        """Each image's walk: the distinct texts that score best within each of 50 radii, from the outermost inward."""
         radii, order = self.radii.sort(stable=True)
-        limits = torch.linspace(radii[-1].item(), radii[0].item(), THRESHOLDS, device=radii.device)
-        last = torch.searchsorted(radii, limits + EQUAL_RADII, right=True) - 1
+        thresholds = torch.linspace(radii[-1].item(), radii[0].item(), THRESHOLDS, device=radii.device)
+        last_within = torch.searchsorted(radii, thresholds + EQUAL_RADII, right=True) - 1
         texts = self.texts[order]
         for images in self.images.split(max(1, BLOCK // len(order))):
+            # The texts are sorted by radius, so a running maximum finds the best one within every radius.
             best_so_far = self.lift.similarity(images, texts).cummax(1).indices
-            for picks in order[best_so_far[:, last]].tolist():
+            for picks in order[best_so_far[:, last_within]].tolist():
                 yield list(dict.fromkeys(picks))
 
 
+def _with_gromov_score(texts: Tensor, images: Tensor, radii: Tensor) -> Landscape:
+    """Give any model's embeddings the hierarchy recipe's score, without its training.
+
+    The texts are rescaled so that their radii have the mean and the spread of the recipe's four default levels.
+    """
+    defaults = HierarchySettings()
+    level_std, level_mean = torch.std_mean(torch.linspace(*defaults.text_radii, 4), correction=0)
+    radius_std = radii.std(correction=0).clamp_min(100 * EQUAL_RADII)
+    rescaled_radii = level_mean + level_std * (radii - radii.mean()) / radius_std
+    texts = F.normalize(texts, dim=-1) * rescaled_radii.clamp(1e-3, defaults.radius)[:, None]
+    images = defaults.radius * F.normalize(images)
+    return Landscape(texts, images, radii, Lift("depth", 1).to(images.device))
+
+
+def _kendall_tau(radii: Sequence[float]) -> float:
+    """Kendall's correlation of a chain's radii with the order of its levels. A tie counts as no order."""
+    gaps = np.array([specific - general for general, specific in combinations(radii, 2)])
+    return np.mean(np.sign(gaps) * (abs(gaps) > EQUAL_RADII))
+
+
 def chain_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int]) -> dict[str, Values]:
-    """`chains` lists the texts' numbers, and `owners` each chain's image. Tau counts a tie as no order."""
-    images, radii, own = len(landscape.images), landscape.radii.tolist(), defaultdict(set)
+    """The precision and recall of the walks against the images' chains, and Kendall's tau of the chains' radii.
+
+    `chains` holds indices into the landscape's texts, and `owners` the index of each chain's image.
+    """
+    images = len(landscape.images)
+    true_texts = defaultdict(set)
     for chain, owner in zip(chains, owners, strict=True):
-        own[owner].update(chain)
-    picks = [set(walk) for walk in landscape.walks()]
-    recall = [np.mean([text in picks[owner] for text in chain]) for chain, owner in zip(chains, owners, strict=True)]
-    precision = [len(found & own[image]) / len(found) for image, found in enumerate(picks)]
-    values = {"precision": by_image(precision, range(images), images), "recall": by_image(recall, owners, images)}
-    if not (ordered := [i for i, chain in enumerate(chains) if len(chain) > 1]):
+        true_texts[owner].update(chain)
+    walks = [set(walk) for walk in landscape.walks()]
+    precision = [len(walk & true_texts[image]) / len(walk) for image, walk in enumerate(walks)]
+
+    radii = landscape.radii.tolist()
+    recall = []
+    tau = []
+    tau_owners = []
+    for chain, owner in zip(chains, owners, strict=True):
+        recall.append(np.mean([text in walks[owner] for text in chain]))
+        if len(chain) > 1:
+            tau.append(_kendall_tau([radii[text] for text in chain]))
+            tau_owners.append(owner)
+    if not tau:
         raise HyplibError("No chain has two levels. Write each from general to specific, as in: animal > dog > puppy.")
-    steps = (np.array([radii[inner] - radii[outer] for outer, inner in combinations(chains[i], 2)]) for i in ordered)
-    tau = [np.mean(np.sign(step) * (abs(step) > EQUAL_RADII)) for step in steps]
-    return values | {"tau": by_image(tau, [owners[i] for i in ordered], images)}
+    return {
+        "precision": by_image(precision, range(images), images),
+        "recall": by_image(recall, owners, images),
+        "tau": by_image(tau, tau_owners, images),
+    }
 
 
 def cone_metrics(landscape: Landscape, chains: list[list[int]], owners: list[int]) -> dict[str, Values]:
-    """How many cones are half-spaces and, by level, how often one holds its own photo, and what share of the others."""
+    """Metrics of the texts' entailment cones. The arguments are as for `chain_metrics`.
+
+    half_spaces       the share of cones that are a whole half-space
+    own_in_cone_k     how often the cone of a text at level k contains the image of its chain
+    others_in_cone_k  the share of the other images that it contains
+    """
+    images = len(landscape.images)
     cone = {"cone_constant": landscape.lift.cone_constant, "curvature": landscape.lift.log_curvature.exp()}
-    excess, images = Planar(landscape.texts, landscape.images, partial(cone_excess, **cone)), len(landscape.images)
-    places = [(text, owners[i], level) for i, chain in enumerate(chains) for level, text in enumerate(chain)]
-    text, image, level = torch.tensor(places).T
-    holds_own = (excess.pairs(text, image) <= 0).cpu()
-    blocks = (excess.block(rows, slice(None)) for rows in spans(excess.shape[0], max(1, BLOCK // images)))
-    held = torch.cat([(block <= 0).sum(1).cpu() for block in blocks])
-    others = (held[text] - holds_own.long()) / max(1, images - 1)
-    wide = (cone_aperture(landscape.texts, **cone) >= math.pi / 2 - 1e-6).cpu()
-    values = {"half_spaces": by_image(wide[text], image, images)}
-    for name, shares in (("own", holds_own), ("others", others.clamp_min(0))):
-        for k in level.unique().tolist():
-            values[f"{name}_in_cone_{k + 1}"] = by_image(shares[level == k], image[level == k], images)
+    excess = PlanarScores(landscape.texts, landscape.images, partial(cone_excess, **cone))  # at most 0 inside a cone
+
+    entries = []
+    for chain, owner in zip(chains, owners, strict=True):
+        entries += [(text, owner, level) for level, text in enumerate(chain, 1)]
+    text_ids, image_ids, levels = torch.tensor(entries).T
+
+    contains_own = (excess.pairs(text_ids, image_ids) <= 0).cpu()
+    blocks = (excess.block(rows, slice(None)) for rows in slices(len(landscape.texts), max(1, BLOCK // images)))
+    images_inside = torch.cat([(block <= 0).sum(1).cpu() for block in blocks])  # for each text
+    others_inside = (images_inside[text_ids] - contains_own.long()).clamp_min(0)
+    share_of_others = others_inside / max(1, images - 1)
+    is_half_space = (cone_aperture(landscape.texts, **cone) >= math.pi / 2 - 1e-6).cpu()
+
+    values: dict[str, Values] = {"half_spaces": by_image(is_half_space[text_ids], image_ids, images)}
+    for name, outcomes in (("own", contains_own), ("others", share_of_others)):
+        for level in levels.unique().tolist():
+            at_level = levels == level
+            values[f"{name}_in_cone_{level}"] = by_image(outcomes[at_level], image_ids[at_level], images)
     return values

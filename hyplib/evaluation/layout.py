@@ -1,4 +1,4 @@
-"""A point for each node of a tree, so that distances match the tree's, and the place among them of a photo."""
+"""Embed a tree's nodes so that their distances match the tree's, and place classified images among its leaves."""
 
 import math
 
@@ -11,51 +11,75 @@ from hyplib.data.trees import Tree
 from hyplib.geometry.kernels import distance, einstein_midpoint
 from hyplib.geometry.scores import FLAT
 
-PAIRS, STEPS = 4000, 500
-# Far out the disk's coordinates round onto its rim, so all levels past the first few share a limited length.
-FULL_LEVELS, LENGTH_BEYOND = 8, 6.0
+STEPS = 500
+PAIRS = 4000  # of nodes, sampled at each step
+# Far from the origin, disk coordinates round onto the rim. So only the first levels get edges of full length, and
+# all deeper levels together get at most LENGTH_BEYOND.
+FULL_LEVELS = 8
+LENGTH_BEYOND = 6.0
+
+
+def _sample_pairs(nodes: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Random pairs of nodes. In every fourth pair the nodes' numbers are close, and so the nodes tend to be.
+
+    Such pairs shape the branches, and uniform sampling would rarely draw them.
+    """
+    count = min(PAIRS, nodes**2)
+    first, second = torch.randint(nodes, (2, count), generator=rng)
+    offsets = (nodes ** torch.rand(count, generator=rng)).long()  # log-uniform
+    is_uniform = torch.arange(count) % 4 > 0
+    return first, second.where(is_uniform, (first + offsets) % nodes)
 
 
 @torch.enable_grad()
 def lay_out(tree: Tree, curvature: float = 1.0, dimension: int = 2, edge: float = 1.5, seed: int = 0) -> Tensor:
-    """(nodes, dimension), in float64. A `curvature` of 0 is flat space, and `edge` is the length wanted of each edge.
+    """A point for each node: (nodes, dimension), in float64. `curvature` 0 is flat, and `edge` an edge's target length.
 
-    Nodes start in wedges as wide as their share of the leaves. Each step lowers the relative error of some distances.
+    A node starts in the middle of a wedge whose angle is its share of the leaves. Adam then lowers the squared relative
+    error of the distances between sampled pairs of nodes.
     """
-    nodes, rng = len(tree.paths), torch.Generator().manual_seed(seed)
-    ways = pad_sequence([torch.tensor(tree.lineage(node)[::-1]) for node in range(nodes)], batch_first=True)[:, 1:]
-    lengths = torch.full(ways.shape[1:], float(edge))
-    lengths[FULL_LEVELS:] = min(edge, LENGTH_BEYOND / max(1, len(lengths) - FULL_LEVELS))
-    wedges = 2 * math.pi / len(tree.leaves) * torch.tensor(tree.spans, dtype=torch.float64)
-    start = F.pad(torch.stack([wedges.mean(1).cos(), wedges.mean(1).sin()], dim=1), (0, dimension - 2))
-    reach = wedges.diff().clamp_max(1) ** (1 / (dimension - 1))
-    turns = (0.1 * torch.randn(nodes, dimension, generator=rng, dtype=torch.float64)).requires_grad_()
-    depths = (lengths / edge * (ways > 0)).sum(1).double().requires_grad_()
+    nodes = len(tree.paths)
+    rng = torch.Generator().manual_seed(seed)
+    # (nodes, levels): the nodes on the path down to each node, without the root and padded with 0.
+    paths = pad_sequence([torch.tensor(tree.lineage(node)[::-1]) for node in range(nodes)], batch_first=True)[:, 1:]
+    levels = paths.shape[1]
+    edge_lengths = torch.full((levels,), float(edge))
+    edge_lengths[FULL_LEVELS:] = min(edge, LENGTH_BEYOND / max(1, levels - FULL_LEVELS))
 
-    def points() -> Tensor:
-        # A node turns its whole branch, by steps in proportion to its wedge.
-        direction = start + F.embedding_bag(ways, turns * reach, mode="sum", padding_idx=0)
-        return F.normalize(direction) * (edge * depths.abs() * (ways[:, 0] > 0))[:, None]
+    wedges = 2 * math.pi / len(tree.leaves) * torch.tensor(tree.spans, dtype=torch.float64)  # (nodes, 2) angles
+    angles = wedges.mean(1)
+    start_directions = F.pad(torch.stack([angles.cos(), angles.sin()], dim=1), (0, dimension - 2))
+    turn_scales = wedges.diff().clamp_max(1) ** (1 / (dimension - 1))
+    turns = (0.1 * torch.randn(nodes, dimension, generator=rng, dtype=torch.float64)).requires_grad_()
+    depths = (edge_lengths / edge * (paths > 0)).sum(1).double().requires_grad_()  # radii, in units of `edge`
+
+    def current_points() -> Tensor:
+        # A node's turn is scaled to its wedge and added to all its descendants, so that a branch moves as a whole.
+        directions = start_directions + F.embedding_bag(paths, turns * turn_scales, mode="sum", padding_idx=0)
+        radii = edge * depths.abs() * (paths[:, 0] > 0)  # the root stays at the origin
+        return F.normalize(directions) * radii[:, None]
 
     optimiser = torch.optim.Adam([turns, depths])
     for step in range(STEPS):
         optimiser.param_groups[0]["lr"] = 0.05 * (1 - step / STEPS)
-        one, other = torch.randint(nodes, (2, min(PAIRS, nodes**2)), generator=rng)
-        near = (nodes ** torch.rand(len(one), generator=rng)).long()  # close pairs are rare, and show the branches
-        other = other.where(torch.arange(len(one)) % 4 > 0, (one + near) % nodes)
-        unshared = (ways[one] != ways[other]) * ((ways[one] > 0).double() + (ways[other] > 0))  # edges, by level
-        wanted, placed = (lengths * unshared).sum(1), points()
-        found = distance(placed[one], placed[other], curvature or FLAT)
+        first, second = _sample_pairs(nodes, rng)
+        # (pairs, levels): how many edges of each level lie between the two nodes, which is 0, 1 or 2.
+        edge_counts = (paths[first] != paths[second]) * ((paths[first] > 0).double() + (paths[second] > 0))
+        tree_distances = (edge_lengths * edge_counts).sum(1)
+        points = current_points()
+        distances = distance(points[first], points[second], curvature or FLAT)
+        loss = ((distances - tree_distances) / tree_distances.clamp_min(edge)).square().mean()
         optimiser.zero_grad()
-        ((found - wanted) / wanted.clamp_min(edge)).square().mean().backward()
+        loss.backward()
         optimiser.step()
-    return points().detach()
+    return current_points().detach()
 
 
 def place(leaves: Tensor, probabilities: Tensor, curvature: float = 1.0, power: float = 4.0) -> Tensor:
-    """(leaves, d), (n, leaves) -> (n, d): the Einstein midpoint of the leaves, weighted by probability to a `power`.
+    """Place each image at the Einstein midpoint of the leaves, weighted by its probabilities to a `power`.
 
-    A point pulls on a midpoint with the sinh of its radius, so deep leaves would win. Dividing by that levels them.
+    (leaves, d), (n, leaves) -> (n, d). A point's pull on a midpoint grows as the sinh of its radius. The weights are
+    divided by that, or deep leaves would dominate.
     """
     pull = (leaves.norm(dim=-1) * math.sqrt(curvature or FLAT)).sinh()
     return einstein_midpoint(leaves, probabilities**power / pull, curvature or FLAT)

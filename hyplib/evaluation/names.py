@@ -42,7 +42,7 @@ _METRICS = {
     "top1": "accuracy",
     "top5": "top-5 accuracy",
 }
-_WAYS = {"i2t_": "image-to-text ", "t2i_": "text-to-image ", "": ""}
+_RECALL_PREFIXES = {"i2t_": "image-to-text ", "t2i_": "text-to-image ", "": ""}
 
 
 def benchmark_name(benchmark: str) -> str:
@@ -50,11 +50,12 @@ def benchmark_name(benchmark: str) -> str:
 
 
 def metric_name(metric: str) -> str:
-    for key, words in _PERTURBATIONS.items():
-        if metric.startswith(f"{key}_"):
-            return f"{metric_name(metric.removeprefix(f'{key}_'))} with {words}"
+    for perturbation, description in _PERTURBATIONS.items():
+        if metric.startswith(f"{perturbation}_"):
+            unperturbed = metric.removeprefix(f"{perturbation}_")
+            return f"{metric_name(unperturbed)} with {description}"
     if recall := re.fullmatch(r"(i2t_|t2i_|)r(\d+)", metric):
-        return f"{_WAYS[recall[1]]}R@{recall[2]}"
+        return f"{_RECALL_PREFIXES[recall[1]]}R@{recall[2]}"
     return _METRICS.get(metric, metric.replace("_", " "))
 
 
@@ -63,7 +64,7 @@ def score_name(benchmark: str, metric: str) -> str:
 
 
 def direction(metric: str) -> int:
-    """1 where higher is better, -1 where lower is, and 0 for a control, which is neither."""
+    """The sign of an improvement: 1 if higher is better, -1 if lower is, and 0 for a control, where neither is."""
     if metric == "shuffled_images":
         return 0
     return -1 if re.search("relative_drop|others_in_cone|half_spaces|mistake_distance", metric) else 1

@@ -1,4 +1,4 @@
-"""Ranks from scores, a block at a time. A tie or a NaN always counts against the right answer."""
+"""Ranks from a score matrix, computed block by block. A tie or a NaN always counts against the correct answer."""
 
 import math
 from collections import Counter
@@ -8,148 +8,194 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-# Equal vectors can score a few roundings apart in different places of a matrix product, so near-ties are ties.
+# Equal vectors can score a few rounding errors apart at different positions of a matrix product, so near-ties are ties.
 TIE = 1e-6
 
 
 class Scores(Protocol):
-    """A (queries, gallery) matrix, higher for closer, that is never held whole."""
+    """A (queries, gallery) matrix of scores, higher for closer, that is computed on demand and never held whole."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
 
-    def block(self, rows: slice, columns: slice) -> Tensor: ...
+    def block(self, rows: slice, columns: slice) -> Tensor:
+        """The submatrix `[rows, columns]`."""
 
-    def pairs(self, rows: Tensor, columns: Tensor) -> Tensor: ...
+    def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """The entries `[rows[i], columns[i]]`, as a vector."""
 
 
 class Products:
+    """`Scores` that are the inner products of (n, d) queries and an (m, d) gallery."""
+
     def __init__(self, queries: Tensor, gallery: Tensor) -> None:
-        self.queries, self.gallery, self.shape = queries, gallery, (len(queries), len(gallery))
+        self.queries = queries
+        self.gallery = gallery
+        self.shape = (len(queries), len(gallery))
 
     def block(self, rows: slice, columns: slice) -> Tensor:
         return self.queries[rows] @ self.gallery[columns].T
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
-        parts = zip(rows.split(1024), columns.split(1024), strict=True)
-        return torch.cat([(self.queries[i] * self.gallery[j]).sum(-1) for i, j in parts])
+        chunks = zip(rows.split(1024), columns.split(1024), strict=True)
+        return torch.cat([(self.queries[i] * self.gallery[j]).sum(-1) for i, j in chunks])
 
 
 class FirstCopyWins:
-    """Scores in which a text loses narrowly to each earlier text that equals it.
+    """`Scores` with a text for each row, in which a repeated text scores just below its earlier copies.
 
     A benchmark's reference code sorts its scores, and so credits one of two equal texts. Other ties stay wrong.
     """
 
     def __init__(self, scores: Scores, texts: Sequence[str]) -> None:
-        seen, copies = Counter[str](), []
+        counts = Counter[str]()
+        earlier_copies = []
         for text in texts:
-            copies.append(seen[text])
-            seen[text] += 1
-        self.scores, self.shape, self.copies = scores, scores.shape, torch.tensor(copies)
+            earlier_copies.append(counts[text])
+            counts[text] += 1
+        self.scores = scores
+        self.shape = scores.shape
+        self.earlier_copies = torch.tensor(earlier_copies)
 
-    def _lowered(self, scores: Tensor, copies: Tensor) -> Tensor:
-        return scores - 4 * TIE * copies.to(scores.device) * scores.abs().clamp_min(1)
+    def _lowered(self, scores: Tensor, earlier_copies: Tensor) -> Tensor:
+        return scores - 4 * TIE * earlier_copies.to(scores.device) * scores.abs().clamp_min(1)
 
     def block(self, rows: slice, columns: slice) -> Tensor:
-        return self._lowered(self.scores.block(rows, columns), self.copies[rows, None])
+        return self._lowered(self.scores.block(rows, columns), self.earlier_copies[rows, None])
 
     def pairs(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return self._lowered(self.scores.pairs(rows, columns), self.copies[rows.cpu()])
+        return self._lowered(self.scores.pairs(rows, columns), self.earlier_copies[rows.cpu()])
 
 
-def to_beat(scores: Tensor) -> Tensor:
-    """What a rival must score less than to lose to `scores`."""
+def tie_threshold(scores: Tensor) -> Tensor:
+    """The lowest score that still ties with each of `scores`. A competitor loses only if it scores below that."""
     return scores - TIE * scores.abs().clamp_min(1)
 
 
-def spans(count: int, size: int) -> Iterator[slice]:
+def slices(count: int, size: int) -> Iterator[slice]:
+    """Consecutive slices of `size` that cover `count` items."""
     return (slice(start, start + size) for start in range(0, count, size))
 
 
-def _among(numbers: Tensor, chosen: Tensor, limit: int) -> Tensor:
-    """`torch.isin` for numbers below `limit`, without its sort."""
-    return numbers.new_zeros(limit, dtype=torch.bool).index_fill_(0, chosen, True).index_select(0, numbers)
+def _isin(ids: Tensor, wanted: Tensor, limit: int) -> Tensor:
+    """`torch.isin` for ids below `limit`, by a lookup table, which avoids its sort."""
+    is_wanted = ids.new_zeros(limit, dtype=torch.bool).index_fill_(0, wanted, True)
+    return is_wanted.index_select(0, ids)
 
 
-def _blocks(
-    shape: tuple[int, int], rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None
+def _blocks_with_masks(
+    shape: tuple[int, int], pair_rows: Tensor, pair_columns: Tensor, ids: tuple[Tensor, Tensor] | None
 ) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Each block of the matrix with the mask of its right pairs, or None if it has none."""
-    row_kinds, column_kinds = (kind.to(rows.device) for kind in kinds or map(torch.arange, shape))
-    size = 1024 if rows.device.type == "cpu" else 8192
-    limit = int(torch.cat([rows, columns, row_kinds, column_kinds]).max()) + 1
-    strips = [(across, column_kinds[across].unique(return_inverse=True)) for across in spans(shape[1], size)]
-    for down in spans(shape[0], size):
-        distinct_rows, row_of = row_kinds[down].unique(return_inverse=True)
-        here = _among(rows, distinct_rows, limit)
-        local_rows, local_columns = torch.searchsorted(distinct_rows, rows[here]), columns[here]
-        with_right = set((_among(column_kinds, local_columns, limit).nonzero()[:, 0] // size).unique().tolist())
-        for number, (across, (distinct, column_of)) in enumerate(strips):
-            if number not in with_right:
-                yield down, across, None
+    """The rows and columns of each block of the matrix, and the mask of its correct pairs, or None if it has none.
+
+    The pairs and `ids` are as for `first_hit_ranks`.
+    """
+    device = pair_rows.device
+    if ids is None:
+        ids = torch.arange(shape[0]), torch.arange(shape[1])
+    row_ids = ids[0].to(device)
+    column_ids = ids[1].to(device)
+    size = 1024 if device.type == "cpu" else 8192
+    limit = int(torch.cat([pair_rows, pair_columns, row_ids, column_ids]).max()) + 1
+    column_strips = [(columns, column_ids[columns].unique(return_inverse=True)) for columns in slices(shape[1], size)]
+
+    for rows in slices(shape[0], size):
+        distinct_rows, row_inverse = row_ids[rows].unique(return_inverse=True)
+        # The correct pairs in these rows, each as an index into `distinct_rows` and a column's id.
+        in_rows = _isin(pair_rows, distinct_rows, limit)
+        local_rows = torch.searchsorted(distinct_rows, pair_rows[in_rows])
+        local_columns = pair_columns[in_rows]
+        correct_columns = _isin(column_ids, local_columns, limit).nonzero()[:, 0]
+        strips_with_pairs = set((correct_columns // size).unique().tolist())
+
+        for strip, (columns, (distinct_columns, column_inverse)) in enumerate(column_strips):
+            if strip not in strips_with_pairs:
+                yield rows, columns, None
                 continue
-            inside = torch.isin(local_columns, distinct)
-            right = rows.new_zeros(len(distinct_rows), len(distinct), dtype=torch.bool)
-            right[local_rows[inside], torch.searchsorted(distinct, local_columns[inside])] = True
-            yield down, across, right.index_select(0, row_of).gather(1, column_of.expand(len(row_of), -1))
+            # The mask is built over the distinct ids, and then expanded to the block's rows and columns.
+            in_block = torch.isin(local_columns, distinct_columns)
+            mask = pair_rows.new_zeros(len(distinct_rows), len(distinct_columns), dtype=torch.bool)
+            mask[local_rows[in_block], torch.searchsorted(distinct_columns, local_columns[in_block])] = True
+            mask = mask.index_select(0, row_inverse)
+            mask = mask.gather(1, column_inverse.expand(len(row_inverse), -1))
+            yield rows, columns, mask
 
 
 def first_hit_ranks(
-    scores: Scores, rows: Tensor, columns: Tensor, kinds: tuple[Tensor, Tensor] | None = None
+    scores: Scores, pair_rows: Tensor, pair_columns: Tensor, ids: tuple[Tensor, Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """How many wrong items stand ahead of the best right one: for each query, and for each gallery item.
+    """Count the wrong items that rank ahead of the best correct one: for each query, and for each gallery item.
 
-    (`rows`, `columns`) lists the right pairs. If `kinds` numbers the queries and the gallery's items, it lists the
-    right pairs of those numbers, so that a caption which n photos share takes n pairs and not n squared.
+    So 0 is a hit at rank 1. The count is infinite where no correct item has a finite score.
+
+    (`pair_rows[i]`, `pair_columns[i]`) is a correct pair of a query and a gallery item. If `ids` gives an id to each
+    query and each gallery item, they are pairs of ids. A caption that n images share then takes n pairs, not n squared.
     """
     n, m = scores.shape
-    corner = scores.block(slice(0, 1), slice(0, 1))
-    rows, columns = rows.to(corner.device), columns.to(corner.device)
-    row_best, column_best = corner.new_full((n,), -math.inf), corner.new_full((m,), -math.inf)
-    for down, across, right in _blocks((n, m), rows, columns, kinds):
-        if right is not None:
-            # `scores.pairs` would be cheaper, but it rounds differently, so a copy of a right item might not tie.
-            block = scores.block(down, across).nan_to_num(nan=-math.inf, neginf=-math.inf).where(right, -math.inf)
-            row_best[down] = row_best[down].maximum(block.amax(1))
-            column_best[across] = column_best[across].maximum(block.amax(0))
-    row_bar, column_bar = to_beat(row_best), to_beat(column_best)
-    # Take away the right items and those that clearly lose. Whatever else there is, a NaN included, stands ahead.
-    row_ranks, column_ranks = rows.new_full((n,), m), rows.new_full((m,), n)
-    loses = corner.new_empty(0)  # summing floats is several times faster than summing booleans
-    for down, across, right in _blocks((n, m), rows, columns, kinds):
-        block = scores.block(down, across)
-        block = block if right is None else block.masked_fill_(right, -math.inf)
+    sample = scores.block(slice(0, 1), slice(0, 1))  # for its device and dtype
+    pair_rows = pair_rows.to(sample.device)
+    pair_columns = pair_columns.to(sample.device)
+
+    # First pass: the best correct score of each row and each column.
+    row_best = sample.new_full((n,), -math.inf)
+    column_best = sample.new_full((m,), -math.inf)
+    for rows, columns, correct in _blocks_with_masks((n, m), pair_rows, pair_columns, ids):
+        if correct is not None:
+            # `scores.pairs` would be cheaper, but it rounds differently, so a copy of a correct item might not tie.
+            block = scores.block(rows, columns).nan_to_num(nan=-math.inf, neginf=-math.inf).where(correct, -math.inf)
+            row_best[rows] = row_best[rows].maximum(block.amax(1))
+            column_best[columns] = column_best[columns].maximum(block.amax(0))
+    row_thresholds = tie_threshold(row_best)
+    column_thresholds = tie_threshold(column_best)
+
+    # Second pass: subtract the correct items and those that clearly lose. All else, a NaN included, ranks ahead.
+    row_ranks = pair_rows.new_full((n,), m)
+    column_ranks = pair_rows.new_full((m,), n)
+    loses = sample.new_empty(0)  # summing floats is several times faster than summing booleans
+    for rows, columns, correct in _blocks_with_masks((n, m), pair_rows, pair_columns, ids):
+        block = scores.block(rows, columns)
+        if correct is not None:
+            block.masked_fill_(correct, -math.inf)
         loses.resize_as_(block)
-        row_ranks[down] -= torch.lt(block, row_bar[down, None], out=loses).sum(1).long()
-        column_ranks[across] -= torch.lt(block, column_bar[across], out=loses).sum(0).long()
-    by_row, by_column = (
-        ranks.float().where(bar.isfinite(), math.inf).cpu()
-        for ranks, bar in ((row_ranks, row_bar), (column_ranks, column_bar))
-    )
-    return by_row, by_column
+        row_ranks[rows] -= torch.lt(block, row_thresholds[rows, None], out=loses).sum(1).long()
+        column_ranks[columns] -= torch.lt(block, column_thresholds[columns], out=loses).sum(0).long()
+
+    row_ranks = row_ranks.float().where(row_thresholds.isfinite(), math.inf)
+    column_ranks = column_ranks.float().where(column_thresholds.isfinite(), math.inf)
+    return row_ranks.cpu(), column_ranks.cpu()
+
+
+def _positions_in_row(row: Tensor, targets: Sequence[int], excluded: int | None) -> Tensor:
+    """`target_positions` for one query's (gallery,) scores."""
+    is_wrong = torch.ones(len(row), dtype=torch.bool)
+    is_wrong[list(targets)] = False
+    if excluded is not None:
+        is_wrong[excluded] = False
+    target_scores = row[list(targets)].nan_to_num(nan=-math.inf, neginf=-math.inf)
+    thresholds = tie_threshold(target_scores).sort().values
+    # Bucketing the wrong items by the few thresholds is cheaper than sorting the gallery.
+    targets_beaten = torch.bucketize(row[is_wrong].nan_to_num(nan=math.inf), thresholds, right=True)
+    wrong_ahead = targets_beaten.bincount(minlength=len(targets) + 1).flip(0).cumsum(0)[:-1]  # best target first
+    positions = wrong_ahead + torch.arange(1, len(targets) + 1)
+    return positions.double().where(thresholds.flip(0).isfinite(), math.inf)
 
 
 def target_positions(
     scores: Scores, targets: Sequence[Sequence[int]], excluded: Sequence[int | None]
 ) -> Iterator[Tensor]:
-    """For each query, where its right items stand in its ranking, from 1 and ascending."""
+    """The positions of each query's `targets` in its ranking of the gallery, from 1 and ascending.
+
+    `excluded` names, for each query, a gallery item to leave out of the ranking, or None.
+    """
     n, m = scores.shape
-    for down in spans(n, max(1, 2**24 // m)):
-        for row, right, left_out in zip(
-            scores.block(down, slice(0, m)).cpu(), targets[down], excluded[down], strict=True
-        ):
-            wrong = torch.ones(m, dtype=torch.bool)
-            wrong[[*right, *([] if left_out is None else [left_out])]] = False
-            bars = to_beat(row[list(right)].nan_to_num(nan=-math.inf, neginf=-math.inf)).sort().values
-            # Each rival is placed among the few bars, which is cheaper than sorting the gallery.
-            reached = torch.bucketize(row[wrong].nan_to_num(nan=math.inf), bars, right=True)
-            ahead = reached.bincount(minlength=len(bars) + 1).flip(0).cumsum(0)[:-1]
-            yield (ahead + torch.arange(1, len(bars) + 1)).double().where(bars.flip(0).isfinite(), math.inf)
+    for rows in slices(n, max(1, 2**24 // m)):
+        block = scores.block(rows, slice(0, m)).cpu()
+        for row, row_targets, row_excluded in zip(block, targets[rows], excluded[rows], strict=True):
+            yield _positions_in_row(row, row_targets, row_excluded)
 
 
 def average_precision(positions: Tensor, cutoff: int | None = None) -> float:
-    """Mean precision at the right items. With a `cutoff` k the sum over the top k is divided by min(k, right items)."""
+    """The mean precision at the targets' `positions`. With a `cutoff` k: the sum over the top k / min(k, targets)."""
     precisions = torch.arange(1, len(positions) + 1) / positions
     if cutoff is None:
         return precisions.mean().item()

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib import geometry
 from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Products, Scores
+from hyplib.geometry import exterior_angle
 from hyplib.geometry.scores import FLAT
 from hyplib.models.clause_vectors import neutral
 from hyplib.models.lift import Lift
@@ -19,17 +19,23 @@ from hyplib.models.queries import Readings, clause_vectors, negated_readings
 from hyplib.text.clauses import Reading, read_query
 
 
-class Planar:
-    """A `score` of (..., 2) texts and images. Two points and the origin span a plane, which stands in for all d."""
+class PlanarScores:
+    """(texts, images) `Scores` from a function that depends only on two embeddings' radii and the angle between them.
+
+    Two points and the origin span a plane. So `score` is called on their (..., 2) coordinates in it, not on all d.
+    """
 
     def __init__(self, texts: Tensor, images: Tensor, score: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.cosines = Products(F.normalize(texts, dim=-1), F.normalize(images, dim=-1))
-        self.text_radii, self.image_radii = texts.norm(dim=-1), images.norm(dim=-1)
-        self.score, self.shape = score, self.cosines.shape
+        self.text_radii = texts.norm(dim=-1)
+        self.image_radii = images.norm(dim=-1)
+        self.score = score
+        self.shape = self.cosines.shape
 
     def _score(self, text_radii: Tensor, image_radii: Tensor, cosines: Tensor) -> Tensor:
+        sines = (1 - cosines.square()).clamp_min(0).sqrt()
         text = torch.stack([text_radii, torch.zeros_like(text_radii)], dim=-1)
-        image = image_radii[..., None] * torch.stack([cosines, (1 - cosines.square()).clamp_min(0).sqrt()], dim=-1)
+        image = image_radii[..., None] * torch.stack([cosines, sines], dim=-1)
         return self.score(text, image)
 
     def block(self, rows: slice, columns: slice) -> Tensor:
@@ -40,17 +46,17 @@ class Planar:
 
 
 def plain_scores(lift: Lift, queries: Tensor, gallery: Tensor) -> Scores:
-    """Scores that rank as the model's similarity does. But a hierarchy's texts compete by direction, not by depth."""
+    """Scores that rank as the model's similarity does, except that a hierarchy model's texts rank by direction only."""
     return Products(lift.ranking_vectors(queries, query=True), lift.ranking_vectors(gallery, query=False))
 
 
 @dataclass
 class Scorer:
-    """A model, and how it is to read and score texts."""
+    """A model, with the choice of how it scores texts against images and how it reads long texts."""
 
     model: Model
-    name: str = "plain"
-    overflow: str = "windows"
+    name: str = "plain"  # or one of a task's `extra_scorers`
+    overflow: str = "windows"  # a text longer than the context is read in "windows", or "cut"
     _galleries: dict[tuple[str, ...], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -61,47 +67,59 @@ class Scorer:
         return self.model.query_vectors(texts, self.overflow, "plain")
 
     def _gallery(self, images: Sequence[str]) -> Tensor:
-        """Each photo is read once, however many perturbations of the captions are ranked against it."""
-        if (key := tuple(images)) not in self._galleries:
+        """The images' embeddings. They are cached, since every perturbation of the captions is ranked against them."""
+        key = tuple(images)
+        if key not in self._galleries:
             self._galleries[key] = self.model.encode_image(images)
         return self._galleries[key]
 
     def _by_clause(self, texts: Sequence[str], images: Sequence[str], readings: Readings, summed: bool) -> Scores:
+        """Clause scores for the texts that have a reading, and plain scores for the others."""
         gallery = self.model.lift.ranking_vectors(self._gallery(images), query=False)
         vectors = clause_vectors(texts, readings, self.text_vectors, summed)
-        # A photo may have to choose between a plain text and one that has lost the neutral text's score.
-        # One further coordinate gives that back, on average, and leaves each text's order of the photos as it is.
-        level = gallery.mean(0) @ neutral(self.text_vectors) * vectors.new_tensor([bool(x) for x in readings])
-        return Products(torch.column_stack([vectors, level]), F.pad(gallery, (0, 1), value=1))
+        # A clause vector has the neutral text subtracted, so for one image it would not compete fairly with a plain
+        # text. An extra coordinate adds the neutral text's mean score back, which changes no text's order of images.
+        mean_neutral_score = gallery.mean(0) @ neutral(self.text_vectors)
+        offsets = mean_neutral_score * vectors.new_tensor([bool(reading) for reading in readings])
+        return Products(torch.column_stack([vectors, offsets]), F.pad(gallery, (0, 1), value=1))
 
     def ranking(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
-        """Scores for ranking a gallery."""
+        """(texts, images) scores for retrieval."""
         if self.name == "clauses":
             return self._by_clause(texts, images, negated_readings(texts), summed=False)
-        embedded, k = self.model.encode_text(texts, self.overflow), self.model.curvature or FLAT
-        if self.name == "entailment":  # how far off the axis of a text's cone the image lies
-            return Planar(embedded, self._gallery(images), lambda text, image: -geometry.exterior_angle(text, image, k))
-        return plain_scores(self.model.lift, embedded, self._gallery(images))
+        embeddings = self.model.encode_text(texts, self.overflow)
+        gallery = self._gallery(images)
+        if self.name == "entailment":  # the nearer an image lies to the axis of a text's cone, the higher it scores
+            curvature = self.model.curvature or FLAT
+            return PlanarScores(embeddings, gallery, lambda text, image: -exterior_angle(text, image, curvature))
+        return plain_scores(self.model.lift, embeddings, gallery)
 
     def choices(self, options: Sequence[Sequence[str]], images: Sequence[str]) -> Scores:
-        """Scores for choosing among each question's options, which stand in rows one question after another."""
-        texts = [text for group in options for text in group]
+        """Scores for multiple choice. The rows are the first question's options, then the second's, and so on."""
+        texts = [text for question_options in options for text in question_options]
         if self.name != "clauses":
             return self.ranking(texts, images)
         readings: list[Reading | None] = []
-        for group in options:  # if one option negates, all are read alike
-            read = list(map(read_query, group))
-            readings += read if any(reading.negated for reading in read) else [None] * len(read)
+        for question_options in options:
+            option_readings = [read_query(text) for text in question_options]
+            # Options must be comparable, so if one has a negation, all are scored by clause.
+            if any(reading.negated for reading in option_readings):
+                readings += option_readings
+            else:
+                readings += [None] * len(question_options)
         return self._by_clause(texts, images, readings, summed=True)
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
-        """What a reader needs in order to compare a score with another."""
-        context, lengths = self.model.context_length, self.model.token_lengths(texts) if self.overflow == "cut" else []
+        """The conditions of a measurement, which a reader needs in order to compare one score with another."""
+        context_length = self.model.context_length
+        truncated = 0
+        if self.overflow == "cut":
+            truncated = sum(length > context_length for length in self.model.token_lengths(texts))
         return {
             "gallery": len(images),
             "texts": len(texts),
-            "context_length": context,
+            "context_length": context_length,
             "overflow": self.overflow,
-            "truncated_percent": round(100 * sum(length > context for length in lengths) / max(1, len(texts)), 2),
+            "truncated_percent": round(100 * truncated / max(1, len(texts)), 2),
             "scorer": self.name,
         }

@@ -1,151 +1,177 @@
-"""Scores with intervals. Every metric is kept as one value an image, so that images can be resampled."""
+"""Scores with 95% intervals. Every metric is kept image by image, so that a bootstrap can resample the images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Values = NDArray[np.float64]
-NO_VERDICT = "no verdict"  # on a model that has hardly trained
+from hyplib.evaluation.ratios import Array, Ratios, Values, parts_of, per_image
+
+NO_VERDICT = "no verdict"  # stands in for the verdict on a model that has hardly trained
 RESAMPLES = 2000
-Z = 1.96  # standard deviations that hold 95%
+RESAMPLES_AT_ONCE = 50
+Z = 1.96  # 95% of a normal distribution lies within this many standard deviations
 
 
-class Ratios(np.ndarray):
-    """One value an image, whose mean is a sum of ratios such as hits / questions.
+def by_image(outcomes: ArrayLike, owners: ArrayLike, images: int) -> Ratios:
+    """The mean of `outcomes` in percent, as a metric over a test set of so many `images`.
 
-    `parts` is (ratios, 2, images): each image's share of every numerator and denominator, which the bootstrap needs.
+    `owners` is the index of each outcome's image. An image may have any number of outcomes, or none.
     """
-
-    parts: Values | None = None
-
-    def __array_wrap__(self, array: Any, *_: Any) -> Any:
-        return np.asarray(array)[()]  # arithmetic gives plain arrays and numbers
-
-    def __sub__(self, other: Any) -> Any:
-        return weighted_sum([self, other], [1, -1]) if isinstance(other, Ratios) else super().__sub__(other)
+    percentages = 100 * np.asarray(outcomes, dtype=float)
+    owners = np.asarray(owners, dtype=int)
+    totals = np.bincount(owners, weights=percentages, minlength=images)
+    counts = np.bincount(owners, minlength=images)
+    return Ratios([[totals, counts]])
 
 
-def of_parts(parts: ArrayLike) -> Values:
-    """An image's value is the whole's, plus the image's own pull on it."""
-    sums, counts = np.asarray(parts, dtype=float).swapaxes(0, 1)
-    means = sums.sum(-1, keepdims=True) / counts.sum(-1, keepdims=True)
-    values = (means + (sums - means * counts) / counts.mean(-1, keepdims=True)).sum(0).view(Ratios)
-    values.parts = np.stack([sums, counts], axis=1)
-    return values
+def relative_drop(clean: Values, perturbed: Values) -> Ratios:
+    """The metric 100 (clean - perturbed) / clean.
+
+    `Ratios` cannot hold a ratio of ratios, so the numerator and the denominator are both linearised.
+    """
+    return Ratios([[100 * per_image(clean - perturbed), per_image(clean)]])
 
 
-def parts_of(values: Any) -> Values:
-    return np.array([[values, np.ones(len(values))]]) if getattr(values, "parts", None) is None else values.parts
+def stacked(seed_values: Sequence[Values]) -> Array:
+    """One metric's per-image values for several seeds, as (seeds, images)."""
+    return np.stack([per_image(values) for values in seed_values])
 
 
-def weighted_sum(metrics: Sequence[Values], weights: ArrayLike) -> Values:
-    pairs = zip(metrics, np.broadcast_to(weights, len(metrics)), strict=True)
-    merged: dict[bytes, Values] = {}  # ratios of one denominator add up to one ratio
-    for sums, counts in np.concatenate([parts_of(values) * [[weight], [1]] for values, weight in pairs]):
-        merged.setdefault(counts.tobytes(), np.stack([0 * sums, counts]))[0] += sums
-    return of_parts(list(merged.values()))
+def _by_seed(values: Any) -> Sequence[Values]:
+    """A metric for each seed, from either that or a single metric."""
+    if isinstance(values, Ratios):
+        return [values]
+    has_seeds = isinstance(values[0], Ratios) or np.ndim(values[0]) > 0
+    return values if has_seeds else [values]
 
 
-def by_image(outcomes: ArrayLike, owners: ArrayLike, images: int) -> Values:
-    """One value for each image, whose mean is the mean of `outcomes` in percent. An image may own any number."""
-    outcomes, owners = 100 * np.asarray(outcomes, dtype=float), np.asarray(owners, dtype=int)
-    return of_parts([[np.bincount(owners, outcomes, images), np.bincount(owners, minlength=images)]])
-
-
-def relative_drop(clean: Values, perturbed: Values) -> Values:
-    """100 (clean - perturbed) / clean, in the form of `by_image`."""
-    return of_parts([[100 * (clean - perturbed), clean]])
+def _resampled(parts: Array, counts: Array) -> Array:
+    """A metric's value in each resample. `counts` is (resamples, images): how often each image was drawn."""
+    numerators = counts @ parts[:, 0].T
+    denominators = counts @ parts[:, 1].T
+    return (numerators / denominators).sum(1)
 
 
 def interval(values: Any) -> tuple[float, float]:
-    """The 95% bootstrap interval of the mean of (images,) values, or of a row of them for each seed.
+    """The 95% bootstrap interval of a metric: `Ratios` or an (images,) array, or one of those for each seed.
 
-    Images and seeds are resampled, and each ratio is taken anew. A resample that holds none of its outcomes is dropped.
+    Images and seeds are resampled, and every ratio is recomputed. A resample that leaves one undefined, because it
+    draws none of that ratio's outcomes, is dropped.
     """
-    rows = [parts_of(row) for row in (values if np.ndim(values[0]) else [values])]
-    seeds, images = len(rows), rows[0].shape[-1]
-    rng, means = np.random.default_rng(0), []
-    for _ in range(RESAMPLES // 50):
-        places = rng.integers(images, size=(50, images)) + images * np.arange(50)[:, None]
-        drawn = np.bincount(places.ravel(), minlength=places.size).reshape(places.shape).astype(float)
+    seed_parts = [parts_of(row) for row in _by_seed(values)]
+    seeds = len(seed_parts)
+    images = seed_parts[0].shape[-1]
+    rng = np.random.default_rng(0)
+    batches = []
+    for _ in range(RESAMPLES // RESAMPLES_AT_ONCE):
+        drawn_images = rng.integers(images, size=(RESAMPLES_AT_ONCE, images))
+        drawn_seeds = rng.integers(seeds, size=(RESAMPLES_AT_ONCE, seeds))
+        # With a range of bins for each resample, one bincount serves them all.
+        bins = drawn_images + images * np.arange(RESAMPLES_AT_ONCE)[:, None]
+        counts = np.bincount(bins.ravel(), minlength=bins.size).reshape(bins.shape).astype(float)
         with np.errstate(divide="ignore", invalid="ignore"):
-            by_seed = np.stack([(drawn @ parts[:, 0].T / (drawn @ parts[:, 1].T)).sum(1) for parts in rows], axis=1)
-            means.append(np.take_along_axis(by_seed, rng.integers(seeds, size=(50, seeds)), 1).mean(1))
-    low, high = np.percentile((found := np.concatenate(means))[np.isfinite(found)], [2.5, 97.5])
+            seed_scores = np.stack([_resampled(parts, counts) for parts in seed_parts], axis=1)
+            batches.append(np.take_along_axis(seed_scores, drawn_seeds, 1).mean(1))
+    scores = np.concatenate(batches)
+    low, high = np.percentile(scores[np.isfinite(scores)], [2.5, 97.5])
     return float(low), float(high)
 
 
-def _limits(metric: str) -> tuple[float, float]:
+def _metric_range(metric: str) -> tuple[float, float]:
+    """The lowest and the highest value that a metric can take."""
     if metric.endswith("relative_drop"):
         return -np.inf, 100
     if metric == "mistake_distance":
         return 0, np.inf
-    return -100 if metric.endswith(("above_shuffled", "tau")) else 0, 600 if metric.endswith("rsum") else 100
+    if metric.endswith(("above_shuffled", "tau")):
+        return -100, 100
+    if metric.endswith("rsum"):
+        return 0, 600
+    return 0, 100
 
 
-def _bounded(values: Any, least: float, most: float) -> tuple[float, float]:
-    """The bootstrap's interval within limits. Near one, a sample may lack the very outcomes that would widen it.
+def _agresti_coull(proportion: float, trials: int) -> tuple[float, float]:
+    """The 95% interval of a binomial proportion (Agresti and Coull, 1998)."""
+    centre = (trials * proportion + Z**2 / 2) / (trials + Z**2)
+    margin = Z * np.sqrt(centre * (1 - centre) / (trials + Z**2))
+    return centre - margin, centre + margin
 
-    So where fewer than ten images' worth of them were seen, the interval also spans Agresti and Coull's (1998).
+
+def _bounded_interval(values: Any, lowest: float, highest: float) -> tuple[float, float]:
+    """The bootstrap interval of a metric whose range is `lowest` to `highest`, widened where it would be too narrow.
+
+    Near an end of the range, a sample may lack the very outcomes that would widen the interval. So where fewer than
+    ten images' worth of them were seen, the interval also covers Agresti and Coull's.
     """
-    rows = values if np.ndim(values[0]) else [values]
+    seed_values = _by_seed(values)
     low, high = interval(values)
-    images, span = int(parts_of(rows[0])[:, 1].any(0).sum()), most - least
-    share = (np.mean(rows) - least) / span if np.isfinite(span) else np.nan
-    edge = min(share, 1 - share)
-    if images * edge < 10 and (least == 0 or edge < 0.25):  # the middle of a signed range is no limit
-        centre = (images * share + Z**2 / 2) / (images + Z**2)
-        reach = Z * np.sqrt(centre * (1 - centre) / (images + Z**2))
-        low, high = min(low, least + span * (centre - reach)), max(high, least + span * (centre + reach))
-    if high - low < 1e-9:  # all images agree. The share that would not is below this, at the same confidence.
-        reach = 100 * (1 - 0.05 ** (1 / images))
-        low, high = low - reach, high + reach
-    return float(max(low, least)), float(min(high, most))
+    denominators = parts_of(seed_values[0])[:, 1]
+    images = int(denominators.any(0).sum())  # only those that have an outcome
+    span = highest - lowest
+    if np.isfinite(span):
+        proportion = (stacked(seed_values).mean() - lowest) / span
+        to_nearer_end = min(proportion, 1 - proportion)
+        # A value near the middle of a signed range is not near an end, however few the images are.
+        if images * to_nearer_end < 10 and (lowest == 0 or to_nearer_end < 0.25):
+            low_proportion, high_proportion = _agresti_coull(proportion, images)
+            low = min(low, lowest + span * low_proportion)
+            high = max(high, lowest + span * high_proportion)
+    if high - low < 1e-9:
+        # All images agree. At 95% confidence, the percentage of images that would disagree is below this.
+        margin = 100 * (1 - 0.05 ** (1 / images))
+        low -= margin
+        high += margin
+    return float(max(low, lowest)), float(min(high, highest))
 
 
 def score_interval(metric: str, values: Any) -> tuple[float, float]:
-    return _bounded(values, *_limits(metric))
+    """The 95% interval of a score, within the range of the metric of that name. `values` is as for `interval`."""
+    return _bounded_interval(values, *_metric_range(metric))
 
 
 def difference_interval(metric: str, differences: Any) -> tuple[float, float]:
-    least, most = _limits(metric)
-    return _bounded(differences, least - most, most - least)
+    """The 95% interval of a paired difference between two models' scores."""
+    lowest, highest = _metric_range(metric)
+    return _bounded_interval(differences, lowest - highest, highest - lowest)
 
 
 def verdict(low: float, high: float) -> str:
-    """What the interval of a paired difference allows one to say."""
-    return "higher" if low > 1e-9 else "lower" if high < -1e-9 else "no clear difference"
+    """The verdict on a paired difference: "higher" or "lower" if its interval excludes zero."""
+    if low > 1e-9:
+        return "higher"
+    if high < -1e-9:
+        return "lower"
+    return "no clear difference"
 
 
 @dataclass
 class Result:
-    values: dict[str, Values]
-    protocol: dict[str, Any]
+    """One model's scores on one benchmark."""
+
+    values: dict[str, Values]  # by the metric's name
+    protocol: dict[str, Any]  # the conditions of the measurement, such as the gallery's size
 
     @property
     def metrics(self) -> dict[str, float]:
         return {name: float(values.mean()) for name, values in self.values.items()}
 
     def summary(self) -> dict[str, Any]:
-        return {
-            "metrics": {name: round(value, 4) for name, value in self.metrics.items()},
-            "intervals": {name: [round(x, 4) for x in score_interval(name, v)] for name, v in self.values.items()},
-            "protocol": self.protocol,
-        }
+        """The rounded metrics, their 95% intervals and the protocol, ready for JSON."""
+        metrics = {name: round(value, 4) for name, value in self.metrics.items()}
+        intervals = {}
+        for name, values in self.values.items():
+            low, high = score_interval(name, values)
+            intervals[name] = [round(low, 4), round(high, 4)]
+        return {"metrics": metrics, "intervals": intervals, "protocol": self.protocol}
 
     def as_stored(self) -> dict[str, Any]:
-        """The form that a run folder's score files have."""
+        """The contents of a score file in a run folder."""
         parts = {metric: parts_of(values).tolist() for metric, values in self.values.items()}
         return {"protocol": self.protocol, "parts": parts}
 
     @staticmethod
     def from_stored(stored: dict[str, Any]) -> "Result":
-        return Result({metric: of_parts(parts) for metric, parts in stored["parts"].items()}, stored["protocol"])
-
-
-def stacked(results: Sequence[Result], metric: str) -> Values:
-    """(seeds, images)"""
-    return np.stack([result.values[metric] for result in results])
+        return Result({metric: Ratios(parts) for metric, parts in stored["parts"].items()}, stored["protocol"])

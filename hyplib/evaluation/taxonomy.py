@@ -1,4 +1,4 @@
-"""Classification in a tree, which backs off to an ancestor where it is in doubt (Goren et al., 2024)."""
+"""Zero-shot classification in a tree, which backs off to an ancestor when it is unsure (Goren et al., 2024)."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,81 +12,117 @@ from hyplib.data.records import Record
 from hyplib.data.trees import Tree
 from hyplib.errors import HyplibError
 from hyplib.evaluation.prompts import class_embeddings, class_names
-from hyplib.evaluation.statistics import Values, by_image
+from hyplib.evaluation.ratios import Values, per_image
+from hyplib.evaluation.statistics import by_image
 from hyplib.models.model import Model
 
-SCALE = 100  # CLIP's own, from cosines to logits
+LOGIT_SCALE = 100  # CLIP's, from cosines to logits
 MANY_LEAVES = 200  # above this, 80 prompts a leaf would take too long, and each gets one
-CONFIDENCES = [step / 100 for step in range(100)] + [0.995, 0.999, 1.0]
+CONFIDENCES = [step / 100 for step in range(100)] + [0.995, 0.999, 1.0]  # the candidates of `confidence_for`
 
 
 def share(name: str, value: float) -> float:
+    """Return `value` if it is a number from 0 to 1. If not, raise an error that calls it `name`."""
     if not (isinstance(value, int | float) and 0 <= value <= 1):
         raise HyplibError(f"{name} is {value!r}. Give a number from 0 to 1, such as 0.9.")
     return value
 
 
 def answer(tree: Tree, probabilities: Tensor, confidence: float) -> tuple[Tensor, Tensor]:
-    """For each image, the most specific node whose leaves hold `confidence` of the probability, and what they hold."""
+    """Each image's most specific node with a probability of at least `confidence`, and that node's probability.
+
+    (images, leaves) -> (images,) twice. A node's probability is the sum of those of the leaves under it.
+    """
     start, stop = torch.tensor(tree.spans).T
-    totals = F.pad(probabilities.cumsum(1), (1, 0))
-    masses = (totals[:, stop] - totals[:, start]) / totals[:, -1:]
-    # Fewest leaves first, and then most mass. An only child ties with its parent, and comes later.
-    merit = (masses - 2 * (stop - start)).masked_fill(masses < confidence, -math.inf)
-    nodes = len(tree.paths) - 1 - merit.flip(1).argmax(1)
-    return nodes, masses.gather(1, nodes[:, None])[:, 0]
+    cumulative = F.pad(probabilities.cumsum(1), (1, 0))
+    node_probabilities = (cumulative[:, stop] - cumulative[:, start]) / cumulative[:, -1:]
+    # Prefer the fewest leaves, and among equals the highest probability.
+    priority = (node_probabilities - 2 * (stop - start)).masked_fill(node_probabilities < confidence, -math.inf)
+    # An only child ties with its parent. It comes later, so take the last maximum.
+    nodes = len(tree.paths) - 1 - priority.flip(1).argmax(1)
+    return nodes, node_probabilities.gather(1, nodes[:, None])[:, 0]
+
+
+def _judge(tree: Tree, node: int, true_nodes: Sequence[int]) -> tuple[bool, float, int]:
+    """Whether one answer is right, its specificity, and the number of edges to the nearest true node."""
+    lineage = set(tree.lineage(node))
+    true_lineages = [set(tree.lineage(true_node)) for true_node in true_nodes]
+    edges = min(len(lineage ^ true_lineage) for true_lineage in true_lineages)
+    common_ancestors = lineage & set().union(*true_lineages)
+    deepest = max(common_ancestors, key=lambda ancestor: len(tree.paths[ancestor]))
+    if deepest != node and deepest not in true_nodes:
+        return False, 0.0, edges
+    start, stop = tree.spans[deepest]
+    return True, 1 - math.log(stop - start) / math.log(len(tree.leaves)), edges
 
 
 def outcomes(tree: Tree, answers: Sequence[int], truths: Sequence[Sequence[int]]) -> dict[str, Values]:
-    """An answer is right if it is a true node or above one. One that goes below a true node counts as that node."""
-    found = []
-    for node, own in zip(answers, truths, strict=True):
-        way = tree.lineage(node)
-        shared = max((x for true in own for x in tree.lineage(true) if x in way), key=lambda x: len(tree.paths[x]))
-        is_right, (start, stop) = shared == node or shared in own, tree.spans[shared]
-        edges = min(len(set(way) ^ set(tree.lineage(true))) for true in own)
-        found.append((is_right, is_right * (1 - math.log(stop - start) / math.log(len(tree.leaves))), edges))
-    right, specificity, edges = np.array(found, dtype=float).T
-    values = {"right": 100 * right, "specificity": 100 * specificity}
-    if len(wrong := np.flatnonzero(right == 0)):
-        values["mistake_distance"] = by_image(edges[wrong] / 100, wrong, len(right))
+    """The metrics of one answer for each image, given each image's true nodes.
+
+    right             the answer is a true node or lies above one. An answer below a true node counts as that node
+    specificity       1 - log(leaves under the answer) / log(all leaves), and 0 for a wrong answer
+    mistake_distance  the edges from a wrong answer to the nearest true node. It is absent if no answer is wrong
+    """
+    judged = [_judge(tree, node, true_nodes) for node, true_nodes in zip(answers, truths, strict=True)]
+    right, specificity, edges = np.array(judged, dtype=float).T
+    values: dict[str, Values] = {"right": 100 * right, "specificity": 100 * specificity}
+    wrong = np.flatnonzero(right == 0)
+    if len(wrong):
+        values["mistake_distance"] = by_image(edges[wrong] / 100, wrong, len(right))  # `by_image` multiplies by 100
     return values
 
 
 class Classifier:
-    """A model's view of a tree. Its methods take photos as the model's `index_vectors`."""
+    """A zero-shot classifier over a tree's leaves. The `vectors` of its methods are the model's `index_vectors`."""
 
     def __init__(self, model: Model, tree: Tree, prompts: Sequence[str] | None = None) -> None:
-        prompts = prompts or (["a photo of a {}."] if len(tree.leaves) > MANY_LEAVES else None)
-        embedded, self.prompts = class_embeddings(model, class_names(tree.leaf_names()), prompts)
-        self.model, self.tree, self.width = model, tree, embedded.shape[1]
-        self.leaves = model.lift.ranking_vectors(embedded, query=True).cpu().double()
+        if not prompts and len(tree.leaves) > MANY_LEAVES:
+            prompts = ["a photo of a {}."]
+        embeddings, self.prompts = class_embeddings(model, class_names(tree.leaf_names()), prompts)
+        self.model = model
+        self.tree = tree
+        self.width = embeddings.shape[1]  # without the time coordinate that a hyperbolic ranking vector adds
+        self.leaves = model.lift.ranking_vectors(embeddings, query=True).cpu().double()
 
     def probabilities(self, vectors: Tensor) -> Iterator[Tensor]:
-        """(some photos, leaves) at a time. They rank as flat classes do."""
-        length = self.leaves[:, : self.width].norm(dim=1).mean()
+        """The leaves' probabilities, as (images, leaves) blocks. They rank the leaves as flat classification does."""
+        leaf_norm = self.leaves[:, : self.width].norm(dim=1).mean()
         for block in vectors.split(max(1, 2**18 // len(self.leaves))):
-            photos = block.cpu().double()
-            # In hyperbolic space the product grows with the cosine as fast as this. On the sphere it is 1.
-            slope = photos[:, : self.width].norm(dim=1, keepdim=True) * length
-            if not (logits := SCALE * photos @ self.leaves.T / slope).isfinite().all():
+            images = block.cpu().double()
+            # How fast the inner product grows with the cosine: 1 on the sphere, but not in hyperbolic space.
+            slope = images[:, : self.width].norm(dim=1, keepdim=True) * leaf_norm
+            logits = LOGIT_SCALE * images @ self.leaves.T / slope
+            if not logits.isfinite().all():
                 raise HyplibError("The model gives embeddings that are not finite. Train it again, with a lower lr.")
             yield logits.softmax(1)
 
     def paths(self, vectors: Tensor, confidence: float) -> list[tuple[list[str], float]]:
-        """Each photo's path from the top down, and the probability that it holds."""
-        found = (torch.column_stack(answer(self.tree, block, confidence)) for block in self.probabilities(vectors))
-        return [(list(self.tree.paths[int(node)]), mass) for block in found for node, mass in block.tolist()]
+        """Each image's answer as a path of names from the top down, with that node's probability."""
+        paths = []
+        for block in self.probabilities(vectors):
+            nodes, node_probabilities = answer(self.tree, block, confidence)
+            for node, probability in zip(nodes.tolist(), node_probabilities.tolist(), strict=True):
+                paths.append((list(self.tree.paths[node]), probability))
+        return paths
 
     def outcomes(self, records: Sequence[Record], confidences: Sequence[float]) -> list[dict[str, Values]]:
-        """Those of labelled photos, at each confidence."""
-        truths, vectors = self.tree.truths(records), self.model.index_vectors([record.image for record in records])
-        blocks = ([answer(self.tree, block, x)[0] for x in confidences] for block in self.probabilities(vectors))
-        return [outcomes(self.tree, nodes, truths) for nodes in torch.cat([*map(torch.stack, blocks)], 1).tolist()]
+        """The metrics of labelled images, at each of the `confidences`."""
+        truths = self.tree.truths(records)
+        vectors = self.model.index_vectors([record.image for record in records])
+        blocks = []
+        for probabilities in self.probabilities(vectors):
+            blocks.append(torch.stack([answer(self.tree, probabilities, confidence)[0] for confidence in confidences]))
+        answers = torch.cat(blocks, 1)  # (confidences, images)
+        return [outcomes(self.tree, nodes, truths) for nodes in answers.tolist()]
 
     def confidence_for(self, records: Sequence[Record], accuracy: float) -> float:
-        """The least confidence from which on these photos are right that often, even if one more were wrong."""
-        if len(records) < (needed := share("accuracy", accuracy) * (len(records) + 1)):
+        """The lowest confidence from which on labelled images reach `accuracy`, even if a wrong image were added."""
+        needed = share("accuracy", accuracy) * (len(records) + 1)
+        if len(records) < needed:
             raise HyplibError(f"{len(records):,} labelled photos are too few to vouch for an accuracy of {accuracy:g}.")
-        short = [i for i, x in enumerate(self.outcomes(records, CONFIDENCES[:-1])) if x["right"].sum() / 100 < needed]
-        return CONFIDENCES[max(short, default=-1) + 1]
+        last_failing = -1
+        for index, metrics in enumerate(self.outcomes(records, CONFIDENCES[:-1])):
+            right_answers = per_image(metrics["right"]).sum() / 100
+            if right_answers < needed:
+                last_failing = index
+        return CONFIDENCES[last_failing + 1]
