@@ -1,4 +1,4 @@
-"""Results in, Plotly figures out."""
+"""Plotly figures and HTML pages of results."""
 
 from hyplib.plots import charts, disk
 

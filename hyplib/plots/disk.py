@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
@@ -15,45 +14,45 @@ from hyplib.plots.style import COLOURS, plain, styled
 
 GREY = "#b4bac2"
 SYMBOLS = ("circle", "diamond", "square", "triangle-up")
-ZOOM_BELOW = 0.5  # points that all lie this close to the centre would be a blot in the whole disk
+ZOOM_BELOW = 0.5  # zoom in if all points are this close to the centre, or they could not be told apart
 
 
 def _xy(points: ArrayLike, digits: int = 4) -> dict[str, list[float]]:
-    # Short decimals keep a slider's many copies small.
+    # Rounding keeps a figure small when a slider stores many copies of the points.
     x, y = np.asarray(points, dtype=float).reshape(-1, 2).round(digits).T
     return {"x": x.tolist(), "y": y.tolist()}
 
 
-def _disk(traces: list[go.Scatter], title: str, reach: float = 1.05) -> go.Figure:
+def _disk(traces: list[go.Scatter], title: str, limit: float = 1.05) -> go.Figure:
+    """A figure of `traces` over the unit disk, with both axes from -`limit` to `limit`."""
     figure = styled(go.Figure(traces), title, height=560)
     figure.add_shape(type="circle", x0=-1, y0=-1, x1=1, y1=1, layer="below", fillcolor="#f6f8fa", line_color=GREY)
     # With the rim out of sight, ticks give the scale.
-    axis = {"range": [-reach, reach], "visible": reach < 1, "showgrid": False, "zeroline": False, "constrain": "domain"}
+    axis = {"range": [-limit, limit], "visible": limit < 1, "showgrid": False, "zeroline": False, "constrain": "domain"}
     return figure.update_layout(xaxis=axis, yaxis={**axis, "scaleanchor": "x"}, hovermode="closest")
 
 
 def geodesic_paths(points: ArrayLike, edges: Sequence[tuple[int, int]], samples: int = 24) -> np.ndarray:
-    """One curve through the geodesics that join the numbered pairs of `points`."""
+    """The geodesics for `edges`, which are pairs of indices into `points`, as one curve with NaN between them."""
     disk = torch.tensor(np.asarray(points, dtype=float))
     # Far points round onto the rim, which is infinitely far away.
-    u = from_poincare(disk / (disk.norm(dim=-1, keepdim=True) / (1 - 1e-6)).clamp_min(1))
-    start, end = u[torch.tensor(np.asarray(edges, dtype=np.int64).reshape(-1, 2)).T]
+    inside = disk / (disk.norm(dim=-1, keepdim=True) / (1 - 1e-6)).clamp_min(1)
+    pairs = torch.tensor(np.asarray(edges, dtype=np.int64).reshape(-1, 2))
+    start, end = from_poincare(inside)[pairs.T]
     paths = to_poincare(geodesic(start[:, None], end[:, None], torch.linspace(0, 1, samples))).numpy()
     return np.pad(paths, ((0, 0), (0, 1), (0, 0)), constant_values=np.nan).reshape(-1, 2)
 
 
 def cone_outline(apex: ArrayLike, half_aperture: float) -> np.ndarray:
     """The closed outline of the cone that opens outward from the disk point `apex`."""
-    p = complex(*np.asarray(apex, dtype=float))
-
-    def slide(z: Any, by: complex) -> Any:
-        return (z + by) / (1 + by.conjugate() * z)
-
-    # At the centre a cone is a plain sector. Sliding it to the apex keeps its angle and its edges geodesic.
-    radius = abs(p)
-    edge = slide(np.tanh(np.linspace(0, 5 + np.arctanh(radius), 50)) * np.exp(1j * half_aperture), radius)
+    complex_apex = complex(*np.asarray(apex, dtype=float))
+    radius = abs(complex_apex)
+    # At the centre a cone is a plain sector. A Mobius translation along the real axis moves it to the apex's radius,
+    # and keeps its angle and its edges geodesic. A rotation then takes it to the apex.
+    ray = np.tanh(np.linspace(0, 5 + np.arctanh(radius), 50)) * np.exp(1j * half_aperture)
+    edge = (ray + radius) / (1 + radius * ray)
     rim = np.exp(1j * np.angle(edge[-1]) * np.linspace(1, -1, 30))
-    outline = np.concatenate([edge, rim, edge[::-1].conj()]) * np.exp(1j * np.angle(p))
+    outline = np.concatenate([edge, rim, edge[::-1].conj()]) * np.exp(1j * np.angle(complex_apex))
     return np.stack([outline.real, outline.imag], axis=-1)
 
 
@@ -65,7 +64,7 @@ def disk_figure(
     edges: Sequence[tuple[int, int]] = (),
     labels: Sequence[str] | None = None,
 ) -> go.Figure:
-    """Points coloured by group, with geodesics for `edges`. The view closes in on points that huddle at the centre."""
+    """Points coloured by group, with geodesics for `edges`. The view zooms in if all points are near the centre."""
     points = np.asarray(points, dtype=float)
     labels = [""] * len(points) if labels is None else labels
     if points.shape[1:] != (2,) or not len(points) == len(groups) == len(hover) == len(labels):
@@ -80,19 +79,19 @@ def disk_figure(
         traces.append(go.Scatter(**paths, mode="lines", line=line, hoverinfo="skip", showlegend=False))
     for number, group in enumerate(dict.fromkeys(groups)):
         members = [i for i, name in enumerate(groups) if name == group]
-        lap, colour = divmod(number, len(COLOURS))
+        symbol, colour = divmod(number, len(COLOURS))  # when the colours run out, the symbol changes
         trace = go.Scatter(
             **_xy(points[members], 6),
             name=plain(group),
             mode="markers+text",
-            marker={"color": COLOURS[colour], "symbol": SYMBOLS[lap % len(SYMBOLS)], "size": 8, "opacity": 0.85},
+            marker={"color": COLOURS[colour], "symbol": SYMBOLS[symbol % len(SYMBOLS)], "size": 8, "opacity": 0.85},
             text=[plain(labels[i]) for i in members],
             textposition="top center",
             hovertext=[plain(hover[i]) for i in members],
             hoverinfo="text",
         )
         traces.append(trace)
-    return _disk(traces, title, reach=1.15 * radius if 0 < radius < ZOOM_BELOW else 1.05)
+    return _disk(traces, title, limit=1.15 * radius if 0 < radius < ZOOM_BELOW else 1.05)
 
 
 Layers = Mapping[str, ArrayLike]
@@ -118,12 +117,20 @@ def drawing(layers: Layers, title: str, dots: Sequence[str] = (), filled: Sequen
 def slider_drawing(
     steps: Mapping[str, Layers], title: str, slider: str, start: int = 0, **kinds: Sequence[str]
 ) -> go.Figure:
-    """A `drawing` for each labelled step of a slider. The figure holds every step, so it needs no kernel."""
-    first = list(steps.values())[start]
-    moves = []
+    """A `drawing` for each labelled step of a slider. `kinds` are its `dots` and `filled`.
+
+    The figure holds the data of every step, so the slider needs no running kernel.
+    """
+    initial = list(steps.values())[start]
+    slider_steps = []
     for label, layers in steps.items():
-        data = [_xy(layers[name]) for name in first]
+        data = [_xy(layers[name]) for name in initial]
         change = {axis: [layer[axis] for layer in data] for axis in "xy"}
-        moves.append({"label": plain(label), "method": "restyle", "args": [change]})
-    control = {"active": start, "steps": moves, "currentvalue": {"prefix": f"{plain(slider)} = "}, "pad": {"t": 10}}
-    return drawing(first, title, **kinds).update_layout(sliders=[control], height=640)
+        slider_steps.append({"label": plain(label), "method": "restyle", "args": [change]})
+    control = {
+        "active": start,
+        "steps": slider_steps,
+        "currentvalue": {"prefix": f"{plain(slider)} = "},
+        "pad": {"t": 10},
+    }
+    return drawing(initial, title, **kinds).update_layout(sliders=[control], height=640)

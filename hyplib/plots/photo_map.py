@@ -1,4 +1,4 @@
-"""One offline page: a tree in the Poincare disk, with photos where they fall."""
+"""A self-contained HTML page that shows a tree in the Poincare disk, with classified photos placed on it."""
 
 import html
 from collections.abc import Iterable, Sequence
@@ -15,21 +15,32 @@ from hyplib.plots.pages import render, thumbnail
 
 
 class PhotoMap:
-    """The `page` as text. As a cell's last line, it shows itself."""
+    """A map of photos. `page` is its HTML, which a notebook displays in a frame.
+
+    `probabilities` gives (photos, leaves) blocks, as `Classifier.probabilities` does.
+    """
 
     def __init__(self, tree: Tree, photos: Sequence[str], probabilities: Iterable[Tensor], confidence: float) -> None:
-        points, found = lay_out(tree), []
+        points = lay_out(tree)
+        placements = []  # for each photo: x, y, the node that is its answer, and that node's probability
         for block in probabilities:
-            places = to_poincare(place(points[tree.leaves], block))
-            found += torch.column_stack([places, *answer(tree, block, confidence)]).tolist()
-        shown = [[*row, Path(x).name, thumbnail(x, size=96)] for x, row in zip(photos, found, strict=True)]
-        names = [path[-1] if path else "" for path in tree.paths]
-        data = {"names": names, "parents": tree.parents, "points": to_poincare(points).tolist(), "photos": shown}
+            positions = to_poincare(place(points[tree.leaves], block))
+            nodes, node_probabilities = answer(tree, block, confidence)
+            placements += torch.column_stack([positions, nodes, node_probabilities]).tolist()
+        data = {
+            "names": [path[-1] if path else "" for path in tree.paths],
+            "parents": tree.parents,
+            "points": to_poincare(points).tolist(),
+            "photos": [
+                [*placement, Path(photo).name, thumbnail(photo, size=96)]
+                for photo, placement in zip(photos, placements, strict=True)
+            ],
+        }
         self.page = render("map.html", data=data, confidence=confidence)
 
     def __repr__(self) -> str:
         return "A map of photos"
 
     def _repr_html_(self) -> str:
-        frame = 'title="A map of photos" sandbox="allow-scripts" style="width: 100%; height: 680px; border: 0"'
-        return f'<iframe {frame} srcdoc="{html.escape(self.page)}"></iframe>'
+        attributes = 'title="A map of photos" sandbox="allow-scripts" style="width: 100%; height: 680px; border: 0"'
+        return f'<iframe {attributes} srcdoc="{html.escape(self.page)}"></iframe>'
