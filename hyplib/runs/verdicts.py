@@ -1,4 +1,7 @@
-"""What a study's lines say, in sentences. Losses are named as wins are, and each number is one of the table's."""
+"""A study's results as sentences. Losses are reported just as wins are, and every number is one of the table's.
+
+`lines` is a study's DataFrame, as in `tables`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,100 +13,132 @@ from hyplib.evaluation.statistics import NO_VERDICT
 from hyplib.runs.tables import difference_text
 from hyplib.text.captions import listed
 
-_VERBS = {1: "wins", -1: "loses", 0: "differs"}
+_VERBS = {1: "wins", -1: "loses", 0: "differs"}  # by `_outcome`
 
 
-def outcome(line: Any) -> int | None:
-    """1 for a clear win, -1 for a clear loss, 0 for a clear change in a control, and None if nothing is clear."""
-    sign = {"higher": 1, "lower": -1}.get(line.verdict)
-    return sign and sign * direction(line.metric)
+def _outcome(line: Any) -> int | None:
+    """The sign of a line's difference: 1 is a win, -1 a loss, 0 a change in a control metric, and None is unclear."""
+    if line.verdict == "higher":
+        return direction(line.metric)
+    if line.verdict == "lower":
+        return -direction(line.metric)
+    return None
 
 
-def _named(lines: Sequence[Any]) -> str:
+def _differences_by_benchmark(lines: Sequence[Any]) -> str:
+    """A phrase such as "COCO (R@1 +2.0 [+1.0, +3.0]) and on ImageNet (accuracy +0.5 [+0.1, +0.9])"."""
     by_benchmark: dict[str, list[str]] = {}
     for line in lines:
-        remark = ", where lower is better" * (direction(line.metric) < 0)
-        score = f"{metric_name(line.metric)} {difference_text(line)}{remark}"
+        score = f"{metric_name(line.metric)} {difference_text(line)}"
+        if direction(line.metric) < 0:
+            score += ", where lower is better"
         by_benchmark.setdefault(line.benchmark, []).append(score)
     return " and on ".join(f"{benchmark_name(name)} ({'; '.join(scores)})" for name, scores in by_benchmark.items())
 
 
-def _tests(lines: pd.DataFrame) -> str:
+def _benchmark_names(lines: pd.DataFrame) -> str:
     return " or on ".join(map(benchmark_name, lines.benchmark.unique()))
 
 
-def _clear(lines: pd.DataFrame) -> list[str]:
-    found = {sign: [line for line in lines.itertuples() if outcome(line) == sign] for sign in _VERBS}
-    return [f"{_VERBS[sign]} on {_named(some)}" for sign, some in found.items() if some]
+def _clear_differences(lines: pd.DataFrame) -> list[str]:
+    """A phrase each for the wins, the losses and the changes in control metrics, where there are any."""
+    phrases = []
+    for sign, verb in _VERBS.items():
+        if matching := [line for line in lines.itertuples() if _outcome(line) == sign]:
+            phrases.append(f"{verb} on {_differences_by_benchmark(matching)}")
+    return phrases
 
 
 def verdicts(lines: pd.DataFrame) -> list[str]:
-    """Every clear difference among the shown scores, row by row, and then the rows that have none."""
-    said, level = [], dict[tuple[str, str], list[str]]()
-    for (model, against), own in lines[lines.shown & lines.verdict.notna()].groupby(["model", "against"], sort=False):
-        if (own.verdict == NO_VERDICT).all():
-            why = "since one of them has hardly trained"
-            said.append(f"Against “{against}”, “{model}” gets no verdict on {_tests(own)}, {why}.")
-        elif clear := _clear(own):
-            unclear = own[own.verdict == "no clear difference"]
-            rest = f" No other score on {_tests(unclear)} clearly differs." if len(unclear) else ""
-            said.append(f"Against “{against}”, “{model}” {'. It '.join(clear)}.{rest}")
+    """Sentences on every clear difference among the shown scores, model by model, and then on the models with none."""
+    sentences = []
+    tied_models: dict[tuple[str, str], list[str]] = {}  # by their baseline and their benchmarks
+    compared = lines[lines.shown & lines.verdict.notna()]
+    for (model, against), model_lines in compared.groupby(["model", "against"], sort=False):
+        benchmarks = _benchmark_names(model_lines)
+        if (model_lines.verdict == NO_VERDICT).all():
+            reason = "since one of them has hardly trained"
+            sentences.append(f"Against “{against}”, “{model}” gets no verdict on {benchmarks}, {reason}.")
+        elif phrases := _clear_differences(model_lines):
+            unclear = model_lines[model_lines.verdict == "no clear difference"]
+            rest = f" No other score on {_benchmark_names(unclear)} clearly differs." if len(unclear) else ""
+            sentences.append(f"Against “{against}”, “{model}” {'. It '.join(phrases)}.{rest}")
         else:
-            level.setdefault((against, _tests(own)), []).append(f"“{model}”")
-    for (against, tests), models in level.items():
-        said.append(f"Against “{against}”, no score on {tests} clearly differs for {listed(models)}.")
-    return said
+            tied_models.setdefault((against, benchmarks), []).append(f"“{model}”")
+    for (against, benchmarks), models in tied_models.items():
+        sentences.append(f"Against “{against}”, no score on {benchmarks} clearly differs for {listed(models)}.")
+    return sentences
 
 
-def _judged(line: Any) -> str:
+def _comparison_sentence(line: Any) -> str:
     if line.verdict == NO_VERDICT:
-        return f"gets no verdict against “{line.against}”, since one of them has hardly trained"
-    if (sign := outcome(line)) is None:
-        return f"is not clearly different from “{line.against}”"
-    how = {1: "better than", -1: "worse than", 0: "different from"}[sign]
-    return f"is {how} “{line.against}”, by {difference_text(line)}"
+        return f"It gets no verdict against “{line.against}”, since one of them has hardly trained."
+    sign = _outcome(line)
+    if sign is None:
+        return f"It is not clearly different from “{line.against}”."
+    relation = {1: "better than", -1: "worse than", 0: "different from"}[sign]
+    return f"It is {relation} “{line.against}”, by {difference_text(line)}."
 
 
-def _turned(line: pd.Series) -> pd.Series:
-    """A control's line, as the model that it is compared with sees it."""
-    turned = {"against": line.model, "difference": -line.difference}
-    turned |= {"difference_low": -line.difference_high, "difference_high": -line.difference_low}
-    turned["verdict"] = {"higher": "lower", "lower": "higher"}.get(line.verdict, line.verdict)
-    return pd.Series(line.to_dict() | turned)
+def _reversed_comparison(line: pd.Series) -> pd.Series:
+    """Turn a line that compares a control with a model into one that compares the model with the control."""
+    changes = {
+        "against": line.model,
+        "difference": -line.difference,
+        "difference_low": -line.difference_high,
+        "difference_high": -line.difference_low,
+        "verdict": {"higher": "lower", "lower": "higher"}.get(line.verdict, line.verdict),
+    }
+    return pd.Series(line.to_dict() | changes)
 
 
 def headline(lines: pd.DataFrame, model: str, scores: Sequence[tuple[str, str]], controls: Sequence[str]) -> list[str]:
-    """For each (benchmark, metric): a model's score beside its baseline's and its controls', and the verdicts.
+    """A paragraph for each (benchmark, metric): a model's score beside its baseline's and its controls', with verdicts.
 
-    A control is a row that is compared with the model, or a metric such as "shuffled_images".
+    A control is another model whose baseline is `model`, or a metric such as "shuffled_images". A metric that is not
+    shown is replaced by the benchmark's first shown one.
     """
-    said = []
-    for benchmark, wanted in scores:
+    paragraphs = []
+    for benchmark, preferred_metric in scores:
         shown = lines[lines.shown & (lines.benchmark == benchmark)].set_index(["model", "metric"], drop=False)
-        metric = wanted if (model, wanted) in shown.index else shown.metric.iloc[0]
-        own, better = shown.loc[model, metric], {1: "higher", -1: "lower", 0: "neither way"}[direction(metric)]
-        compared = [own, *(_turned(shown.loc[row, metric]) for row in controls if (row, metric) in shown.index)]
-        beside = [f"{shown.value[line.against, metric]:.1f} for “{line.against}”" for line in compared]
-        beside += [f"{shown.value[model, x]:.1f} {metric_name(x)}" for x in controls if (model, x) in shown.index]
+        metric = preferred_metric if (model, preferred_metric) in shown.index else shown.metric.iloc[0]
+        model_line = shown.loc[model, metric]
+
+        comparisons = [model_line]
+        control_metrics = []
+        for control in controls:
+            if (control, metric) in shown.index:
+                comparisons.append(_reversed_comparison(shown.loc[control, metric]))
+            if (model, control) in shown.index:
+                control_metrics.append(control)
+        other_scores = [f"{shown.value[line.against, metric]:.1f} for “{line.against}”" for line in comparisons]
+        other_scores += [f"{shown.value[model, control]:.1f} {metric_name(control)}" for control in control_metrics]
+
         name = score_name(benchmark, metric)
-        test = f"{name[0].upper()}{name[1:]} ({own.gallery:,} images; {better} is better)"
-        judged = " ".join(f"It {_judged(line)}." for line in compared)
-        said.append(f"{test}: “{model}” has {own.value:.1f}, beside {listed(beside)}. {judged}")
-    return said
+        better = {1: "higher", -1: "lower", 0: "neither way"}[direction(metric)]
+        heading = f"{name[0].upper()}{name[1:]} ({model_line.gallery:,} images; {better} is better)"
+        sentences = " ".join(_comparison_sentence(line) for line in comparisons)
+        paragraphs.append(
+            f"{heading}: “{model}” has {model_line.value:.1f}, beside {listed(other_scores)}. {sentences}"
+        )
+    return paragraphs
 
 
 def costs(lines: pd.DataFrame, model: str, besides: Sequence[tuple[str, str]] = ()) -> str:
-    """A sentence on where a model clearly loses to its baseline, if it does so `besides` these scores."""
-    own = lines[lines.shown & (lines.model == model)].itertuples()
-    lost = [line for line in own if outcome(line) == -1 and (line.benchmark, line.metric) not in besides]
-    return f"Against “{lost[0].against}”, it loses on {_named(lost)}." if lost else ""
+    """A sentence on where a model clearly loses to its baseline, or "". It skips each (benchmark, metric) `besides`."""
+    model_lines = lines[lines.shown & (lines.model == model)].itertuples()
+    losses = [line for line in model_lines if _outcome(line) == -1 and (line.benchmark, line.metric) not in besides]
+    return f"Against “{losses[0].against}”, it loses on {_differences_by_benchmark(losses)}." if losses else ""
 
 
 def where_geometry_wins(leads: pd.DataFrame, test: str) -> str:
-    """`leads` has a row for each `depth` and `dimensions`, with the verdict on hyperbolic space against flat space."""
-    said = []
+    """A sentence, which opens with `test`, on the trials that hyperbolic or flat space clearly wins.
+
+    `leads` has a row for each `depth` and `dimensions`, with the verdict on hyperbolic space against flat space.
+    """
+    clauses = []
     for verdict, space in (("higher", "hyperbolic"), ("lower", "flat")):
-        won = leads[leads.verdict == verdict].itertuples()
-        if places := [f"at depth {trial.depth} in {trial.dimensions} dimensions" for trial in won]:
-            said.append(f"{space} space clearly wins {listed(places)}")
-    return f"{test} ({len(leads)} trials), {'; '.join(said) or 'neither hyperbolic nor flat space clearly wins'}."
+        wins = leads[leads.verdict == verdict].itertuples()
+        if trials := [f"at depth {trial.depth} in {trial.dimensions} dimensions" for trial in wins]:
+            clauses.append(f"{space} space clearly wins {listed(trials)}")
+    return f"{test} ({len(leads)} trials), {'; '.join(clauses) or 'neither hyperbolic nor flat space clearly wins'}."
