@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tiny import tiny_siglip
 
 import hyplib
-from hyplib.models import backbones, checkpoint
+from hyplib.models import backbones, loading
 from hyplib.runs.run import Run
 
 NAME, TEXTS = "someone/siglip", ["a dog", "no cat"]
@@ -36,9 +36,11 @@ def test_training_changes_no_other_model_and_learns_what_it_would_alone(make_sha
     run.model("hyfl")
     torch.testing.assert_close(teacher.state_dict(), before, atol=0, rtol=0)
 
-    monkeypatch.setattr(checkpoint, "read_backbone", lambda name, *_, **__: backbones.read_backbone(name))
-    (alone := make_shared_run(hyfl=settings, out=f"{run.folder}_alone")).model("hyfl")
-    torch.testing.assert_close(*(load_file(one.folder / "hyfl/model.safetensors") for one in (run, alone)))
+    monkeypatch.setattr(loading, "read_backbone", lambda name, *_, **__: backbones.read_backbone(name))
+    alone = make_shared_run(hyfl=settings, out=f"{run.folder}_alone")
+    alone.model("hyfl")
+    weights = "hyfl/model.safetensors"
+    torch.testing.assert_close(load_file(run.folder / weights), load_file(alone.folder / weights))
 
 
 def test_a_view_shares_the_weights_and_a_model_has_its_own(make_shared_run):
@@ -50,10 +52,12 @@ def test_a_view_shares_the_weights_and_a_model_has_its_own(make_shared_run):
 
 def test_an_edit_in_place_misses_the_cache_and_reaches_no_later_model(make_shared_run):
     run = make_shared_run()
-    expected = (edited := run.pretrained()).encode_text(TEXTS)
+    edited = run.pretrained()
+    expected = edited.encode_text(TEXTS)
     words_of(edited).mul_(-1)
     assert not torch.allclose(edited.encode_text(TEXTS), expected)
-    assert torch.equal(words_of(later := hyplib.load(NAME, share_weights=True)), -words_of(edited))
+    later = hyplib.load(NAME, share_weights=True)
+    assert torch.equal(words_of(later), -words_of(edited))
     assert torch.equal(later.encode_text(TEXTS), expected)
 
 
