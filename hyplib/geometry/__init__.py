@@ -1,4 +1,4 @@
-"""Tensors in, tensors out. A point is a tangent vector at the origin; see `kernels` for the convention."""
+"""Hyperbolic geometry as pure functions. A point is a tangent vector at the origin; `kernels` has the convention."""
 
 from hyplib.geometry.coordinates import (
     from_klein,

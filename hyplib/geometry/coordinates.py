@@ -1,4 +1,4 @@
-"""Lorentz, Poincare and Klein coordinates, for teaching and plots. They are float64: float32 runs out by radius 10.
+"""Lorentz, Poincare and Klein coordinates, for teaching and plots. They are float64: float32 fails by radius 10.
 
 With k the curvature, both balls have radius 1 / sqrt(k) and the hyperboloid is <x, x> = -1 / k, time first.
 The maps into coordinates are geoopt's. Its inverses clip silently, so those are written out here.
@@ -23,6 +23,7 @@ def _geoopt() -> Any:
 
 
 def _rescale(x: Tensor, radius: Callable[[Tensor], Tensor], curvature: Curvature) -> Tensor:
+    """Keep the direction of `x`, and map its norm through `radius`, which is stated at curvature 1."""
     root = _root(curvature)
     norm, direction = _polar(x, root)
     return direction * (radius(norm) / root)[..., None]
@@ -61,11 +62,13 @@ def from_klein(x: Tensor, curvature: Curvature = 1.0) -> Tensor:
 
 
 def geodesic(u: Tensor, v: Tensor, t: float | Tensor, curvature: Curvature = 1.0) -> Tensor:
-    """The point a share t of the way from u to v: (..., d), (..., d), (...) -> (..., d), all tangent vectors.
+    """The point a fraction t of the way from u to v: (..., d), (..., d), (...) -> (..., d), all tangent vectors.
 
-    It is the midpoint with weights sinh((1 - t) d) and sinh(t d), which holds at any radius the kernels serve.
+    It is the midpoint with weights sinh((1 - t) d) and sinh(t d), so it is accurate wherever the kernels are.
     """
     ends = torch.stack(torch.broadcast_tensors(_double(u), _double(v)), dim=-2)
-    length = (distance(ends[..., 0, :], ends[..., 1, :], curvature) * _root(curvature)).clamp_min(1e-12)[..., None]
+    length = distance(ends[..., 0, :], ends[..., 1, :], curvature) * _root(curvature)
+    length = length.clamp_min(1e-12)[..., None]
     t = torch.as_tensor(_double(t) if isinstance(t, Tensor) else t, dtype=ends.dtype, device=ends.device)
-    return einstein_midpoint(ends, (torch.stack([1 - t, t], dim=-1) * length).sinh() / length.sinh(), curvature)
+    weights = (torch.stack([1 - t, t], dim=-1) * length).sinh() / length.sinh()
+    return einstein_midpoint(ends, weights, curvature)

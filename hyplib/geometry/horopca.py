@@ -13,13 +13,14 @@ from hyplib.errors import HyplibError
 from hyplib.geometry.coordinates import _rescale
 from hyplib.geometry.kernels import _polar, _root, einstein_midpoint, pairwise_distance
 
-FIT_POINTS = 500  # a step costs their square
-MAX_DEPTH = 40.0  # a spine this far away is one ideal point, to float64
+FIT_POINTS = 500  # the fit uses a sample of this size, since a step's cost is quadratic in it
+MAX_DEPTH = 40.0  # a spine this far away is a single ideal point, to float64 precision
 
 
 def translate(u: Tensor, point: Tensor) -> Tensor:
     """The isometry that slides `point` to the origin: (n, d), (d,) -> (n, d)."""
-    (r, a), (shift, axis) = _polar(u, 1.0), _polar(point, 1.0)
+    r, a = _polar(u, 1.0)
+    shift, axis = _polar(point, 1.0)
     one_minus_cos = (a - axis).square().sum(-1) / 2
     along = (r - shift).sinh() - shift.cosh() * r.sinh() * one_minus_cos
     across = r.sinh()[:, None] * (a - torch.outer(a @ axis, axis))
@@ -30,7 +31,8 @@ def centre(u: Tensor) -> Tensor:
     """Move the Frechet mean to the origin, where the tangent vectors then average to zero."""
     u = translate(u, einstein_midpoint(u))
     for _ in range(200):
-        r, mean = _polar(u, 1.0)[0], u.mean(0)
+        r, _ = _polar(u, 1.0)
+        mean = u.mean(0)
         if mean.norm() < 1e-10:
             break
         u = translate(u, mean / (r / r.tanh()).mean())  # r coth(r) bounds the Hessian, so no step overshoots
@@ -55,8 +57,9 @@ def project(u: Tensor, frame: Tensor, depth: Tensor) -> Tensor:
 
 
 def _fit(u: Tensor, start: Tensor, start_depth: float) -> tuple[float, Tensor, Tensor]:
-    """Climb from one start. Returns the share of mean squared distance kept, the frame and the depth."""
-    axes, free_depth = start.contiguous().clone().requires_grad_(), u.new_tensor(start_depth).requires_grad_()
+    """Optimise the spine from one start. Returns the fraction of mean squared distance kept, the frame and depth."""
+    axes = start.contiguous().clone().requires_grad_()
+    free_depth = u.new_tensor(start_depth).requires_grad_()
     total = pairwise_distance(u, u).square().mean().clamp_min(1e-30)
     optimiser = torch.optim.LBFGS([axes, free_depth], max_iter=60, tolerance_change=1e-7, line_search_fn="strong_wolfe")
 
@@ -64,8 +67,8 @@ def _fit(u: Tensor, start: Tensor, start_depth: float) -> tuple[float, Tensor, T
         q, triangle = torch.linalg.qr(axes)
         frame = q * triangle.diagonal().sign()  # QR may flip an axis, and the spine with it
         depth = free_depth.clamp(0, MAX_DEPTH) if start.shape[1] > 1 else u.new_tensor(MAX_DEPTH)
-        flat = project(u, frame, depth)
-        return pairwise_distance(flat, flat).square().mean() / total, frame, depth
+        projected = project(u, frame, depth)
+        return pairwise_distance(projected, projected).square().mean() / total, frame, depth
 
     def loss() -> Tensor:
         optimiser.zero_grad()
@@ -80,9 +83,9 @@ def _fit(u: Tensor, start: Tensor, start_depth: float) -> tuple[float, Tensor, T
 
 @torch.inference_mode(False)
 def horopca(u: Tensor, components: int = 2, curvature: float = 1.0, seed: int = 0) -> Tensor:
-    """Tangent vectors (n, d) -> float64 points (n, components) of the unit Poincare ball, on the processor.
+    """Tangent vectors (n, d) -> float64 points (n, components) of the unit Poincare ball, on the CPU.
 
-    The projection keeps as much mean squared distance as three starts find. The Frechet mean is moved to the
+    The projection is the best of three starts at keeping the mean squared distance. The Frechet mean is moved to the
     origin before it and again after it, so a radius here is not the model's. Distances are at curvature 1.
     """
     u = torch.as_tensor(u).detach().cpu().double() * _root(curvature)
@@ -95,7 +98,8 @@ def horopca(u: Tensor, components: int = 2, curvature: float = 1.0, seed: int = 
     sample = u[torch.randperm(len(u), generator=generator)[:FIT_POINTS]]
     principal = torch.linalg.eigh(sample.T @ sample).eigenvectors.flip(-1)[:, :components]
     random = torch.randn(principal.shape, generator=generator, dtype=u.dtype) / u.shape[1] ** 0.5
-    beyond = u.norm(dim=-1).max().item() + 1  # a spine past every point folds none of them over
-    starts = [(principal, beyond), (-principal.flip(-1), beyond), (random, 1.0)]
-    _, frame, depth = max((_fit(sample, *start) for start in starts), key=lambda fit: fit[0])
+    far_depth = u.norm(dim=-1).max().item() + 1  # a spine past every point folds none of them over
+    starts = [(principal, far_depth), (-principal.flip(-1), far_depth), (random, 1.0)]
+    fits = [_fit(sample, *start) for start in starts]
+    _, frame, depth = max(fits, key=lambda fit: fit[0])
     return _rescale(centre(project(u, frame, depth)) / 2, torch.tanh, 1.0)

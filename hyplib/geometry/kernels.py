@@ -18,16 +18,18 @@ TINY = 1e-30
 
 
 def _double(x: Tensor) -> Tensor:
-    # Apple's GPU has no float64, so these steps visit the processor there.
+    # Apple's GPU has no float64, so there the computation runs on the CPU.
     return (x.cpu() if x.is_mps else x).double()
 
 
 def _like(result: Tensor, *sources: Tensor) -> Tensor:
+    """Move `result` to the device of `sources`, as float64 if any of them is float64 and otherwise as float32."""
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in sources) else torch.float32
     return result.to(dtype).to(sources[0].device)
 
 
 def _root(curvature: Curvature) -> Curvature:
+    """sqrt(curvature), which scales lengths to curvature 1."""
     if isinstance(curvature, Tensor):
         return _double(curvature).sqrt()
     if not curvature > 0:
@@ -59,18 +61,20 @@ def distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
     sinh^2(d / 2) = sinh^2((r1 - r2) / 2) + sinh(r1) sinh(r2) c^2 / 4
     """
     root = _root(curvature)
-    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
-    one_minus_cos = _norm(a1 - a2).square() / 2  # the chord keeps the digits that a product loses on close pairs
+    r1, a1 = _polar(u, root)
+    r2, a2 = _polar(v, root)
+    one_minus_cos = _norm(a1 - a2).square() / 2  # for close pairs, the chord is more accurate than a dot product
     return _like(_law_of_cosines(r1, r2, one_minus_cos) / root, u, v)
 
 
 def pairwise_distance(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
     """All distances, from one float64 matrix product: (..., n, d), (..., m, d) -> (..., n, m)."""
     root = _root(curvature)
-    (r1, a1), (r2, a2) = _polar(u, root), _polar(v, root)
+    r1, a1 = _polar(u, root)
+    r2, a2 = _polar(v, root)
     half1, half2 = _norm(a1).square() / 2, _norm(a2).square() / 2  # 1 / 2, but 0 at the origin
     one_minus_cos = half1[..., :, None] + half2[..., None, :] - a1 @ a2.mT
-    one_minus_cos = one_minus_cos * (one_minus_cos > 1e-14)  # rounding, which sinh^2(r) would magnify
+    one_minus_cos = one_minus_cos * (one_minus_cos > 1e-14)  # drops rounding error, which sinh^2(r) would magnify
     return _like(_law_of_cosines(r1[..., :, None], r2[..., None, :], one_minus_cos) / root, u, v)
 
 
@@ -94,11 +98,11 @@ def einstein_midpoint(u: Tensor, weights: Tensor | None = None, curvature: Curva
     w = torch.ones_like(r) if weights is None else _double(weights)
     length, m = _polar(((w * r.sinh())[..., None, :] @ a).squeeze(-2), 1.0)
     one_minus_cos = _norm(a - m[..., None, :]).square() / 2
-    one_minus_cos = one_minus_cos * (one_minus_cos > 1e-29)  # rounding, which would outweigh exp(-r) far out
-    above = (w * r.cosh()).sum(-1) + length
+    one_minus_cos = one_minus_cos * (one_minus_cos > 1e-29)  # drops rounding error, which could outweigh exp(-r)
+    time_plus_space = (w * r.cosh()).sum(-1) + length
     # Points that balance at the origin have no direction m, and nothing to cancel.
-    below = (w * ((-r).exp() + r.sinh() * one_minus_cos)).sum(-1).where(length > TINY, above)
-    radius = (length / (below * above).clamp_min(TINY**4).sqrt()).asinh()
+    time_minus_space = (w * ((-r).exp() + r.sinh() * one_minus_cos)).sum(-1).where(length > TINY, time_plus_space)
+    radius = (length / (time_minus_space * time_plus_space).clamp_min(TINY**4).sqrt()).asinh()
     return _like(m * (radius / root)[..., None], u)
 
 
@@ -110,7 +114,8 @@ def exterior_angle(parent: Tensor, child: Tensor, curvature: Curvature = 1.0) ->
     It is undefined for a parent at the origin or equal to its child. Both give 0: the child is entailed.
     """
     root = _root(curvature)
-    (r1, a1), (r2, a2) = _polar(parent, root), _polar(child, root)
+    r1, a1 = _polar(parent, root)
+    r2, a2 = _polar(child, root)
     chord = _norm(a1 - a2)
     across = r2.tanh() * chord * _norm(a1 + a2) / 2
     outward = (r2 - r1).sinh() / r2.cosh() - r1.cosh() * r2.tanh() * chord.square() / 2

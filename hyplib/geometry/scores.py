@@ -1,14 +1,15 @@
-"""The scores of a hierarchy: how deep two paths from the root run together, and how far outside a cone one lies."""
+"""Scores for hierarchies: the Gromov product, and how far a point lies outside an entailment cone."""
 
 from torch import Tensor
 
 from hyplib.geometry.kernels import Curvature, exterior_angle, half_aperture, pairwise_distance
 
-FLAT = 1e-10  # stands for curvature 0, which the kernels divide by: here they give flat space's values, to rounding
+# The kernels divide by the curvature, so this stands for 0. With it they give Euclidean values, up to rounding.
+FLAT = 1e-10
 
 
 def gromov_product(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
-    """(r_u + r_v - distance) / 2, the depth at which two paths from the root part. (n, d), (m, d) -> (n, m)."""
+    """(r_u + r_v - distance) / 2, the depth at which two paths from the root diverge. (n, d), (m, d) -> (n, m)."""
     return (u.norm(dim=-1)[..., :, None] + v.norm(dim=-1)[..., None, :] - pairwise_distance(u, v, curvature)) / 2
 
 

@@ -1,1 +1,1 @@
-"""Features in, named loss terms out. A `curvature` of None means the Euclidean control, which scores by cosine."""
+"""Loss terms, as functions of embeddings. A `curvature` of None means the Euclidean control, scored by cosine."""

@@ -8,7 +8,10 @@ from hyplib.geometry.kernels import Curvature, similarity
 
 
 def cross_entropy(logits: Tensor, matches: Tensor | None = None) -> Tensor:
-    """(n, m) logits against the boolean (n, n) `matches`, the diagonal by default. Columns past n are negatives."""
+    """Cross-entropy of (n, m) logits, averaged over each row's matches.
+
+    `matches` is boolean (n, n), and is the diagonal by default. Columns past n are negatives.
+    """
     if matches is None:
         return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
     log_probabilities = logits.log_softmax(dim=-1)[..., : logits.shape[-2]]
@@ -16,6 +19,7 @@ def cross_entropy(logits: Tensor, matches: Tensor | None = None) -> Tensor:
 
 
 def both_ways(logits: Tensor, matches: Tensor | None = None) -> Tensor:
+    """The mean of `cross_entropy` over the rows and over the columns of (..., n, n) logits."""
     return (cross_entropy(logits, matches) + cross_entropy(logits.mT, matches)) / 2
 
 

@@ -32,11 +32,13 @@ def contrastive_terms(
 def triangle_cosines(positive: Tensor, wrapped: Tensor, negative: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines of the angles at N and at P' in the Euclidean triangle of unit features: (n,) twice."""
     p, w, n = (F.normalize(x, dim=-1) for x in (positive, wrapped, negative))
-    # Captions that tokenise alike leave a side of no length, whose direction is rounding noise.
-    return F.cosine_similarity(p - n, w - n, dim=-1, eps=1e-4), F.cosine_similarity(n - w, p - w, dim=-1, eps=1e-4)
+    # The large eps is for captions with equal tokens. Their side has length 0, so its direction is rounding noise.
+    at_negative = F.cosine_similarity(p - n, w - n, dim=-1, eps=1e-4)
+    at_wrapped = F.cosine_similarity(n - w, p - w, dim=-1, eps=1e-4)
+    return at_negative, at_wrapped
 
 
 def angular(positive: Tensor, wrapped: Tensor, negative: Tensor) -> Tensor:
-    """Closes the angle at N and opens the angle at P'."""
+    """The angular loss, which narrows the triangle's angle at N and widens its angle at P'."""
     at_negative, at_wrapped = triangle_cosines(positive, wrapped, negative)
     return (1 - at_negative).mean() + at_wrapped.mean()

@@ -1,4 +1,8 @@
-"""The hierarchy recipe's terms. `texts` is (n, levels, d), and `real` (n, levels) is false past a chain's end."""
+"""The hierarchy recipe's terms.
+
+A *chain* is a list of texts from general to specific. `texts` is (n, levels, d), and the padding mask `real`,
+(n, levels), is false past the end of a chain.
+"""
 
 from torch import Tensor
 
@@ -6,21 +10,29 @@ from hyplib.geometry.kernels import Curvature
 from hyplib.geometry.scores import cone_excess
 
 
-def _mean(values: Tensor, counted: Tensor) -> Tensor:
-    return values.where(counted, 0.0).sum() / counted.sum().clamp_min(1)
+def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    return values.where(mask, 0.0).sum() / mask.sum().clamp_min(1)
 
 
 def depth(radii: Tensor, real: Tensor, first: float, deepest: float) -> Tensor:
-    """The squared error of (n, levels) radii, as a share of their span. Each chain spans it evenly, and counts once."""
-    levels = real.sum(1, keepdim=True)
-    errors = ((radii - first) / (deepest - first) - (real.cumsum(1) - 1) / (levels - 1).clamp_min(1)).square()
-    return (errors.where(real, 0.0) / levels).sum(1).mean()
+    """The mean squared error of (n, levels) radii against targets spaced evenly from `first` to `deepest`.
+
+    Errors are fractions of that range. Every chain spans all of it and has the same weight, whatever its length.
+    """
+    chain_lengths = real.sum(1, keepdim=True)
+    depths = (radii - first) / (deepest - first)
+    target_depths = (real.cumsum(1) - 1) / (chain_lengths - 1).clamp_min(1)
+    errors = (depths - target_depths).square()
+    return (errors.where(real, 0.0) / chain_lengths).sum(1).mean()
 
 
 def cones(
-    images: Tensor, pictured: Tensor, texts: Tensor, real: Tensor, cone_constant: float, curvature: Curvature
+    images: Tensor, has_image: Tensor, texts: Tensor, real: Tensor, cone_constant: float, curvature: Curvature
 ) -> Tensor:
-    """How far each level lies outside the cone of the level above it, plus how far the photo lies outside each's."""
-    levels = cone_excess(texts[:, :-1], texts[:, 1:], cone_constant, curvature).relu()
-    photos = cone_excess(texts, images[:, None], cone_constant, curvature).relu()
-    return _mean(levels, real[:, 1:]) + _mean(photos, real & pictured[:, None])
+    """The mean angle by which a text lies outside its parent's cone, plus that of an image outside its texts' cones.
+
+    `images` is (n, d), and `has_image`, (n,), is false for a chain without an image.
+    """
+    text_excess = cone_excess(texts[:, :-1], texts[:, 1:], cone_constant, curvature).relu()
+    image_excess = cone_excess(texts, images[:, None], cone_constant, curvature).relu()
+    return _masked_mean(text_excess, real[:, 1:]) + _masked_mean(image_excess, real & has_image[:, None])

@@ -47,7 +47,10 @@ def entailment(
     cone_constant: float = 1.0,
     aperture_scale: float = 1.2,
 ) -> Entailment:
-    """How far each global embedding `own` lies outside the cone at the weighted midpoint of its tokens."""
+    """How far each global embedding lies outside the cone at the weighted midpoint of its (n, k, d) tokens.
+
+    `own` is the (n, d) global embedding of the tokens' modality. `other`, the other modality's, weights the tokens.
+    """
     parent = einstein_midpoint(tokens, token_weights(tokens, mask, other, curvature, temperature), curvature)
     aperture = half_aperture(parent, cone_constant, curvature)
     penalty = (exterior_angle(parent, own, curvature) - aperture_scale * aperture).relu()
@@ -56,5 +59,5 @@ def entailment(
 
 def radius_entropy(texts: Tensor) -> Tensor:
     """Minus the entropy of the softmax over the batch's radii. It is smallest, -log(n), when they are all equal."""
-    log_shares = torch.linalg.vector_norm(texts, dim=-1).log_softmax(dim=0)
-    return (log_shares.exp() * log_shares).sum()
+    log_probabilities = torch.linalg.vector_norm(texts, dim=-1).log_softmax(dim=0)
+    return (log_probabilities.exp() * log_probabilities).sum()
