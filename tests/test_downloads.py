@@ -48,7 +48,7 @@ def hub(tmp_path, monkeypatch):
                 self.send_header(*header)
             self.send_header("Content-Length", len(body))
             self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
+            self.wfile.write(body if self.command == "GET" else b"")
 
         do_GET = do_HEAD = answer
 
@@ -104,7 +104,8 @@ def test_a_refusal_is_named_for_open_clip_too(hub):
 
 
 def test_a_checkpoint_loads_by_its_backbones_commit(hub, tmp_path):
-    save(model := load("someone/siglip"), tmp_path / "saved")
+    model = load("someone/siglip")
+    save(model, tmp_path / "saved")
     assert read_json(tmp_path / "saved/hyplib.json")["backbone"]["commit"] == COMMIT
     newer = {key: value + 1 for key, value in safetensors.load(hub.files[COMMIT]["model.safetensors"]).items()}
     hub.main = hub.newest = "2" * 40

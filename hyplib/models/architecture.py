@@ -1,4 +1,4 @@
-"""A backbone: an open_clip configuration with its tokenizer and image preprocessing, built from a state dict."""
+"""`Backbone`: an open_clip configuration with its tokenizer and image preprocessing. It builds the CLIP model."""
 
 import copy
 import json
@@ -15,43 +15,51 @@ from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.weight_hashes import State
 
 
-def misfits(module: nn.Module, state: State) -> str:
-    """Names the first few ways in which `state` is not exactly `module`'s. Empty if it is."""
+def describe_mismatches(module: nn.Module, state: State) -> str:
+    """Name the first few missing, unexpected or misshapen keys of `state`. The text is empty if it fits `module`."""
     shapes = {key: value.shape for key, value in module.state_dict().items()}
     problems = [f"missing {key}" for key in shapes if key not in state]
     problems += [f"unexpected {key}" for key in state if key not in shapes]
-    problems += [
-        f"{key} has shape {list(state[key].shape)}, not {list(shape)}"
-        for key, shape in shapes.items()
-        if key in state and state[key].shape != shape
-    ]
-    return "; ".join(problems[:5]) + (f"; and {len(problems) - 5} more" if problems[5:] else "")
+    for key, shape in shapes.items():
+        if key in state and state[key].shape != shape:
+            problems.append(f"{key} has shape {list(state[key].shape)}, not {list(shape)}")
+    if len(problems) > 5:
+        problems = [*problems[:5], f"and {len(problems) - 5} more"]
+    return "; ".join(problems)
 
 
 @dataclass
 class Backbone:
+    """A pretrained model's architecture, how to prepare its inputs, and where its weights come from."""
+
     name: str
     config: dict[str, Any]  # open_clip's model configuration
     tokenizer: Tokenizer
     image_reader: ImageReader
-    downloadable: bool  # if so, a checkpoint need hold only the weights that training changed
-    commit: str | None = None  # of its repository on the hub
-    hashes: dict[str, str] = field(default_factory=dict)  # of a downloadable one's tensors
-    shared: State = field(default_factory=dict)  # those tensors, if several models use them
+    downloadable: bool  # if so, a checkpoint stores only the weights that training changed
+    commit: str | None = None  # of its repository on the Hugging Face hub
+    hashes: dict[str, str] = field(default_factory=dict)  # of each pretrained tensor, if it is downloadable
+    shared_state: State = field(default_factory=dict)  # the pretrained tensors, if several models share them
 
     def build(self, state: State) -> Any:
+        """Build open_clip's `CustomTextCLIP` from `state`. Float32 tensors are used as they are, without a copy."""
         config = copy.deepcopy(self.config)
-        config["text_cfg"]["context_length"] = len(state.get("text.positional_embedding", range(77)))
-        clip = copy.deepcopy(_skeleton(json.dumps(config)))
-        if clip.logit_bias is None:  # CLIP that was tuned with a sigmoid loss has one, and no embedding depends on it
+        positions = state.get("text.positional_embedding")  # it may have been stretched
+        config["text_cfg"]["context_length"] = 77 if positions is None else len(positions)
+        clip = copy.deepcopy(_meta_clip(json.dumps(config)))
+        if clip.logit_bias is None:
+            # A CLIP that was tuned with a sigmoid loss has a logit bias, but no embedding depends on it.
             state = {key: value for key, value in state.items() if key != "logit_bias"}
-        if shown := misfits(clip, state):
-            raise HyplibError(f"The weights of {self.name} do not fit: {shown}. Check the architecture and the file.")
+        if mismatches := describe_mismatches(clip, state):
+            raise HyplibError(
+                f"The weights of {self.name} do not fit: {mismatches}. Check the architecture and the file."
+            )
         clip.load_state_dict({key: value.float() for key, value in state.items()}, assign=True)
         return clip
 
 
 def construct_clip(config: dict[str, Any]) -> Any:
+    """Build open_clip's `CustomTextCLIP` with random weights."""
     try:
         return open_clip.CustomTextCLIP(**{key: value for key, value in config.items() if key != "custom_text"})
     except (TypeError, ValueError, AssertionError) as error:
@@ -59,7 +67,7 @@ def construct_clip(config: dict[str, Any]) -> Any:
 
 
 @lru_cache(maxsize=4)
-def _skeleton(config: str) -> Any:
-    """The modules without weights. Copying them is several times as fast as building them."""
+def _meta_clip(config_json: str) -> Any:
+    """The model on the meta device, without weights. Copying it is several times as fast as building it again."""
     with torch.device("meta"):
-        return construct_clip(json.loads(config))
+        return construct_clip(json.loads(config_json))

@@ -1,4 +1,8 @@
-"""Finds a pretrained model by name and builds it, strictly, out of open_clip's modules."""
+"""Finds a pretrained model by name, downloads it if necessary, and reads it as a `Backbone` and a state dict.
+
+Whichever library published the model, the result has open_clip's configuration and weight names. A setting that
+hyplib cannot reproduce is an error.
+"""
 
 import json
 import logging
@@ -16,19 +20,22 @@ from tqdm import tqdm
 
 from hyplib.errors import HyplibError, unknown
 from hyplib.models.architecture import Backbone, construct_clip
-from hyplib.models.conversion import config_from_transformers, from_clip_file, from_transformers, read_weights
+from hyplib.models.conversion import config_from_transformers, from_clip_file, from_transformers
 from hyplib.models.inputs import ImageReader, Tokenizer
+from hyplib.models.weight_files import read_weights
 from hyplib.models.weight_hashes import State, state_hashes
 
 WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
-_SHARED: WeakValueDictionary[str, "Backbone"] = WeakValueDictionary()  # for as long as one of its models lives
+# Backbones whose weights several models share, by name. An entry lasts as long as one of its models does.
+_SHARED: WeakValueDictionary[str, "Backbone"] = WeakValueDictionary()
 
 
-def _supported(config: dict[str, Any]) -> bool:
-    """Whether the towers are of the kinds that hyplib runs. Asked before any weights are downloaded."""
-    vision, text = config.get("vision_cfg"), config.get("text_cfg")
+def _is_supported(config: dict[str, Any]) -> bool:
+    """Whether hyplib can run the towers of an open_clip configuration. It is checked before weights are downloaded."""
+    vision = config.get("vision_cfg")
+    text = config.get("text_cfg")
     if not isinstance(vision, dict) or not isinstance(text, dict) or "multimodal_cfg" in config:
         return False
     trunk = vision.get("timm_model_name")
@@ -42,14 +49,16 @@ def _supported(config: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def _downloading(name: str) -> Iterator[None]:
+def _download_errors(name: str) -> Iterator[None]:
+    """Turn any failure to download `name` into one message that gives the root cause."""
     try:
         yield
-    except Exception as error:  # the hub's client raises a dozen kinds
-        first: BaseException = error
-        while earlier := first.__cause__ or first.__context__:  # a refusal is wrapped in an error about the connection
-            first = earlier
-        cause = str(first).partition("\n")[0]
+    except Exception as error:  # the hub's client raises a dozen exception types
+        # The client wraps an HTTP status such as 403 in an error about the connection.
+        root: BaseException = error
+        while earlier := root.__cause__ or root.__context__:
+            root = earlier
+        cause = str(root).partition("\n")[0]
         raise HyplibError(
             f"{name} is not on this machine and could not be downloaded ({cause}). Check "
             "the name. A gated model needs `hf auth login`, and a machine without a network needs `hyplib fetch`."
@@ -57,127 +66,162 @@ def _downloading(name: str) -> Iterator[None]:
 
 
 def _cached_commit(repository: str, file: str) -> str | None:
-    """The commit that this machine has. The files of a named commit load without the network."""
+    """The commit at which the local hub cache has `file`. Given a commit, cached files load without the network."""
     cached = try_to_load_from_cache(repository, file)
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
-class _Silent(tqdm):
+class _HiddenProgressBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, disable=True)
 
 
 def _download_transformers(name: str, commit: str | None) -> Path:
-    with _downloading(name):
-        # A mirror may name a newer commit than it holds, so all files come from the one that gave the configuration.
+    """Download a transformers model, and return its folder in the hub cache."""
+    with _download_errors(name):
+        # A mirror may report a newer commit than it has, so every file comes from the commit of config.json.
         commit = commit or _cached_commit(name, "config.json") or Path(hf_hub_download(name, "config.json")).parent.name
-        wanted = ["*.json", "*.txt", "*.model", "model*.safetensors"]
-        bar = _Silent if _cached_commit(name, "model.safetensors") else None  # or each load would draw one
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns=wanted, tqdm_class=bar))
+        patterns = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+        # The client draws a progress bar even when it has nothing to download.
+        progress_bar = _HiddenProgressBar if _cached_commit(name, "model.safetensors") else None
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=progress_bar))
         if not any(folder.glob("model*.safetensors")):
             hf_hub_download(name, "pytorch_model.bin", revision=commit)
     return folder
 
 
-def _download_open_clip(name: str, published: dict[str, Any], commit: str | None) -> Path:
-    repository, _, file = published.get("hf_hub", "").rpartition("/")
-    with _downloading(name):
+def _download_open_clip(name: str, pretrained_config: dict[str, Any], commit: str | None) -> Path:
+    """Download the weights of one of open_clip's tags, and return their file."""
+    repository, _, file = pretrained_config.get("hf_hub", "").rpartition("/")
+    with _download_errors(name):
         if not repository:
-            return Path(pretrained.download_pretrained(published))
+            return Path(pretrained.download_pretrained(pretrained_config))
         commit = commit or _cached_commit(repository, "open_clip_model.safetensors")
         return Path(pretrained.download_pretrained_from_hf(repository, file, commit))
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """Those that transformers would read, whatever other weights lie beside them."""
+def _transformers_weight_files(folder: Path) -> list[Path]:
+    """The weight files that transformers would read from `folder`, which may contain others too."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return [folder / shard for shard in sorted({*json.loads(index.read_bytes())["weight_map"].values()})]
-    return [folder / "model.safetensors"]
+        index = folder / f"{name}.index.json"
+        if index.is_file():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            return [folder / shard for shard in sorted(shards)]
+    return [folder / "model.safetensors"]  # reading it will report that it is missing
 
 
-def _from_transformers(name: str, commit: str | None) -> tuple[Backbone, State]:
+def _read_transformers(name: str, commit: str | None) -> tuple[Backbone, State]:
+    """Read a transformers CLIP or SigLIP from a folder or a hub id."""
     from transformers import AutoConfig
 
     # transformers warns of the default token ids in every SigLIP configuration, which SigLIP does not use.
     logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)
-    local = Path(name).is_dir()
-    if not local and (name.count("/") != 1 or name.startswith(("/", ".", "runs/")) or name.endswith(WEIGHT_SUFFIXES)):
+    is_local = Path(name).is_dir()
+    looks_like_path = name.count("/") != 1 or name.startswith(("/", ".", "runs/")) or name.endswith(WEIGHT_SUFFIXES)
+    if looks_like_path and not is_local:
         raise HyplibError(f"There is no model {name}. Give a folder, a hub id (OWNER/NAME), ARCH:TAG or ARCH:FILE.")
-    folder = Path(name) if local else _download_transformers(name, commit)
+    folder = Path(name) if is_local else _download_transformers(name, commit)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.model_type not in ("clip", "siglip"):
             raise ValueError(f"it is a {config.model_type}")
         if (folder / "adapter_config.json").is_file():
             raise ValueError("its adapter_config.json names an adapter, which must be merged into the weights first")
-        if not any((folder / file).is_file() for file in VOCABULARY_FILES):  # or the tokenizer would be empty
+        # Without a vocabulary file, transformers would build an empty tokenizer.
+        if not any((folder / file).is_file() for file in VOCABULARY_FILES):
             raise ValueError(f"it has none of {', '.join(VOCABULARY_FILES)}")
-        tokenizer, reader = Tokenizer.load("transformers", str(folder)), _transformers_reader(folder, config)
+        tokenizer = Tokenizer.load("transformers", str(folder))
+        reader = _transformers_image_reader(folder, config)
     except (OSError, ValueError) as error:
         raise HyplibError(f"{name} is not a transformers CLIP or SigLIP with its tokenizer: {error}") from error
-    files = _weight_files(folder)
-    state = from_transformers({k: v for file in files for k, v in read_weights(file).items()}, config.model_type)
-    commit = None if local else folder.name
-    return Backbone(name, config_from_transformers(config), tokenizer, reader, not local, commit), state
+    state: State = {}
+    for file in _transformers_weight_files(folder):
+        state.update(read_weights(file).items())
+    state = from_transformers(state, config.model_type)
+    commit = None if is_local else folder.name
+    backbone = Backbone(
+        name, config_from_transformers(config), tokenizer, reader, downloadable=not is_local, commit=commit
+    )
+    return backbone, state
 
 
-def _transformers_reader(folder: Path, config: Any) -> ImageReader:
+def _default_mean_and_std(siglip: bool) -> tuple[Any, Any]:
+    if siglip:
+        return [0.5] * 3, [0.5] * 3
+    return open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
+
+
+def _transformers_image_reader(folder: Path, config: Any) -> ImageReader:
+    """The image preprocessing that a transformers folder specifies. An unsupported setting raises ValueError."""
     siglip = config.model_type == "siglip"
-    stated: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for name in ("preprocessor_config.json", "processor_config.json"):
         if (folder / name).is_file():
             contents = json.loads((folder / name).read_text(encoding="utf-8"))
-            stated |= contents.get("image_processor", contents)
+            settings |= contents.get("image_processor", contents)
+
     size = config.vision_config.image_size
     square = {"height": size, "width": size}
-    resized = stated.get("size", size)
-    resized = {key: x for key, x in resized.items() if x} if isinstance(resized, dict) else resized
-    squashes = resized == square or (siglip and resized == size)
-    crops = stated.get("do_center_crop", not siglip)
+    resize_to = settings.get("size", size)
+    if isinstance(resize_to, dict):
+        resize_to = {key: value for key, value in resize_to.items() if value}
+    squashes = resize_to == square or (siglip and resize_to == size)
+    crops = settings.get("do_center_crop", not siglip)
     supported = {
-        "size": squashes or resized in (size, {"shortest_edge": size}),
+        "size": squashes or resize_to in (size, {"shortest_edge": size}),
         "do_center_crop": squashes or crops,
-        "crop_size": not crops or stated.get("crop_size") in (None, size, square),
-        "do_resize": stated.get("do_resize", True),
-        "resample": stated.get("resample", 3) in (2, 3),
+        "crop_size": not crops or settings.get("crop_size") in (None, size, square),
+        "do_resize": settings.get("do_resize", True),
+        "resample": settings.get("resample", 3) in (2, 3),  # Pillow's bilinear and bicubic
     }
-    for key in supported:
-        if not supported[key]:
+    for key, is_supported in supported.items():
+        if not is_supported:
             raise ValueError(
-                f"its preprocessor_config.json sets {key} to {stated.get(key)}, which hyplib cannot follow"
+                f"its preprocessor_config.json sets {key} to {settings.get(key)}, which hyplib cannot follow"
             )
-    mean = stated.get("image_mean", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_MEAN)
-    std = stated.get("image_std", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_STD)
-    if not stated.get("do_normalize", True):
-        mean, std = [0.0] * 3, [1.0] * 3
-    scale = round(255 * stated.get("rescale_factor", 1 / 255), 6) if stated.get("do_rescale", True) else 255
-    mean, std = ([value / scale for value in values] for values in (mean, std))
-    interpolation = "bilinear" if stated.get("resample") == 2 else "bicubic"
-    return ImageReader(size, mean, std, "squash" if squashes else "shortest", interpolation, resize_tensor=True)
+
+    default_mean, default_std = _default_mean_and_std(siglip)
+    mean = settings.get("image_mean", default_mean)
+    std = settings.get("image_std", default_std)
+    if not settings.get("do_normalize", True):
+        mean = [0.0] * 3
+        std = [1.0] * 3
+    # `ImageReader` always divides by 255, so any other rescaling is folded into the mean and the deviation.
+    scale = round(255 * settings.get("rescale_factor", 1 / 255), 6) if settings.get("do_rescale", True) else 255
+    return ImageReader(
+        size,
+        mean=[value / scale for value in mean],
+        std=[value / scale for value in std],
+        resize_mode="squash" if squashes else "shortest",
+        interpolation="bilinear" if settings.get("resample") == 2 else "bicubic",
+        resize_tensor=True,
+    )
 
 
-def _architecture(arch: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The model's configuration, and what its file says of preparing photos."""
+def _read_architecture(arch: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The model configuration of an open_clip name or JSON file, and the file's preprocessing settings, if any."""
+    preprocessing: dict[str, Any] = {}
     if arch.endswith(".json"):
         try:
             contents = json.loads(Path(arch).expanduser().read_text(encoding="utf-8-sig"))
-            config, preprocessing = contents.get("model_cfg", contents), contents.get("preprocess_cfg") or {}
+            config = contents.get("model_cfg", contents)
+            preprocessing = contents.get("preprocess_cfg") or {}
         except (OSError, ValueError, AttributeError) as error:
             raise HyplibError(f"Cannot read the open_clip configuration {arch}: {error}") from error
     elif arch.removesuffix("-gelu") in open_clip.list_models():
-        config, preprocessing = open_clip.get_model_config(arch.removesuffix("-gelu")), {}
+        config = open_clip.get_model_config(arch.removesuffix("-gelu"))
     else:
         raise unknown("architecture", arch, [name for name in open_clip.list_models() if name.startswith("ViT-")])
-    if not _supported(config):
+    if not _is_supported(config):
         raise HyplibError(f"The architecture {arch} is not supported. Choose a ViT CLIP or SigLIP, such as ViT-B-16.")
     return {key: value for key, value in config.items() if key != "preprocess_cfg"}, preprocessing
 
 
-def _open_clip_reader(arch: str, config: dict[str, Any], stated: dict[str, Any]) -> ImageReader:
-    siglip, size = "timm_model_name" in config["vision_cfg"], config["vision_cfg"].get("image_size", 224)
+def _open_clip_image_reader(arch: str, config: dict[str, Any], settings: dict[str, Any]) -> ImageReader:
+    """The image preprocessing that open_clip's `settings` specify."""
+    size = config["vision_cfg"].get("image_size", 224)
     supported = {
         "size": (size, [size, size]),
         "mode": ("RGB",),
@@ -185,39 +229,43 @@ def _open_clip_reader(arch: str, config: dict[str, Any], stated: dict[str, Any])
         "interpolation": ("bicubic", "bilinear"),
     }
     for key, values in supported.items():
-        if stated.get(key, values[0]) not in values:
-            raise HyplibError(f"{arch} sets the preprocessing's {key} to {stated[key]}, which hyplib cannot follow.")
-    siglip = siglip and not (arch.endswith(".json") and stated)  # open_clip fills a file's gaps as for CLIP
+        if key in settings and settings[key] not in values:
+            raise HyplibError(f"{arch} sets the preprocessing's {key} to {settings[key]}, which hyplib cannot follow.")
+    # Where a file has only some of the settings, open_clip takes CLIP's defaults for the rest, even for a SigLIP.
+    file_has_settings = arch.endswith(".json") and bool(settings)
+    siglip_defaults = "timm_model_name" in config["vision_cfg"] and not file_has_settings
+    default_mean, default_std = _default_mean_and_std(siglip_defaults)
     return ImageReader(
         size,
-        list(stated.get("mean", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_MEAN)),
-        list(stated.get("std", [0.5] * 3 if siglip else open_clip.OPENAI_DATASET_STD)),
-        stated.get("resize_mode", "squash" if siglip else "shortest"),
-        stated.get("interpolation", "bicubic"),
+        mean=list(settings.get("mean", default_mean)),
+        std=list(settings.get("std", default_std)),
+        resize_mode=settings.get("resize_mode", "squash" if siglip_defaults else "shortest"),
+        interpolation=settings.get("interpolation", "bicubic"),
     )
 
 
-def _require_file(arch: str, tag: str) -> None:
+def _reject_unknown_tag(arch: str, tag: str) -> None:
+    """Raise an error if `tag`, which open_clip does not know, does not look like a file either."""
     if not Path(tag).suffix and not Path(tag).exists():
         raise unknown(f"tag of {arch}", tag, ["random", *pretrained.list_pretrained_tags_by_model(arch)])
 
 
 def _open_clip_weights(arch: str, tag: str, config: dict[str, Any]) -> State:
-    """`tag` is random, or a file."""
+    """The weights in the file `tag`, or seeded random weights if `tag` is "random"."""
     if tag == "random":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return dict(construct_clip(config).state_dict())
-    _require_file(arch, tag)
+    _reject_unknown_tag(arch, tag)
     contents = read_weights(Path(tag).expanduser())
     return from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
 
 
-def _require_stated(arch: str, file: Path) -> None:
-    """A file of weights does not say all that defines its model."""
-    beside = file.with_name(OPEN_CLIP_CONFIG)
-    if file.name.startswith("open_clip_") and beside.is_file() and not arch.endswith(".json"):
-        raise HyplibError(f"{beside} defines the model in {file.name}. Load their folder, {file.parent}.")
+def _reject_ambiguous_file(arch: str, file: Path) -> None:
+    """Raise an error if `arch` might be the wrong model for `file`, since weights do not record all of its settings."""
+    config_file = file.with_name(OPEN_CLIP_CONFIG)
+    if file.name.startswith("open_clip_") and config_file.is_file() and not arch.endswith(".json"):
+        raise HyplibError(f"{config_file} defines the model in {file.name}. Load their folder, {file.parent}.")
     if f"{arch}-quickgelu" in open_clip.list_models() and file.is_file():
         raise HyplibError(
             f"{file} does not record its activation. Load {arch}-quickgelu:{file} if it was tuned from OpenAI's or "
@@ -225,57 +273,75 @@ def _require_stated(arch: str, file: Path) -> None:
         )
 
 
-def _from_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple[Backbone, State]:
-    config, preprocessing = _architecture(arch)
-    if published := pretrained.get_pretrained_cfg(arch, tag):
-        config["quick_gelu"] = config.get("quick_gelu") or published.get("quick_gelu", False)
-        file = _download_open_clip(name, published, commit)
-        tag, commit = str(file), file.parent.name if published.get("hf_hub") else None
+def _open_clip_tokenizer(arch: str, text_config: dict[str, Any]) -> Tokenizer:
+    """The tokenizer that `text_config` names, or else CLIP's. One saved next to a JSON `arch` replaces a named one."""
+    folder = Path(arch).expanduser().parent
+    source: Any = text_config.get("hf_tokenizer_name")
+    if source and arch.endswith(".json") and (folder / "tokenizer_config.json").is_file():
+        source = str(folder)
+    options = text_config.get("tokenizer_kwargs") or {}
+    with _download_errors(f"The tokenizer {source}"):
+        return Tokenizer.load("open_clip" if source else "clip", source, **options)
+
+
+def _read_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple[Backbone, State]:
+    """Read ARCH:TAG, ARCH:FILE or ARCH:random."""
+    config, preprocessing = _read_architecture(arch)
+    if pretrained_config := pretrained.get_pretrained_cfg(arch, tag):
+        config["quick_gelu"] = config.get("quick_gelu") or pretrained_config.get("quick_gelu", False)
+        file = _download_open_clip(name, pretrained_config, commit)
+        tag = str(file)
+        commit = file.parent.name if pretrained_config.get("hf_hub") else None
     else:
-        _require_stated(arch, Path(tag).expanduser())
-    reader = _open_clip_reader(arch, config, published or preprocessing)
+        _reject_ambiguous_file(arch, Path(tag).expanduser())
+    reader = _open_clip_image_reader(arch, config, pretrained_config or preprocessing)
     state = _open_clip_weights(arch, tag, config)
-    text, beside = config["text_cfg"], Path(arch).expanduser().parent
-    source = text.get("hf_tokenizer_name")
-    if source and arch.endswith(".json") and (beside / "tokenizer_config.json").is_file():
-        source = str(beside)
-    with _downloading(f"The tokenizer {source}"):
-        tokenizer = Tokenizer.load("open_clip" if source else "clip", source, **text.get("tokenizer_kwargs") or {})
-    return Backbone(name, config, tokenizer, reader, bool(published), commit), state
+    tokenizer = _open_clip_tokenizer(arch, config["text_cfg"])
+    return Backbone(name, config, tokenizer, reader, downloadable=bool(pretrained_config), commit=commit), state
 
 
 def check_name(name: str) -> None:
-    """Refuse a name that cannot load, as far as that shows without a download."""
-    if parts := split_name(name):
-        arch, tag = parts
-        _architecture(arch)
+    """Raise an error for a model name that cannot load, as far as can be told without downloading anything."""
+    if arch_and_tag := split_name(name):
+        arch, tag = arch_and_tag
+        _read_architecture(arch)
         if not pretrained.get_pretrained_cfg(arch, tag) and tag != "random":
-            _require_file(arch, tag)
-            _require_stated(arch, Path(tag).expanduser())
+            _reject_unknown_tag(arch, tag)
+            _reject_ambiguous_file(arch, Path(tag).expanduser())
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """(ARCH, TAG) of an open_clip name or folder. The search starts past a Windows drive letter."""
+    """Split an open_clip name into (ARCH, TAG), or return None for any other name.
+
+    An open_clip folder gives the paths of its configuration and its weights.
+    """
     folder = Path(name)
     for file in ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"):
         if (folder / OPEN_CLIP_CONFIG).is_file() and (folder / file).is_file():
             return str(folder / OPEN_CLIP_CONFIG), str(folder / file)
-    colon = name.find(":", 2)
-    return None if colon < 0 or Path(name).is_dir() else (name[:colon], name[colon + 1 :])
+    colon = name.find(":", 2)  # skips the colon of a Windows drive letter
+    if colon < 0 or folder.is_dir():
+        return None
+    return name[:colon], name[colon + 1 :]
 
 
 def read_backbone(name: str, commit: str | None = None, shared: bool = False) -> tuple[Backbone, State]:
-    """A transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
+    """Read a transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
 
-    A `shared` download gives the same tensors as last time, unless someone has written to them.
+    With `shared`, a downloadable backbone returns the same tensors as last time, unless they were edited in place.
     """
-    held = _SHARED.get(name) if shared else None
-    if held and commit in (None, held.commit) and state_hashes(held.shared, remembered=True) == held.hashes:
-        return held, held.shared
-    parts = split_name(name)
-    backbone, state = _from_transformers(name, commit) if parts is None else _from_open_clip(name, *parts, commit)
+    previous = _SHARED.get(name) if shared else None
+    if previous and commit in (None, previous.commit):
+        unedited = state_hashes(previous.shared_state, use_cache=True) == previous.hashes
+        if unedited:
+            return previous, previous.shared_state
+    if arch_and_tag := split_name(name):
+        backbone, state = _read_open_clip(name, *arch_and_tag, commit)
+    else:
+        backbone, state = _read_transformers(name, commit)
     if backbone.downloadable:
         backbone.hashes = state_hashes(state)
         if shared:
-            backbone.shared, _SHARED[name] = state, backbone
+            backbone.shared_state = state
+            _SHARED[name] = backbone
     return backbone, state

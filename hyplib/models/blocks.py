@@ -1,4 +1,4 @@
-"""One transformer block of open_clip's or timm's: its LoRA adapters, and its run on tokens without padding."""
+"""Runs one of open_clip's or timm's transformer blocks on packed tokens, and adds or merges its LoRA adapters."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,26 +12,40 @@ from hyplib.models.devices import send
 
 
 class Layout:
-    """Where the tokens of n sequences lie in a packed (tokens, width) matrix. Only attention sees them padded."""
+    """Maps n sequences between packed form, (tokens, width), and padded form, (n, longest, width).
+
+    Only attention needs the padded form, so no other layer spends time on padding.
+    """
 
     def __init__(self, lengths: Sequence[int], device: torch.device, rows: Sequence[int] | None = None) -> None:
-        """`rows` gives each token's packed row, sequence after sequence, when sequences share rows."""
+        """`rows` is for sequences that share a prefix. It lists each token's packed row, sequence after sequence."""
         self.lengths = list(lengths)
-        self.dense = rows is None and min(lengths) == max(lengths)
-        sizes, steps = torch.tensor(self.lengths)[:, None], torch.arange(max(lengths))
-        index = torch.tensor([0, *accumulate(lengths)][:-1])[:, None] + steps.minimum(sizes - 1)
-        index = index if rows is None else torch.tensor(rows)[index]  # (n, longest)
-        spots = torch.arange(index.numel())
-        first = spots.new_zeros(int(index.max()) + 1)  # where each packed row first stands in the padded ones
-        first.scatter_reduce_(0, index.flatten(), spots, "amin", include_self=False)
-        self.index, self.first, self.valid = (send(x, device) for x in (index, first, steps < sizes))
+        self.dense = rows is None and min(lengths) == max(lengths)  # if so, padding and packing only reshape
+        sizes = torch.tensor(self.lengths)[:, None]
+        starts = torch.tensor([0, *accumulate(lengths)][:-1])[:, None]
+        positions = torch.arange(max(lengths))
+
+        # (n, longest): the packed row of each padded slot. Padding repeats a sequence's last token.
+        index = starts + positions.minimum(sizes - 1)
+        if rows is not None:
+            index = torch.tensor(rows)[index]
+        # (tokens,): the first padded slot, counted over the whole batch, of each packed row.
+        slots = torch.arange(index.numel())
+        first_slot = slots.new_zeros(int(index.max()) + 1)
+        first_slot.scatter_reduce_(0, index.flatten(), slots, "amin", include_self=False)
+        valid = positions < sizes  # (n, longest): false for padding
+        self.index, self.first_slot, self.valid = (send(x, device) for x in (index, first_slot, valid))
 
     def pad(self, x: Tensor) -> Tensor:
         """(tokens, width) -> (n, longest, width)"""
-        return (x if self.dense else x.index_select(0, self.index.flatten())).unflatten(0, self.index.shape)
+        if not self.dense:
+            x = x.index_select(0, self.index.flatten())
+        return x.unflatten(0, self.index.shape)
 
     def pack(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1) if self.dense else x.flatten(0, 1).index_select(0, self.first)
+        """(n, longest, width) -> (tokens, width)"""
+        x = x.flatten(0, 1)
+        return x if self.dense else x.index_select(0, self.first_slot)
 
 
 class SplitAttention(nn.Module):
@@ -40,19 +54,22 @@ class SplitAttention(nn.Module):
     def __init__(self, fused: nn.Module) -> None:
         super().__init__()
         state = fused.state_dict()
-        # timm's names, or open_clip's
-        self.fused_prefix, self.out_name = ("qkv.", "proj") if "qkv.weight" in state else ("in_proj_", "out_proj")
         if len(state) != 4:
             raise HyplibError(f"Only plain self-attention is supported, and this model's holds {', '.join(state)}.")
+        is_timm = "qkv.weight" in state  # or else it is open_clip's
+        self.fused_prefix = "qkv." if is_timm else "in_proj_"
+        self.out_name = "proj" if is_timm else "out_proj"
         self.heads: int = fused.num_heads  # type: ignore[assignment]
         self.out: nn.Linear = getattr(fused, self.out_name)
-        weights, biases = (state[self.fused_prefix + part].chunk(3) for part in ("weight", "bias"))
+        weights = state[self.fused_prefix + "weight"].chunk(3)
+        biases = state[self.fused_prefix + "bias"].chunk(3)
         self.q, self.k, self.v = map(self._linear, weights, biases)
 
     @staticmethod
     def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
         layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-        layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
+        layer.weight = nn.Parameter(weight)
+        layer.bias = nn.Parameter(bias)
         return layer
 
     def fused_state(self) -> dict[str, Tensor]:
@@ -63,29 +80,41 @@ class SplitAttention(nn.Module):
             state[f"{self.out_name}.{part}"] = getattr(self.out, part)
         return state
 
-    def forward(self, x: Tensor, layout: Layout, causal: bool, only: Tensor | None) -> Tensor:
-        def by_head(t: Tensor) -> Tensor:
-            return t.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+    def forward(self, x: Tensor, layout: Layout, causal: bool, output_rows: Tensor | None) -> Tensor:
+        """The arguments and shapes are those of `run_block`."""
 
-        k, v = by_head(layout.pad(self.k(x))), by_head(layout.pad(self.v(x)))
-        if only is None:
-            # Padding follows every real token, so the causal mask hides it. Other towers have none.
-            mixed = F.scaled_dot_product_attention(by_head(layout.pad(self.q(x))), k, v, is_causal=causal)
-            return self.out(layout.pack(mixed.transpose(1, 2).flatten(2)))
+        def split_heads(padded: Tensor) -> Tensor:
+            """(n, length, width) -> (n, heads, length, width / heads)"""
+            return padded.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+        k = split_heads(layout.pad(self.k(x)))
+        v = split_heads(layout.pad(self.v(x)))
+        if output_rows is None:
+            q = split_heads(layout.pad(self.q(x)))
+            # Padding comes after the real tokens, so the causal mask hides it. Other towers' inputs have one length.
+            attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+            return self.out(layout.pack(attended.transpose(1, 2).flatten(2)))
+        # A causal tower pools its last token, which attends to the whole sequence, so only padding is masked.
         mask = None if layout.dense else layout.valid[:, None, None]
-        return self.out(F.scaled_dot_product_attention(by_head(self.q(x[only])[:, None]), k, v, mask).flatten(1))
+        q = split_heads(self.q(x[output_rows])[:, None])
+        return self.out(F.scaled_dot_product_attention(q, k, v, mask).flatten(1))
 
 
-def run_block(block: nn.Module, x: Tensor, layout: Layout, causal: bool, only: Tensor | None = None) -> Tensor:
-    """One pre-norm block: (tokens, width) -> (tokens, width), or just the rows in `only`, one for each sequence."""
-    names = ("ln_1", "ls_1", "ln_2", "ls_2") if hasattr(block, "ln_1") else ("norm1", "ls1", "norm2", "ls2")
+def run_block(block: nn.Module, x: Tensor, layout: Layout, causal: bool, output_rows: Tensor | None = None) -> Tensor:
+    """Run one pre-norm block on packed tokens: (tokens, width) -> (tokens, width).
+
+    With `output_rows`, which holds the packed row of each sequence's pooled token, it computes just those: (n, width).
+    """
+    is_open_clip = hasattr(block, "ln_1")  # or else it is timm's
+    names = ("ln_1", "ls_1", "ln_2", "ls_2") if is_open_clip else ("norm1", "ls1", "norm2", "ls2")
     norm1, scale1, norm2, scale2, attention, mlp = (getattr(block, name) for name in (*names, "attn", "mlp"))
-    x = (x if only is None else x[only]) + scale1(attention(norm1(x), layout, causal, only))
+    residual = x if output_rows is None else x[output_rows]
+    x = residual + scale1(attention(norm1(x), layout, causal, output_rows))
     return x + scale2(mlp(norm2(x)))
 
 
 def add_adapters(block: nn.Module, rank: int, scale: float | None, dropout: float) -> None:
-    """LoRA on q, k and v. `scale` defaults to 1 / sqrt(rank)."""
+    """Add LoRA adapters to the block's q, k and v. `scale` defaults to 1 / sqrt(rank)."""
     from peft import LoraConfig, inject_adapter_in_model
 
     alpha = rank * (rank**-0.5 if scale is None else scale)

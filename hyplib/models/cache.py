@@ -1,4 +1,4 @@
-"""What frozen layers compute is computed once. It is kept in one SQLite file, so runs can share it."""
+"""A cache on disk for the outputs of frozen layers. It is one SQLite file, so runs and processes can share it."""
 
 import os
 import sqlite3
@@ -17,21 +17,26 @@ from hyplib.errors import HyplibError
 from hyplib.files import cache_folder, json_hash, make_folder
 
 SCHEMA = "CREATE TABLE IF NOT EXISTS features (key TEXT UNIQUE, width INTEGER, value BLOB)"
-# Keys begin with the code that decodes and encodes, so that an edit to it misses the cache. Old entries age out.
+# The SQL for a stored key. It starts with a hash of the code that preprocesses and encodes inputs, so an edit to that
+# code invalidates the cache. Stale entries are evicted in their turn.
 _KEY = f"'{json_hash(package_code(['hyplib.models.towers']))}' || ?"
 _SELECT = "SELECT {} FROM features WHERE key = " + _KEY
-_USED = (
+_BYTES_USED = (
     "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
 )
 _DROP_OLDEST = "DELETE FROM features WHERE rowid = (SELECT min(rowid) FROM features)"
 
 
-def _seal(key: str, width: int, values: bytes | memoryview) -> bytes:
-    return zlib.crc32(values, zlib.crc32(f"{key} {width}".encode())).to_bytes(4)
+def _checksum(key: str, width: int, values: bytes | memoryview) -> bytes:
+    """A four-byte CRC of a whole entry. It is stored after the values."""
+    header_crc = zlib.crc32(f"{key} {width}".encode())
+    return zlib.crc32(values, header_crc).to_bytes(4)
 
 
-def _opened(key: str, width: int, entry: bytes) -> Tensor | None:
-    if entry[-4:] != _seal(key, width, values := memoryview(entry)[:-4]):
+def _decode(key: str, width: int, blob: bytes) -> Tensor | None:
+    """The matrix in a stored blob, or None if its checksum is wrong."""
+    values = memoryview(blob)[:-4]
+    if blob[-4:] != _checksum(key, width, values):
         return None
     return torch.from_numpy(np.frombuffer(values, "<f4").copy()).view(-1, width)
 
@@ -45,7 +50,7 @@ def _default_limit() -> float:
 
 @dataclass
 class FeatureCache:
-    """Float32 matrices by key. Past `limit` bytes the oldest go first; a limit of 0 turns the cache off.
+    """Float32 matrices by key. Above `limit` bytes the oldest entries are evicted; a limit of 0 turns the cache off.
 
     A damaged entry counts as missing, so it is computed again.
     """
@@ -55,7 +60,7 @@ class FeatureCache:
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
-        # A connection for each use, since one cannot cross into a data loader's workers.
+        # Each use opens a new connection, because a data loader's workers cannot inherit one.
         path = self.folder / "features-v1.sqlite"
         try:
             make_folder(self.folder)
@@ -66,25 +71,35 @@ class FeatureCache:
             raise HyplibError(f"Cannot use the cache {path} ({error}). Delete it, or set HYPLIB_CACHE.") from error
 
     def holds(self, keys: Sequence[str]) -> list[bool]:
+        """Whether each key has an entry. Checksums are not verified."""
         if not self.limit:
             return [False] * len(keys)
         with self._database() as database:
             return [bool(database.execute(_SELECT.format(1), (key,)).fetchone()) for key in keys]
 
     def get(self, keys: Sequence[str]) -> list[Tensor | None]:
+        """The matrix of each key, or None where it is missing or damaged."""
         if not self.limit:
             return [None] * len(keys)
+        matrices = []
         with self._database() as database:
-            rows = (database.execute(_SELECT.format("width, value"), (key,)).fetchone() or (0, b"") for key in keys)
-            return [_opened(key, *row) for key, row in zip(keys, rows, strict=True)]
+            for key in keys:
+                row = database.execute(_SELECT.format("width, value"), (key,)).fetchone()
+                matrices.append(_decode(key, *row) if row else None)
+        return matrices
 
     def put(self, entries: Mapping[str, Tensor]) -> None:
+        """Store matrices by key, and evict the oldest entries while the cache is over its limit."""
         if not self.limit or not entries:
             return
-        rows = [(key, x.shape[-1], x.detach().float().cpu().numpy().tobytes()) for key, x in entries.items()]
+        rows = []
+        for key, matrix in entries.items():
+            values = matrix.detach().float().cpu().numpy().tobytes()
+            rows.append((key, matrix.shape[-1], values))
         with self._database() as database:
-            for row in rows:
-                database.execute(f"REPLACE INTO features VALUES ({_KEY}, ?, ?)", (*row[:2], row[2] + _seal(*row)))
-                while database.execute(_USED).fetchone()[0] > self.limit:
+            for key, width, values in rows:
+                blob = values + _checksum(key, width, values)
+                database.execute(f"REPLACE INTO features VALUES ({_KEY}, ?, ?)", (key, width, blob))
+                while database.execute(_BYTES_USED).fetchone()[0] > self.limit:
                     if not database.execute(_DROP_OLDEST).rowcount:
                         break

@@ -1,4 +1,4 @@
-"""Runs a tower, and takes from the feature cache what its frozen layers have computed before."""
+"""Runs a tower through the feature cache, so that its frozen layers process each input only once."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -16,79 +16,114 @@ from hyplib.models.weight_hashes import tensor_hashes
 
 @dataclass
 class CachedTower:
-    """Is called as its tower is, but takes from the cache whatever frozen layers have computed before."""
+    """A wrapper that is called like its tower, but reads the outputs of frozen layers from the cache.
+
+    It caches the final features of a frozen tower, and the hidden states after each number of blocks in `depths`,
+    provided that everything below that depth is frozen.
+    """
 
     tower: Tower
     cache: FeatureCache
-    depths: Sequence[int] = ()  # hidden states are kept after so many blocks, where those are frozen
+    depths: Sequence[int] = ()
 
     @property
     def worth_caching(self) -> bool:
-        """A GPU runs frozen layers faster than it could fetch their output."""
+        """Whether to use the cache. A GPU runs frozen layers faster than it could fetch their output."""
         return self.cache.limit > 0 and self.tower.device.type != "cuda"
 
     def __call__(self, items: Sequence[Any], tokens: bool = False) -> Features:
-        if self.worth_caching and self.tower.frozen and not tokens:
-            return Features(torch.cat(self.fetch(self.output_key("pooled"), items, self.pooled)))
-        if self.worth_caching and self.tower.frozen and self.depths and not self.tower.causal:  # so all have one length
-            both = torch.stack(self.fetch(self.output_key("tokens"), items, self._pooled_and_tokens))
-            return Features(both[:, 0], both[:, 1:], self.tower.token_mask(items, both.shape[1] - 1).to(both.device))
+        if self.worth_caching and self.tower.frozen:
+            if not tokens:
+                return Features(torch.cat(self.fetch(self.output_key("pooled"), items, self.pooled)))
+            if self.depths and not self.tower.causal:  # a causal tower's inputs differ in length, and would not stack
+                stacked = torch.stack(self.fetch(self.output_key("tokens"), items, self._pooled_and_tokens))
+                mask = self.tower.token_mask(items, stacked.shape[1] - 1).to(stacked.device)
+                return Features(pooled=stacked[:, 0], tokens=stacked[:, 1:], mask=mask)
         return self.tower(items, tokens, self.states(items))
 
     def pooled(self, items: Sequence[Any]) -> Tensor:
-        """(n, 1, d), since the cache holds matrices."""
+        """Compute the pooled features. The shape is (n, 1, d), since the cache stores a matrix for each item."""
         return self.tower(items, False, self.states(items)).pooled[:, None]
 
     def _pooled_and_tokens(self, items: Sequence[Any]) -> Tensor:
-        found = self.tower(items, True, self.states(items))
-        return torch.cat([found.pooled[:, None], found.tokens], dim=1)
+        """Compute each item's pooled feature, followed by its token features: (n, 1 + length, d)."""
+        features = self.tower(items, True, self.states(items))
+        return torch.cat([features.pooled[:, None], features.tokens], dim=1)
 
     def _frozen_depths(self) -> list[int]:
-        depths = sorted({depth for depth in self.depths if depth > 0 and self.worth_caching})
-        return [depth for depth in depths if not any(p.requires_grad for p in self.tower.parameters_below(depth))]
+        """The depths at which hidden states can be cached now, in ascending order."""
+        if not self.depths or not self.worth_caching:
+            return []
+        frozen_depths = []
+        for depth in sorted(set(self.depths)):
+            if depth > 0 and not any(parameter.requires_grad for parameter in self.tower.parameters_below(depth)):
+                frozen_depths.append(depth)
+        return frozen_depths
 
     def states(self, items: Sequence[Any], depths: list[int] | None = None) -> States:
-        """The deepest states that are kept. Those that the cache lacks are computed from the next deepest."""
-        depths = self._frozen_depths() if depths is None else depths
+        """The hidden states at the deepest cached depth. Missing ones are computed from the next deepest."""
+        if depths is None:
+            depths = self._frozen_depths()
         if not depths:
             return self.tower.stem(items)
-        *lower, depth = depths
+        *lower_depths, depth = depths
 
         def compute(missing: list[Any]) -> list[Tensor]:
-            x, layout, _ = self.tower.run_blocks(self.states(missing, lower), stop=depth)
-            return [row[:length] for row, length in zip(layout.pad(x), layout.lengths, strict=True)]
+            x, layout, _ = self.tower.run_blocks(self.states(missing, lower_depths), stop=depth)
+            return [padded[:length] for padded, length in zip(layout.pad(x), layout.lengths, strict=True)]
 
-        rows = self.fetch(self._key("states", self.tower.parameters_below(depth)), items, compute)
-        return States(torch.cat(rows), Layout([len(row) for row in rows], self.tower.device), depth)
+        sequences = self.fetch(self._states_key(depth), items, compute)
+        lengths = [len(sequence) for sequence in sequences]
+        return States(torch.cat(sequences), Layout(lengths, self.tower.device), depth)
 
-    def fetch(self, key: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]) -> list[Tensor]:
-        """A matrix for each item, computing only those that the cache lacks. An empty `key` passes it by."""
-        cache = self.cache if key else FeatureCache(limit=0)
-        unique = {key + item.key: item for item in items}
-        found = {name: x for name, x in zip(unique, cache.get(list(unique)), strict=True) if x is not None}
-        missing, fresh = [name for name in unique if name not in found], dict[str, Tensor]()
+    def fetch(
+        self, prefix: str, items: Sequence[Any], compute: Callable[[list[Any]], Iterable[Tensor]]
+    ) -> list[Tensor]:
+        """Return a matrix for each item, and `compute` only the ones that the cache lacks.
+
+        An item's cache key is `prefix` plus `item.key`. An empty `prefix` bypasses the cache.
+        """
+        cache = self.cache if prefix else FeatureCache(limit=0)
+        items_by_key = {prefix + item.key: item for item in items}
+        keys = list(items_by_key)
+        matrices = {key: matrix for key, matrix in zip(keys, cache.get(keys), strict=True) if matrix is not None}
+        missing_keys = [key for key in keys if key not in matrices]
+        computed: dict[str, Tensor] = {}
         with torch.no_grad():
-            for start in range(0, len(missing), self.tower.batch_size):
-                names = missing[start : start + self.tower.batch_size]
-                fresh |= zip(names, compute([unique[name] for name in names]), strict=True)
-        cache.put(fresh)
-        found |= fresh
-        return [found[key + item.key].to(self.tower.device, torch.float32) for item in items]
+            for start in range(0, len(missing_keys), self.tower.batch_size):
+                batch_keys = missing_keys[start : start + self.tower.batch_size]
+                batch = [items_by_key[key] for key in batch_keys]
+                computed.update(zip(batch_keys, compute(batch), strict=True))
+        cache.put(computed)
+        matrices |= computed
+        return [matrices[prefix + item.key].to(self.tower.device, torch.float32) for item in items]
 
-    def _key(self, stage: str, parameters: Iterable[Tensor]) -> str:
-        """The start of a key: all that a feature depends on, apart from the input itself."""
+    def _key_prefix(self, stage: str, parameters: Iterable[Tensor]) -> str:
+        """A hash of everything that a cached value depends on, apart from the input itself."""
         device = self.tower.device.type
         precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-        parts = [self.tower.description, stage, device, precision, torch.backends.cuda.matmul.fp32_precision]
-        parts.append(getattr(self.tower.read, "colour_profiles", None))
-        return hashlib.sha256(repr([parts, tensor_hashes(parameters, remembered=True)]).encode()).hexdigest()[:32]
+        settings = [
+            self.tower.description,
+            stage,
+            device,
+            precision,
+            torch.backends.cuda.matmul.fp32_precision,
+            getattr(self.tower.read, "colour_profiles", None),
+        ]
+        weight_hashes = tensor_hashes(parameters, use_cache=True)
+        return hashlib.sha256(repr([settings, weight_hashes]).encode()).hexdigest()[:32]
+
+    def _states_key(self, depth: int) -> str:
+        """The key prefix of the hidden states after `depth` blocks."""
+        return self._key_prefix("states", self.tower.parameters_below(depth))
 
     def output_key(self, stage: str) -> str:
+        """The key prefix of the tower's final features. `stage` is "pooled" or "tokens"."""
         adapter_scales = [block.attn.q.scaling for block in self.tower.blocks if hasattr(block.attn.q, "scaling")]
-        return self._key(f"{stage} {adapter_scales}", self.tower.parameters())
+        return self._key_prefix(f"{stage} {adapter_scales}", self.tower.parameters())
 
     def entry_key(self) -> str:
-        """An input that the cache holds under this key need not be decoded. It is empty if nothing is cached."""
+        """The key prefix under which a cached input need not be decoded. It is empty if nothing is cached."""
         if depths := self._frozen_depths():
-            return self._key("states", self.tower.parameters_below(depths[-1]))
+            return self._states_key(depths[-1])
         return self.output_key("pooled") if self.worth_caching and self.tower.frozen else ""

@@ -2,8 +2,8 @@
 
     vector = sum of (affirmed - neutral) - weight * sum of (denied - neutral)
 
-A photo that shows a thing is nearer to it than to the neutral text, so each difference is evidence of one thing.
-The prompts and numbers were chosen on training photos; docs/methods.md has the reasons.
+An image that shows an object is closer to that object's text than to the neutral text, so each difference is
+evidence of one object. The prompts and weights were chosen on training images (see docs/methods.md).
 """
 
 import re
@@ -16,26 +16,30 @@ from hyplib.text.captions import with_article
 Encode = Callable[[Sequence[str]], Tensor]
 
 PROMPTS = ("a photo with {} in it", "{} in the background", "a scene with {}", "an image showing {}")
-THING_WORDS = 4  # a longer phrase describes one photo, and is encoded as it stands
-# A description singles its photo out already, so a denial beside it needs less weight.
-BESIDE_THINGS, BESIDE_DESCRIPTION = 0.8, 0.5
+MAX_OBJECT_WORDS = 4  # a longer phrase counts as a description of one image, and is encoded without prompts
+# The weight of a denial when the text affirms objects, and when it affirms a description. A description already
+# singles out its image, so the denial needs less weight.
+BESIDE_THINGS = 0.8
+BESIDE_DESCRIPTION = 0.5
 
 
 def neutral(encode: Encode) -> Tensor:
-    """(d,): what names no thing in particular."""
+    """The vector of a text that names no particular object: (d,)."""
     vectors = encode([*(prompt.format("something") for prompt in PROMPTS), "a photo"])
     return vectors[:-1].mean(0).lerp(vectors[-1], 1 / 3)
 
 
 def _prompts(phrase: str) -> list[str]:
-    if len(phrase.split()) > THING_WORDS:
+    """The texts whose vectors are averaged for `phrase`. Every phrase gets the same number of them."""
+    if len(phrase.split()) > MAX_OBJECT_WORDS:
         return [phrase] * len(PROMPTS)
-    bare = re.sub(r"^(?:an?|the|any|some) ", "", phrase.strip().lower())
-    bare = re.sub(r"^(?:people|persons|humans?|(?:any|some)(?:one|body))$", "person", bare)  # "people" finds crowds
-    return [prompt.format(with_article(bare)) for prompt in PROMPTS]
+    noun = re.sub(r"^(?:an?|the|any|some) ", "", phrase.strip().lower())
+    # The plural "people" would match only crowds.
+    noun = re.sub(r"^(?:people|persons|humans?|(?:any|some)(?:one|body))$", "person", noun)
+    return [prompt.format(with_article(noun)) for prompt in PROMPTS]
 
 
 def evidence(phrases: Sequence[str], encode: Encode) -> Tensor:
-    """(n, d): a phrase's product with a photo is positive if the photo seems to show it."""
+    """A vector for each phrase, (n, d), whose inner product with an image is positive if the image seems to show it."""
     vectors = encode([prompt for phrase in phrases for prompt in _prompts(phrase)])
     return vectors.unflatten(0, (-1, len(PROMPTS))).mean(1) - neutral(encode)

@@ -1,4 +1,4 @@
-"""Choosing a device, and copying to it without waiting."""
+"""Helpers for devices: choosing one and its precision, non-blocking copies, seeding, and freeing memory."""
 
 import gc
 import os
@@ -14,6 +14,7 @@ from hyplib.files import say
 
 @cache
 def _say_unused_card() -> None:
+    """Warn, once, if the machine seems to have a GPU that PyTorch cannot use."""
     if shutil.which("nvidia-smi"):
         say(
             f"This machine has an NVIDIA driver, but torch {torch.__version__} can use no GPU, so this runs on the "
@@ -22,14 +23,16 @@ def _say_unused_card() -> None:
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """Under a launcher, `auto` and `cuda` mean this process's own GPU."""
+    """The device called `name`. Under a launcher such as torchrun, `auto` and `cuda` mean this process's GPU."""
     if name == "auto" and not torch.cuda.is_available():
         _say_unused_card()
         return torch.device("cpu")
     name = "cuda" if name == "auto" else str(name)
-    if name == "cuda" and torch.cuda.is_available() and (rank := int(os.environ.get("LOCAL_RANK", -1))) >= 0:
-        # Before any tensor, which would open GPU 0. A program that has chosen another GPU keeps it.
-        torch.cuda.set_device(torch.cuda.current_device() or rank % torch.cuda.device_count())
+    if name == "cuda" and torch.cuda.is_available():
+        local_rank = int(os.environ.get("LOCAL_RANK", -1))
+        if local_rank >= 0:
+            # Set before any tensor is created, which would initialise GPU 0. A GPU that the caller chose is kept.
+            torch.cuda.set_device(torch.cuda.current_device() or local_rank % torch.cuda.device_count())
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
@@ -47,20 +50,22 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, but an ordinary copy to a GPU first waits for all the work that is queued there."""
+    """A non-blocking `tensor.to(device)`. An ordinary copy to a GPU waits for all the work that is queued there."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def seed_random(seed: int, device: torch.device) -> None:
-    """`torch.manual_seed`, which takes a millisecond to note a stack trace for each kind of device that is absent."""
+    """A faster `torch.manual_seed`, which spends a millisecond recording a stack trace for each absent device type."""
     torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        (torch.cuda.manual_seed_all if device.type == "cuda" else torch.manual_seed)(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    elif device.type != "cpu":
+        torch.manual_seed(seed)
 
 
 def release_memory() -> None:
-    """Hand back what discarded models held, before another process needs it."""
+    """Free the memory of discarded models, so that another process can use it."""
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Two towers and a lift: all of a model that training needs."""
+"""`DualEncoder`: a text tower, an image tower and a lift. Training needs no more of a model than this."""
 
 import copy
 import json
@@ -26,28 +26,37 @@ from hyplib.models.weight_hashes import format1_hash, state_hashes
 
 
 class DualEncoder(nn.Module):
-    """Embeddings are tangent vectors at the origin, or a Euclidean model's raw features."""
+    """A CLIP-style model whose towers give *features*, which its lift turns into *embeddings*.
 
-    bf16 = False  # whether the towers encode in it. Lifts and scores never do
+    Embeddings are tangent vectors at the origin of hyperbolic space. A Euclidean model's are its raw features.
+    """
+
+    bf16 = False  # whether the towers encode in bfloat16. Lifts and scores never do
 
     def __init__(self, backbone: Backbone, state: dict[str, Tensor]) -> None:
         super().__init__()
-        clip, config = backbone.build(state), backbone.config
+        clip = backbone.build(state)
+        config = backbone.config
         self.backbone = backbone
         self.width: int = config["embed_dim"]
-        # Context length is left out: the position table's digest covers it, and a stretch changes it.
-        text_config = {key: value for key, value in config["text_cfg"].items() if key != "context_length"}
+
         quick_gelu = config.get("quick_gelu")
-        self.text = TextTower(clip.text, backbone.tokenizer, json.dumps([text_config, quick_gelu], sort_keys=True))
-        kind = TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower
-        described = json.dumps([config["vision_cfg"], quick_gelu], sort_keys=True)
-        self.image = kind(clip.visual, backbone.image_reader, described)
+        # The context length is left out, since stretching changes it and the position table's hash covers it.
+        text_config = {key: value for key, value in config["text_cfg"].items() if key != "context_length"}
+        text_description = json.dumps([text_config, quick_gelu], sort_keys=True)
+        self.text = TextTower(clip.text, backbone.tokenizer, text_description)
+        image_tower_class = TimmImageTower if hasattr(clip.visual, "trunk") else ImageTower
+        image_description = json.dumps([config["vision_cfg"], quick_gelu], sort_keys=True)
+        self.image = image_tower_class(clip.visual, backbone.image_reader, image_description)
+
         self.cache = FeatureCache()
-        self.cached_text, self.cached_image = CachedTower(self.text, self.cache), CachedTower(self.image, self.cache)
+        self.cached_text = CachedTower(self.text, self.cache)
+        self.cached_image = CachedTower(self.image, self.cache)
         self.lift = Lift("euclidean", self.width)
+        # The backbone's logit scale and bias, which checkpoints and exports carry along.
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it
-        self.trained_on = np.empty(0, np.uint64)  # marks of the photos and groups that it has trained on
+        self.trained_on = np.empty(0, np.uint64)  # hashes of the images and groups that it was trained on
         self.requires_grad_(False).eval()
 
     @property
@@ -60,17 +69,19 @@ class DualEncoder(nn.Module):
 
     @property
     def curvature(self) -> float | None:
-        """None for a model that is scored by cosine, and 0 for a flat twin."""
+        """k, for a space of curvature -k. It is None for a model scored by cosine, and 0 for one in flat space."""
         if self.lift.curvature is None:
             return None
-        return found if (found := self.lift.curvature.item()) > 2 * FLAT else 0.0
+        curvature = self.lift.curvature.item()
+        return curvature if curvature > 2 * FLAT else 0.0
 
     def token_lengths(self, texts: Sequence[str]) -> list[int]:
+        """The number of tokens in each text, before it is truncated or padded."""
         return self.backbone.tokenizer.lengths(texts)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """No dropout and no graph, until the block ends."""
+        """Turn off dropout and gradients within the block, and then restore each module's mode."""
         modes = {module: module.training for module in self.modules()}
         try:
             self.eval()
@@ -81,43 +92,46 @@ class DualEncoder(nn.Module):
                 module.training = training
 
     def encode_batches(self, cached: CachedTower, items: Sequence[Any]) -> Tensor:
-        """The features of any number of items, through the cache: (n, d)."""
+        """Encode any number of a tower's inputs, in batches and through the cache. Returns their features: (n, d)."""
         tower = cached.tower
-        # Sorted texts share their beginnings within a batch, and equal ones meet.
+        # Sorting puts texts with a common prefix, and duplicates, in one batch, where they share computation.
         order = sorted(range(len(items)), key=lambda i: getattr(items[i], "ids", ()))
-        result = torch.empty(len(items), self.width, device=self.device)
-        parts = [order[start : start + tower.batch_size] for start in range(0, len(items), tower.batch_size)]
+        batch_rows = [order[start : start + tower.batch_size] for start in range(0, len(items), tower.batch_size)]
+        features = torch.empty(len(items), self.width, device=self.device)
         precision = torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext()
         progress = tqdm(total=len(items), desc="encoding", delay=5, leave=False, disable=None)
         with self.inference(), precision, progress:
-            # Even on a GPU a photo's features are worth fetching, for that spares decoding it.
+            # An image's features are worth caching even on a GPU, because a cached image need not be decoded.
             worth_caching = tower.frozen and (cached.worth_caching or (tower is self.image and self.cache.limit))
-            key = cached.output_key("pooled") if worth_caching else ""
-            batches: Iterable[list[Any]] = ([items[i] for i in rows] for rows in parts)
+            prefix = cached.output_key("pooled") if worth_caching else ""
+            batches: Iterable[list[Any]] = ([items[i] for i in rows] for rows in batch_rows)
             if tower is self.image:
-                batches = self._decoded_ahead(batches, {key, cached.entry_key()} - {""})
-            for rows, batch in zip(parts, batches, strict=True):
-                result[rows] = torch.cat(cached.fetch(key, batch, cached.pooled))
+                batches = self._prefetch_images(batches, {prefix, cached.entry_key()} - {""})
+            for rows, batch in zip(batch_rows, batches, strict=True):
+                features[rows] = torch.cat(cached.fetch(prefix, batch, cached.pooled))
                 progress.update(len(rows))
-        return result
+        return features
 
-    def _decoded_ahead(self, batches: Iterable[list[ImageInput]], keys: set[str]) -> Iterator[list[ImageInput]]:
-        """While the tower works on a batch, threads decode the next, but for the photos cached under one of `keys`."""
+    def _prefetch_images(self, batches: Iterable[list[ImageInput]], prefixes: set[str]) -> Iterator[list[ImageInput]]:
+        """Yield the batches with their pixels. Threads decode the next batch while the tower works on this one.
 
-        def decoded(item: ImageInput, is_cached: bool) -> ImageInput:
+        An image that is cached under one of the key `prefixes` is not decoded.
+        """
+
+        def decode(item: ImageInput, is_cached: bool) -> ImageInput:
             return item if is_cached else replace(item, pixels=self.image.read(item.source))
 
-        def begin(batch: list[ImageInput]) -> Iterator[ImageInput]:
-            held = np.zeros(len(batch), bool)
-            for key in keys:
-                held |= self.cache.holds([key + item.key for item in batch])
-            return pool.map(decoded, batch, held)
+        def start_decoding(batch: list[ImageInput]) -> Iterator[ImageInput]:
+            is_cached = np.zeros(len(batch), bool)
+            for prefix in prefixes:
+                is_cached |= self.cache.holds([prefix + item.key for item in batch])
+            return pool.map(decode, batch, is_cached)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            begun = map(begin, batches)
-            current = next(begun, None)
+            decoding = map(start_decoding, batches)  # lazy: each `next` starts one batch
+            current = next(decoding, None)
             while current is not None:
-                following = next(begun, None)
+                following = next(decoding, None)
                 yield list(current)
                 current = following
 
@@ -127,33 +141,39 @@ class DualEncoder(nn.Module):
         return self.encode_batches(self.cached_image, [ImageInput.of(source) for source in sources])
 
     def text_features(self, texts: Iterable[str] | str) -> Tensor:
-        """The backbone's features before the lift, of texts cut at the context length: (m, d)."""
-        return self.encode_batches(self.cached_text, self.text.read([texts] if isinstance(texts, str) else list(texts)))
+        """The backbone's features before the lift: (m, d). Texts are truncated to the context length."""
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        return self.encode_batches(self.cached_text, self.text.read(texts))
 
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
         """(n, d), (m, d) -> (n, m); higher is closer: minus the geodesic distance, a cosine, or a Gromov product."""
         return self.lift.similarity(images, texts)
 
     def fingerprint(self, format1: bool = False) -> str:
-        """Equal for two models of the same weights, towers and tokenizer, wherever they were loaded from."""
-        described = [self.lift.kind, self.text.description, self.image.description]
+        """A hash of the weights, the towers' settings and the tokenizer, wherever the model was loaded from.
+
+        With `format1` it is the hash that files of format 1 recorded.
+        """
+        descriptions = [self.lift.kind, self.text.description, self.image.description]
         if format1:
-            return json_hash([format1_hash(self.state_dict()), *described])
-        return json_hash([state_hashes(self.state_dict()), *described, self.backbone.tokenizer.fingerprint])
+            return json_hash([format1_hash(self.state_dict()), *descriptions])
+        return json_hash([state_hashes(self.state_dict()), *descriptions, self.backbone.tokenizer.fingerprint])
 
     def share_states(self, layers: int) -> None:
         """Cache hidden states, so that models which differ only in the text tower's top `layers` share the rest."""
-        tuned, depth = self.history.get("settings", {}).get("layers") or layers, len(self.text.blocks)
-        self.cached_text.depths = [depth - layers, depth - min(tuned, layers)]
+        tuned_layers = self.history.get("settings", {}).get("layers") or layers
+        depth = len(self.text.blocks)
+        self.cached_text.depths = [depth - layers, depth - min(tuned_layers, layers)]
         self.cached_image.depths = [len(self.image.blocks)]
 
     def frozen_copy(self) -> Self:
-        """The model as it is now, whatever then trains. It takes no memory for weights that are frozen already."""
-        copies: dict[int, Any] = {id(part): part for part in (self.backbone, self.backbone.tokenizer, self.cache)}
+        """A frozen snapshot that later training does not change. It shares the weights that are frozen already."""
+        # `deepcopy` takes an object from its memo instead of copying it.
+        memo: dict[int, Any] = {id(part): part for part in (self.backbone, self.backbone.tokenizer, self.cache)}
         for parameter in self.parameters():
             values = parameter.detach().clone() if parameter.requires_grad else parameter.detach()
-            copies[id(parameter)] = nn.Parameter(values, requires_grad=False)
-        return copy.deepcopy(self, copies).eval()
+            memo[id(parameter)] = nn.Parameter(values, requires_grad=False)
+        return copy.deepcopy(self, memo).eval()
 
     def open_clip_state(self) -> dict[str, Tensor]:
         """All weights under open_clip's names, with q, k and v fused again. Adapters must have been merged."""

@@ -1,4 +1,4 @@
-"""From a backbone's features to embeddings: the papers' lifts, and the Euclidean control's, which does nothing."""
+"""The lift, which turns a backbone's features into embeddings: tangent vectors at the origin of hyperbolic space."""
 
 import math
 from typing import Any, Literal
@@ -12,14 +12,14 @@ from hyplib.geometry.kernels import similarity
 from hyplib.geometry.scores import FLAT, gromov_product
 
 Modality = Literal["image", "text"]
-SIDE = {"image": 0, "text": 1}
+MODALITY_INDEX = {"image": 0, "text": 1}  # into the parameters that have a value for each modality
 CURVATURE_RANGE = (0.01, 10.0)
-DEPTH_UNITS = 128
-DEPTH_LEAK = 0.05  # past the deepest level a radius still grows this fast, so that such texts keep their order
+DEPTH_UNITS = 128  # the hidden width of the network that predicts a text's depth
+DEPTH_LEAK = 0.05  # the slope of the radius beyond the deepest level, so that very specific texts keep their order
 
 
 class Projection(nn.Module):
-    """A linear head on unit features. Each modality is centred first, which closes the gap between the two."""
+    """A linear projection of unit-length features. Each modality is centred first, which closes the modality gap."""
 
     def __init__(self, width: int, dimension: int) -> None:
         super().__init__()
@@ -27,28 +27,38 @@ class Projection(nn.Module):
         self.centre = nn.Parameter(torch.zeros(2, width))
 
     @torch.no_grad()
-    def start_at_principal_axes(self, images: Tensor, texts: Tensor, pictured: Tensor) -> None:
-        """Those of what a row's (n, d) image and (roles, n, d) texts share, where like rows already lie together."""
-        images, texts = F.normalize(images) * pictured[:, None], F.normalize(texts, dim=-1).mean(0)
-        self.centre.copy_(torch.stack([images.sum(0) / pictured.sum().clamp_min(1), texts.mean(0)]))
-        shared = images + texts - pictured[:, None] * self.centre[0] - self.centre[1]
-        self.weight.copy_(torch.linalg.svd(shared.cpu()).Vh[: len(self.weight)])
+    def start_at_principal_axes(self, images: Tensor, texts: Tensor, has_image: Tensor) -> None:
+        """Initialise the projection with the principal axes of each row's image plus its mean text.
+
+        Along those axes, similar rows already lie close together. `images` is (n, d), `texts` is (roles, n, d), and
+        the boolean `has_image` is (n,).
+        """
+        images = F.normalize(images) * has_image[:, None]
+        texts = F.normalize(texts, dim=-1).mean(0)
+        image_centre = images.sum(0) / has_image.sum().clamp_min(1)
+        self.centre.copy_(torch.stack([image_centre, texts.mean(0)]))
+        centred_sums = images + texts - has_image[:, None] * self.centre[0] - self.centre[1]
+        self.weight.copy_(torch.linalg.svd(centred_sums.cpu()).Vh[: len(self.weight)])
 
     def forward(self, features: Tensor, modality: Modality) -> Tensor:
-        return F.linear(F.normalize(features, dim=-1) - self.centre[SIDE[modality]], self.weight)
+        return F.linear(F.normalize(features, dim=-1) - self.centre[MODALITY_INDEX[modality]], self.weight)
 
 
 class Lift(nn.Module):
-    """Keeps a feature's direction and chooses its radius.
+    """Turns a feature f into an embedding with the same direction. `kind` decides the embedding's radius:
 
-    paper      s |f|, with s learned for each modality, from 1 / sqrt(d)
-    lossless   r0 (|f| / typical)^g, with r0 and g learned for each modality, from `radius` and 0
+    paper      s |f|, with s learned for each modality, starting at 1 / sqrt(d)
+    lossless   r0 (|f| / typical_norm)^g, with r0 and g learned for each modality, starting at `radius` and 0
     fixed      `radius`, with the curvature fixed too
-    euclidean  |f|; such embeddings are compared by cosine
-    depth      `radius` for photos; for a text, what a small network reads from its feature. Scores are Gromov products
-    own        whatever the user's module gives: `own(width)(features, modality)`
+    euclidean  |f|, so the feature is unchanged. Scores are cosines
+    depth      `radius` for an image; for a text, a small network predicts it from f. Scores are Gromov products
+    own        a custom lift, whose output is the embedding
 
     With a `dimension`, a trained projection comes first.
+
+    "Own" means custom, and checkpoints store that name. The argument `own` is the user's module class, and the
+    attribute `own` is its instance, called as `own(width)(features, modality)`, or None. A `depth` lift may have one
+    too: it then gives the texts' embeddings and the images' directions.
     """
 
     typical_norm: Tensor
@@ -62,37 +72,42 @@ class Lift(nn.Module):
         super().__init__()
         if (dimension or 0) > width:
             raise HyplibError(f"dimension is {dimension}, but the backbone's features have {width}. Lower it.")
-        self.kind, self.dimension = kind, dimension
+        self.kind = kind
+        self.dimension = dimension
         self.projection = Projection(width, dimension) if dimension else None
-        self.own: nn.Module | None = own and own(dimension or width)
+        self.own: nn.Module | None = None if own is None else own(dimension or width)
         scale = width**-0.5 if kind == "paper" and not dimension else radius
         self.log_scale = nn.Parameter(torch.full((2,), math.log(scale)))
-        self.exponent = nn.Parameter(torch.full((2,), float(kind == "paper")))
+        self.exponent = nn.Parameter(torch.full((2,), 1.0 if kind == "paper" else 0.0))
         self.log_curvature = nn.Parameter(torch.tensor(math.log(curvature or FLAT)))
         self.register_buffer("typical_norm", torch.ones(2))
-        # How fast distance changes with cosine in the hyperbolic twin of a Euclidean control.
+        # A Euclidean control divides its temperature by this: the slope of distance on cosine in its hyperbolic twin.
         self.register_buffer("slope", torch.tensor(1.0))
         if kind == "depth":
             self.register_buffer("cone_constant", torch.tensor(0.1))
-            self.register_buffer("text_radii", torch.tensor([0.0, radius]))  # where the network's 0 and 1 lie
+            self.register_buffer("text_radii", torch.tensor([0.0, radius]))  # the radii at depths 0 and 1
         if kind == "depth" and not own:
-            self.depth = nn.Sequential(nn.Linear(width, DEPTH_UNITS), nn.GELU(), last := nn.Linear(DEPTH_UNITS, 1))
-            nn.init.zeros_(last.weight)  # at one radius, an untrained model ranks as its backbone does
-            nn.init.constant_(last.bias, 0.5)
+            hidden_layer = nn.Linear(width, DEPTH_UNITS)
+            output_layer = nn.Linear(DEPTH_UNITS, 1)
+            # All texts start at one radius, so an untrained model ranks as its backbone does.
+            nn.init.zeros_(output_layer.weight)
+            nn.init.constant_(output_layer.bias, 0.5)
+            self.depth = nn.Sequential(hidden_layer, nn.GELU(), output_layer)
         self.requires_grad_(False).eval()
 
     @property
     def curvature(self) -> Tensor | None:
-        """None for a Euclidean model."""
+        """k, for a space of curvature -k, or None for a Euclidean model."""
         return None if self.kind == "euclidean" else self.log_curvature.exp()
 
     def make_euclidean(self) -> None:
-        """Keep the head, and drop what only chooses a radius."""
+        """Switch to cosine scoring. The projection and any custom module stay, and the depth network is dropped."""
         if self.kind == "depth":
             self.depth = self.cone_constant = self.text_radii = None  # type: ignore[assignment]
         self.kind = "euclidean"
 
     def unfreeze(self, radii: bool = True) -> None:
+        """Make the layers trainable and, with `radii`, the scale, exponent and curvature, if this kind learns them."""
         for module in self.children():
             module.requires_grad_(True)
         self.log_scale.requires_grad_(radii and self.kind in ("paper", "lossless"))
@@ -101,46 +116,57 @@ class Lift(nn.Module):
 
     @torch.no_grad()
     def clamp_(self) -> None:
+        """Clamp the learned curvature, scale and exponent to safe ranges, in place."""
         if self.log_curvature.requires_grad:
             self.log_curvature.clamp_(*map(math.log, CURVATURE_RANGE))
             self.log_scale.clamp_(math.log(1e-3), math.log(20.0))
             self.exponent.clamp_(-4.0, 4.0)
 
     def head(self, features: Tensor, modality: Modality) -> Tensor:
+        """Apply the projection and the custom module, if there are any, in float32."""
         with torch.autocast(features.device.type, enabled=False):
-            features = self.projection(features.float(), modality) if self.projection else features.float()
+            features = features.float()
+            if self.projection:
+                features = self.projection(features, modality)
             return features if self.own is None else self.own(features, modality)
 
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
+        """Score (n, d) image embeddings against (m, d) text embeddings: (n, m). Higher is closer."""
         score: Any = gromov_product if self.kind == "depth" else similarity
         return score(images, texts, self.curvature)
 
     def _text_radius(self, features: Tensor) -> Tensor:
+        """The radii that the depth network predicts from texts' unprojected features: (..., d) -> (..., 1)."""
         with torch.autocast(features.device.type, enabled=False):
             depth = self.depth(F.layer_norm(features.float(), features.shape[-1:]))
-        # A few stray texts near the origin would be met on every walk. The gradient passes, so that none is stuck.
+        # Depth stops at 0, because a few outliers near the origin would be retrieved on every walk to the root.
         bounded = depth.clamp(0, 1) + DEPTH_LEAK * (depth - 1).relu()
-        return self.text_radii[0].lerp(self.text_radii[1], bounded.detach() + (depth - depth.detach()))
+        # The gradient passes straight through the bounds, so that no text gets stuck outside them.
+        straight_through = bounded.detach() + (depth - depth.detach())
+        return self.text_radii[0].lerp(self.text_radii[1], straight_through)
 
     def forward(self, features: Tensor, modality: Modality) -> Tensor:
-        given, features, side = features, self.head(features, modality), SIDE[modality]
+        projected = self.head(features, modality)
+        index = MODALITY_INDEX[modality]
         if self.kind == "depth" and modality == "text":
-            return features if self.own else F.normalize(features, dim=-1) * self._text_radius(given)
+            return projected if self.own else F.normalize(projected, dim=-1) * self._text_radius(features)
         if self.kind in ("euclidean", "own"):
-            return features
-        norm = features.norm(dim=-1, keepdim=True).clamp_min(1e-12)
-        radius = self.log_scale[side].exp() * (norm / self.typical_norm[side]) ** self.exponent[side]
-        return features * (radius / norm)
+            return projected
+        norm = projected.norm(dim=-1, keepdim=True).clamp_min(1e-12)
+        radius = self.log_scale[index].exp() * (norm / self.typical_norm[index]) ** self.exponent[index]
+        return projected * (radius / norm)
 
     def ranking_vectors(self, embeddings: Tensor, query: bool) -> Tensor:
-        """Vectors whose inner product, query by gallery, ranks as similarity does.
+        """Vectors for inner-product search: a query's products with a gallery rank it as `similarity` does.
 
         Euclidean: unit vectors. Hyperbolic: (space, time) on the unit hyperboloid, with a query's time negated,
-        so that the product is -cosh(sqrt(curvature) * distance). `depth` gives unit vectors: its photos
+        so that the product is -cosh(sqrt(curvature) * distance). `depth` gives unit vectors: its images
         share one radius, so the cosine orders them for any one query.
         """
         direction = F.normalize(embeddings.float(), dim=-1)
         if self.curvature is None or self.kind == "depth":
             return direction
         radius = embeddings.norm(dim=-1, keepdim=True) * math.sqrt(self.curvature.item())
-        return torch.cat([radius.sinh() * direction, -radius.cosh() if query else radius.cosh()], dim=-1)
+        space = radius.sinh() * direction
+        time = -radius.cosh() if query else radius.cosh()
+        return torch.cat([space, time], dim=-1)

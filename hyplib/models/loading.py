@@ -13,36 +13,48 @@ from hyplib.files import json_hash, read_json, verify
 from hyplib.models.architecture import Backbone
 from hyplib.models.backbones import read_backbone, split_name
 from hyplib.models.checkpoint import DESCRIPTION, EXPORTED_LIFT, TRAIN_AGAIN, TRAINED_ON, WEIGHTS
-from hyplib.models.conversion import read_weights
 from hyplib.models.devices import pick_device
 from hyplib.models.inputs import ImageReader, Tokenizer
-from hyplib.models.lift import Lift
+from hyplib.models.lift import MODALITY_INDEX, Lift
 from hyplib.models.model import Model
-from hyplib.models.weight_hashes import format1_hash
+from hyplib.models.weight_files import read_weights
+from hyplib.models.weight_hashes import State, format1_hash
 
 
-def _stored_lift(folder: Path, description: dict[str, Any], width: int, state: dict[str, Any], own: Any) -> Lift:
-    if (name := description.get("own_lift")) and own is None:
-        raise HyplibError(f"{folder} has a lift of its author's own. Load it with hyplib.load(folder, lift={name}).")
-    lift = Lift(description["lift"], width, dimension=description.get("dimension"), own=own if name else None)
+def _load_lift(folder: Path, description: dict[str, Any], width: int, state: State, custom_lift: Any) -> Lift:
+    """Build the lift that `description` specifies, with the weights `state`. `custom_lift` is the user's class."""
+    class_name = description.get("own_lift")
+    if class_name and custom_lift is None:
+        raise HyplibError(
+            f"{folder} has a lift of its author's own. Load it with hyplib.load(folder, lift={class_name})."
+        )
+    lift = Lift(
+        description["lift"], width, dimension=description.get("dimension"), own=custom_lift if class_name else None
+    )
     try:
         lift.load_state_dict(state)
     except RuntimeError as error:
-        raise HyplibError(f"{folder} was trained with the lift {name or lift.kind}, not this one. {error}") from None
+        raise HyplibError(
+            f"{folder} was trained with the lift {class_name or lift.kind}, not this one. {error}"
+        ) from None
     return lift
 
 
-def _load_checkpoint(folder: Path, own: Any, shared: bool) -> Model:
+def _load_checkpoint(folder: Path, custom_lift: Any, share_weights: bool) -> Model:
+    """Load a folder that `checkpoint.save` wrote."""
     description = read_json(folder / DESCRIPTION)
     verify(folder / WEIGHTS, description, TRAIN_AGAIN)
     state = read_weights(folder / WEIGHTS)
-    lift = {key.removeprefix("lift."): state.pop(key) for key in list(state) if key.startswith("lift.")}
-    origin, config = description["backbone"], description["open_clip_config"]
-    if origin["downloadable"]:
-        backbone, original = read_backbone(origin["name"], origin.get("commit"), shared)
-        if origin["digest"] != (format1_hash(original) if description["format"] == 1 else json_hash(backbone.hashes)):
+    lift_state = {key.removeprefix("lift."): value for key, value in state.items() if key.startswith("lift.")}
+    state = {key: value for key, value in state.items() if not key.startswith("lift.")}
+    origin = description["backbone"]
+    config = description["open_clip_config"]
+    if origin["downloadable"]:  # the checkpoint holds only the tensors that training changed
+        backbone, pretrained_state = read_backbone(origin["name"], origin.get("commit"), share_weights)
+        weights_hash = format1_hash(pretrained_state) if description["format"] == 1 else json_hash(backbone.hashes)
+        if origin["digest"] != weights_hash:
             raise HyplibError(f"{origin['name']} now has other weights than {folder} was trained on. Restore them.")
-        state = original | state
+        state = pretrained_state | state
     else:
         if description["tokenizer"] != "clip" and not (folder / "tokenizer").is_dir():
             raise HyplibError(f"{folder / 'tokenizer'} is missing. Copy the model's whole folder.")
@@ -51,51 +63,60 @@ def _load_checkpoint(folder: Path, own: Any, shared: bool) -> Model:
         reader = ImageReader(**description["image_reader"])
         backbone = Backbone(origin["name"], config, tokenizer, reader, downloadable=False)
     model = Model(backbone, state)
-    model.lift = _stored_lift(folder, description, model.width, lift, own)
+    model.lift = _load_lift(folder, description, model.width, lift_state, custom_lift)
     model.history = description["history"]
     return model
 
 
 def _load_export(folder: Path) -> Model:
-    """What `export` wrote: another library's folder, with the lift and the way to prepare inputs beside it."""
+    """Load a folder that `export` wrote: another library's model, plus the lift and the original preprocessing."""
     backbone, state = read_backbone(str(folder))
-    described = read_json(folder / EXPORTED_LIFT)
-    if inputs := described.get("inputs"):
+    description = read_json(folder / EXPORTED_LIFT)
+    if inputs := description.get("inputs"):
         backbone.config["text_cfg"]["tokenizer_kwargs"] = inputs["tokenizer_options"]
         backbone.tokenizer = Tokenizer.load(inputs["tokenizer"], str(folder), **inputs["tokenizer_options"])
         backbone.image_reader = replace(backbone.image_reader, resize_tensor=inputs["resize_tensor"])
     model = Model(backbone, state)
     if (folder / "lift.safetensors").is_file():
-        weights = read_weights(folder / "lift.safetensors")
-        dimension = len(weights.get("projection.weight", ())) or None
-        model.lift = _stored_lift(
-            folder, {"lift": described["kind"], "dimension": dimension}, model.width, weights, None
-        )
-    elif described["curvature"] is not None:
-        model.lift = Lift(described["kind"], model.width, curvature=described["curvature"])
-        for index, side in enumerate([described["image"], described["text"]]):
-            model.lift.log_scale[index] = math.log(side["scale"])
-            model.lift.exponent[index], model.lift.typical_norm[index] = side["exponent"], side["typical_norm"]
+        lift_state = read_weights(folder / "lift.safetensors")
+        dimension = len(lift_state["projection.weight"]) if "projection.weight" in lift_state else None
+        lift_description = {"lift": description["kind"], "dimension": dimension}
+        model.lift = _load_lift(folder, lift_description, model.width, lift_state, custom_lift=None)
+    elif description["curvature"] is not None:
+        model.lift = Lift(description["kind"], model.width, curvature=description["curvature"])
+        for modality, index in MODALITY_INDEX.items():
+            terms = description[modality]
+            model.lift.log_scale[index] = math.log(terms["scale"])
+            model.lift.exponent[index] = terms["exponent"]
+            model.lift.typical_norm[index] = terms["typical_norm"]
     return model
 
 
 @torch.inference_mode(False)
 def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weights: bool = False) -> Model:
-    """A trained model's folder, a transformers CLIP or SigLIP (hub id or folder), or ARCH:TAG, ARCH:FILE, ARCH:random.
+    """Load a trained or pretrained model.
 
-    A backbone that was not trained here loads as what it is: Euclidean, at its own context length. A model with a
-    `lift` of the user's needs that class, since a checkpoint holds only its name and weights. With
-    `share_weights` it uses the frozen weights that other such models hold, so it must not be edited.
+    `name` is a checkpoint's or an export's folder, a transformers CLIP or SigLIP (hub id or folder), or open_clip's
+    ARCH:TAG, ARCH:FILE or ARCH:random. A pretrained backbone loads as a Euclidean model, at its own context length.
+
+    A model with a custom lift needs that class as `lift`, since a checkpoint holds only its name and weights.
+
+    With `share_weights`, the model shares a downloaded backbone's frozen weights with other models that were loaded
+    this way, so it must not be edited in place.
     """
-    target, folder = pick_device(device), Path(name)
+    target_device = pick_device(device)
+    folder = Path(name)
     try:
         if (folder / DESCRIPTION).is_file():
             model = _load_checkpoint(folder, lift, share_weights)
         elif (folder / EXPORTED_LIFT).is_file():
             model = _load_export(folder)
         elif folder.is_dir() and not (folder / "config.json").is_file() and not split_name(str(name)):
-            inside = ", ".join(sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}")))
-            fix = f"Choose one inside it: {inside}." if inside else "If its training was stopped, run that again."
+            checkpoints = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
+            if checkpoints:
+                fix = f"Choose one inside it: {', '.join(checkpoints)}."
+            else:
+                fix = "If its training was stopped, run that again."
             raise HyplibError(f"{folder} holds no finished model. {fix}")
         else:
             model = Model(*read_backbone(str(name), shared=share_weights))
@@ -103,4 +124,4 @@ def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weig
         raise HyplibError(f"The description of {name} is damaged: it lacks {error}. Restore it.") from error
     if (folder / TRAINED_ON).is_file():
         model.trained_on = np.load(folder / TRAINED_ON, allow_pickle=False)
-    return model.to(target)
+    return model.to(target_device)

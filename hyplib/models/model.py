@@ -26,7 +26,11 @@ class Model(DualEncoder):
 
     @torch.no_grad()
     def encode_text(self, texts: Iterable[str] | str, overflow: str = "windows") -> Tensor:
-        """Texts -> (m, d). A text past the context is read whole, in "windows", or else is "cut"."""
+        """Texts -> (m, d).
+
+        `overflow` is for texts that are longer than the context. "windows" splits such a text into pieces that fit
+        and joins their embeddings. "cut" truncates it.
+        """
         if overflow not in ("cut", "windows"):
             raise unknown("overflow", overflow, ("cut", "windows"))
         texts = [texts] if isinstance(texts, str) else list(texts)
@@ -34,16 +38,28 @@ class Model(DualEncoder):
         too_long = [i for i, item in enumerate(items) if item.length > self.context_length]
         if overflow != "windows" or not too_long:
             return self.lift(self.encode_batches(self.cached_text, items), "text")
-        pieces = [[text] for text in texts]
+
+        def fits(window: str) -> bool:
+            return self.token_lengths([window])[0] <= self.context_length
+
+        # The first window of a text is the text itself, which the tower truncates.
+        windows_by_text = [[text] for text in texts]
         for i in too_long:
-            pieces[i] += later_windows(texts[i], lambda piece: self.token_lengths([piece])[0] <= self.context_length)
-        embedded = self.encode_text([piece for group in pieces for piece in group], "cut")
-        groups = embedded.split([len(group) for group in pieces])
-        weights = (embedded.new_tensor(window_weights(text, later)) for text, *later in pieces)
-        return torch.stack(list(map(self.join, groups, weights)))
+            windows_by_text[i] += later_windows(texts[i], fits)
+        all_windows = [window for windows in windows_by_text for window in windows]
+        embeddings_by_text = self.encode_text(all_windows, "cut").split([len(windows) for windows in windows_by_text])
+        joined = []
+        for windows, embeddings in zip(windows_by_text, embeddings_by_text, strict=True):
+            weights = embeddings.new_tensor(window_weights(windows[0], windows[1:]))
+            joined.append(self.join(embeddings, weights))
+        return torch.stack(joined)
 
     def join(self, embeddings: Tensor, weights: Tensor | None = None) -> Tensor:
-        """(..., k, d) -> (..., d): the midpoint's direction at the mean radius, for the midpoint itself lies inward."""
+        """Combine k embeddings into one: (..., k, d), (..., k) -> (..., d).
+
+        The result has the direction of their weighted midpoint, but their mean radius, since a midpoint lies closer
+        to the origin.
+        """
         if embeddings.shape[-2] == 1:
             return embeddings[..., 0, :]
         weights = torch.ones_like(embeddings[..., 0]) if weights is None else weights
@@ -59,12 +75,16 @@ class Model(DualEncoder):
         return self.lift.ranking_vectors(self.encode_image(images), query=False)
 
     def query_vectors(self, texts: Iterable[str] | str, overflow: str = "windows", scorer: str = "clauses") -> Tensor:
-        """One vector a text. Unless `scorer` is "plain", that of a text with a negation is built from its clauses."""
+        """A search vector for each text, to multiply with `index_vectors`.
+
+        With the `scorer` "clauses", the vector of a text with a negation is built from what it affirms and denies.
+        With "plain", every text is encoded as it stands.
+        """
         if scorer not in ("plain", "clauses"):
             raise unknown("scorer", scorer, ("plain", "clauses"))
         texts = [texts] if isinstance(texts, str) else list(texts)
         if scorer == "plain":
             return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
-        self.token_lengths(texts)  # refuses a text past the limit before it is parsed
+        self.token_lengths(texts)  # raises an error for an overlong text, before it reaches the parser
         encode = partial(self.query_vectors, overflow=overflow, scorer="plain")
         return clause_vectors(texts, negated_readings(texts), encode)

@@ -1,43 +1,56 @@
-"""The vector of a query that affirms some things and denies others. `clause_vectors` has the formula."""
+"""Builds the vector of a query with a negation from its parsed clauses. `clause_vectors.py` has the formula."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, THING_WORDS, Encode, evidence
+from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, MAX_OBJECT_WORDS, Encode, evidence
 from hyplib.text.clauses import Reading, concepts, read_query
 
 Readings = Sequence[Reading | None]
 
 
-def _weights(reading: Reading) -> dict[str, float]:
-    things = [thing for phrase in reading.affirmed for thing in concepts(phrase)]
-    describes = any(len(thing.split()) > THING_WORDS for thing in things)
-    weights = dict.fromkeys([", ".join(reading.affirmed)] if describes else things, 1.0)
-    for phrase in reading.denied:  # unrelated directions add up as the root of their number
-        weights[phrase] = -(BESIDE_DESCRIPTION if describes else BESIDE_THINGS) / len(reading.denied) ** 0.5
+def _phrase_weights(reading: Reading) -> dict[str, float]:
+    """The weight of each phrase in a query's vector: 1 if it is affirmed, and negative if it is denied."""
+    objects = [concept for phrase in reading.affirmed for concept in concepts(phrase)]
+    is_description = any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects)
+    if is_description:
+        weights = {", ".join(reading.affirmed): 1.0}
+        denial_weight = BESIDE_DESCRIPTION
+    else:
+        weights = dict.fromkeys(objects, 1.0)
+        denial_weight = BESIDE_THINGS
+    for phrase in reading.denied:
+        # The length of a sum of n unrelated directions grows as sqrt(n).
+        weights[phrase] = -denial_weight / len(reading.denied) ** 0.5
     return weights
 
 
 def negated_readings(texts: Sequence[str]) -> Readings:
+    """Parse each text into affirmed and denied phrases. A text without a negation gives None."""
     return [reading if reading.negated else None for reading in map(read_query, texts)]
 
 
 def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, summed: bool = False) -> Tensor:
-    """(m, d). A text whose reading is None keeps its plain vector.
+    """The query vector of each text: (m, d). A text whose reading is None keeps its plain vector.
 
-    Unless `summed`, a vector is divided by the number of things that it affirms, or a long list would suit every photo.
+    Unless `summed`, a vector is divided by the number of phrases that it affirms. Otherwise a long list of objects
+    would score high with every image.
     """
-    weights = [_weights(reading) if reading else {} for reading in readings]
-    phrases = list(dict.fromkeys(phrase for some in weights for phrase in some))
+    weights_by_text = [_phrase_weights(reading) if reading else {} for reading in readings]
+    phrases = list(dict.fromkeys(phrase for weights in weights_by_text for phrase in weights))
     if not phrases:
         return encode(texts)
-    found = dict(zip(phrases, evidence(phrases, encode), strict=True))
-    plain = iter(encode([text for text, some in zip(texts, weights, strict=True) if not some]))
+    phrase_vectors = dict(zip(phrases, evidence(phrases, encode), strict=True))
+    plain_texts = [text for text, weights in zip(texts, weights_by_text, strict=True) if not weights]
+    plain_vectors = iter(encode(plain_texts))
     vectors = []
-    for some in weights:
-        parts = [weight * found[phrase] for phrase, weight in some.items()] or [next(plain)]
-        affirmed = sum(weight > 0 for weight in some.values())
-        vectors.append(torch.stack(parts).sum(0) / (1 if summed else max(1, affirmed)))
+    for weights in weights_by_text:
+        if not weights:
+            vectors.append(next(plain_vectors))
+            continue
+        vector = torch.stack([weight * phrase_vectors[phrase] for phrase, weight in weights.items()]).sum(0)
+        affirmed_count = sum(weight > 0 for weight in weights.values())
+        vectors.append(vector if summed else vector / max(1, affirmed_count))
     return torch.stack(vectors)

@@ -1,4 +1,8 @@
-"""One class for each kind of tower. Each reads as stem, blocks, head."""
+"""The text and image encoders, called towers, which wrap open_clip's and timm's modules.
+
+A tower runs in three stages: the *stem* embeds tokens or patches, the transformer *blocks* follow, and the *head*
+pools and projects. Since the stages are separate, a tower can start from cached hidden states.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,11 +19,11 @@ from hyplib.models.blocks import Layout, SplitAttention, add_adapters, run_block
 from hyplib.models.devices import send
 from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
 
-KEPT_POSITIONS = 20
+KEPT_POSITIONS = 20  # the first position embeddings, which stretching leaves as they are
 
 
 class States(NamedTuple):
-    """A batch on its way through a tower."""
+    """The hidden states of a batch, part of the way through a tower."""
 
     x: Tensor  # (tokens, width), packed
     layout: Layout
@@ -27,80 +31,96 @@ class States(NamedTuple):
 
 
 class Features(NamedTuple):
+    """The output of a tower."""
+
     pooled: Tensor  # (n, d)
-    tokens: Tensor | None = None  # (n, length, d), through the same norm and projection
+    tokens: Tensor | None = None  # (n, length, d), after the same norm and projection as `pooled`
     mask: Tensor | None = None  # (n, length): false for padding and for the pooled token
 
 
 def stretch_positions(table: Tensor, factor: int, extrapolate: bool) -> Tensor:
-    """Keep 20 rows, then put `factor` rows on the line from each old row to the next.
+    """Lengthen a table of position embeddings by linear interpolation.
 
-    CLIP continues the last slope (77 -> 248 at factor 4). SigLIP pools its last position, so it must stop on
-    the old last row (64 -> 107 at factor 2).
+    The first 20 rows are kept. Each later row becomes `factor` rows, on the line from it to the next.
+
+    CLIP will `extrapolate` past the last row (77 -> 248 at factor 4). SigLIP pools its last position, so its table
+    must end on the old last row (64 -> 107 at factor 2).
     """
     kept, rest = table[:KEPT_POSITIONS], table[KEPT_POSITIONS:]
     following = torch.cat([rest[1:], 2 * rest[-1:] - rest[-2:-1]])
-    share = torch.arange(factor, device=table.device)[:, None] / factor
-    rows = ((1 - share) * rest[:, None] + share * following[:, None]).flatten(0, 1)
+    fraction = torch.arange(factor, device=table.device)[:, None] / factor
+    rows = ((1 - fraction) * rest[:, None] + fraction * following[:, None]).flatten(0, 1)
     return torch.cat([kept, rows if extrapolate else rows[: len(rows) - factor + 1]])
 
 
 class Tower(nn.Module):
+    """The base class of the towers. `inner` is open_clip's module, and a subclass's `read` prepares its inputs."""
+
     causal = False
-    pooled_position: int | None = None  # 0 or -1; None where the head reads every token
+    pooled_position: int | None = None  # 0 or -1; None if the head pools over all tokens
 
     def __init__(self, inner: Any, blocks: nn.ModuleList, stem_names: tuple[str, ...], description: str) -> None:
         super().__init__()
         self.inner: Any = inner
-        self.blocks: list[Any] = list(blocks)  # a plain list: `inner` owns them
+        self.blocks: list[Any] = list(blocks)  # a plain list, since `inner` has registered them already
         for block in self.blocks:
             if {"ln_attn", "ln_1_kv"} & dict(block.named_children()).keys():
                 raise HyplibError("Only towers of plain pre-norm blocks are supported, as in CLIP and SigLIP.")
             block.attn = SplitAttention(block.attn)
-        self.stem_names = stem_names
-        self.description = description  # what, beside its weights, decides its output
-        self.checkpointing = False
-        self.run_block: Callable[..., Tensor] = run_block
+        self.stem_names = stem_names  # the prefixes of the stem's parameter names
+        self.description = description  # the settings that affect its output, for cache keys and fingerprints
+        self.checkpointing = False  # whether to use activation checkpointing
+        self.run_block: Callable[..., Tensor] = run_block  # the trainer may swap in a compiled version
 
     def stem(self, items: Sequence[Any]) -> States:
+        """Embed a batch of inputs, ready for the first block."""
         raise NotImplementedError
 
-    def run_blocks(self, states: States, stop: int | None = None, only: Tensor | None = None) -> States:
-        """On through the blocks before `stop`. The last of them computes `only` those rows, if they are given."""
-        x, blocks, run = states.x, self.blocks[states.depth : stop], self.run_block
+    def run_blocks(self, states: States, stop: int | None = None, output_rows: Tensor | None = None) -> States:
+        """Run the blocks from `states.depth` up to `stop`. Given `output_rows`, the last computes only those rows."""
+        blocks = self.blocks[states.depth : stop]
+        run = self.run_block
         if self.checkpointing and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False)
+        x = states.x
         for block in blocks:
-            x = run(block, x, states.layout, self.causal, only if block is blocks[-1] else None)
-        return States(x if blocks or only is None else x[only], states.layout, states.depth + len(blocks))
+            x = run(block, x, states.layout, self.causal, output_rows if block is blocks[-1] else None)
+        if not blocks and output_rows is not None:
+            x = x[output_rows]
+        return States(x, states.layout, states.depth + len(blocks))
 
     def head(self, x: Tensor) -> Tensor:
-        """(n, length, width) -> (n, d). Given one token alone, it gives that token's feature."""
+        """Pool and project: (n, length, width) -> (n, d). A sequence of one token gives that token's feature."""
         raise NotImplementedError
 
     def token_mask(self, items: Sequence[Any], length: int) -> Tensor:
+        """The `mask` of `Features`, on the CPU: (n, length)."""
         raise NotImplementedError
 
     def forward(self, items: Sequence[Any], tokens: bool = False, start: States | None = None) -> Features:
-        """Features of one batch. `start` is their states at some depth, if those are known already."""
+        """Encode one batch. With `tokens`, each token gets a feature too. `start` skips to known hidden states."""
         start = start or self.stem(items)
         if not tokens:
             return Features(self._pooled(start))
         x = start.layout.pad(self.run_blocks(start).x)
-        each = self.head(x.flatten(0, 1)[:, None]).unflatten(0, x.shape[:2]).float()
+        single_tokens = x.flatten(0, 1)[:, None]  # (n * length, 1, width)
+        token_features = self.head(single_tokens).unflatten(0, x.shape[:2]).float()
         if self.pooled_position is None:
             pooled = self.head(x).float()
-        elif start.depth == len(self.blocks) - 1:  # alone it costs little, and its losses have little to pass back
+        elif start.depth == len(self.blocks) - 1:
+            # With one block to run, a second pass for the pooled token is cheap, and a loss on that token then does
+            # not backpropagate through the features of all the others.
             pooled = self._pooled(start)
         else:
-            pooled = each[:, self.pooled_position]
-        return Features(pooled, each, send(self.token_mask(items, x.shape[1]), self.device))
+            pooled = token_features[:, self.pooled_position]
+        return Features(pooled, token_features, send(self.token_mask(items, x.shape[1]), self.device))
 
     def _pooled(self, start: States) -> Tensor:
+        """The pooled features alone: (n, d). If the head reads one token, the last block computes no others."""
         if self.pooled_position is None:
             return self.head(start.layout.pad(self.run_blocks(start).x)).float()
-        only = start.layout.index[:, self.pooled_position]
-        return self.head(self.run_blocks(start, only=only).x[:, None]).float()
+        pooled_rows = start.layout.index[:, self.pooled_position]
+        return self.head(self.run_blocks(start, output_rows=pooled_rows).x[:, None]).float()
 
     @property
     def device(self) -> torch.device:
@@ -116,7 +136,7 @@ class Tower(nn.Module):
         return 8 if self.device.type == "cpu" else 128
 
     def parameters_below(self, depth: int) -> list[nn.Parameter]:
-        """Those of the stem and of the first `depth` blocks."""
+        """The parameters of the stem and of the first `depth` blocks."""
         stem = [value for name, value in self.inner.named_parameters() if name.startswith(self.stem_names)]
         return stem + [value for block in self.blocks[:depth] for value in block.parameters()]
 
@@ -136,8 +156,19 @@ class Tower(nn.Module):
         frozen = set() if layers is None else set(self.parameters_below(first))
         for module in self.modules():
             for name, parameter in module.named_parameters(recurse=False):
-                if parameter not in frozen:  # a copy, for other models may share these weights
+                if parameter not in frozen:
+                    # Train a copy, since other models may share these weights.
                     setattr(module, name, nn.Parameter(parameter.detach().clone()))
+
+
+def _shared_prefix_rows(token_ids: list[int], positions: list[int]) -> list[int]:
+    """Give each token of concatenated texts a packed row. Tokens share a row if their texts agree up to there."""
+    row_by_prefix: dict[tuple[int, int, int], int] = {}
+    rows: list[int] = []
+    for token_id, position in zip(token_ids, positions, strict=True):
+        previous_row = rows[-1] if position > 0 else -1  # it stands for all of the text before this token
+        rows.append(row_by_prefix.setdefault((token_id, position, previous_row), len(row_by_prefix)))
+    return rows
 
 
 class TextTower(Tower):
@@ -148,13 +179,10 @@ class TextTower(Tower):
     def __init__(self, inner: Any, tokenizer: Tokenizer, description: str) -> None:
         super().__init__(inner, inner.transformer.resblocks, ("token_embedding", "positional_embedding"), description)
         self.causal = inner.attn_mask is not None
-        if (
-            inner.cls_emb is not None
-            or inner.use_pad_mask
-            or inner.pool_type not in (("argmax", "eos") if self.causal else ("last",))
-        ):
+        supported_pool_types = ("argmax", "eos") if self.causal else ("last",)
+        if inner.cls_emb is not None or inner.use_pad_mask or inner.pool_type not in supported_pool_types:
             raise HyplibError("Only text towers that pool as CLIP's or SigLIP's does are supported.")
-        inner.attn_mask = None  # `run_block` masks by itself, at any length
+        inner.attn_mask = None  # `run_block` applies its own causal mask, which fits any context length
         end_id = inner.eos_id if inner.pool_type == "eos" else None
         self.read = TextReader(tokenizer, len(inner.positional_embedding), self.causal, end_id)
 
@@ -164,6 +192,7 @@ class TextTower(Tower):
         return on_cpu if self.device.type == "cpu" else on_gpu
 
     def stretch(self, factor: int) -> None:
+        """Lengthen the context, in place, with `stretch_positions`."""
         table = self.inner.positional_embedding
         if factor > 1:
             if len(table) < KEPT_POSITIONS + 2:
@@ -173,29 +202,30 @@ class TextTower(Tower):
             self.read.context = len(stretched)
 
     def stem(self, items: Sequence[TextInput]) -> States:
-        lengths, rows = [len(item.ids) for item in items], None
+        lengths = [len(item.ids) for item in items]
         ids = np.fromiter(chain.from_iterable(item.ids for item in items), np.int64, sum(lengths))
-        tokens = np.stack([ids, np.concatenate([np.arange(length) for length in lengths])])
+        tokens = np.stack([ids, np.concatenate([np.arange(length) for length in lengths])])  # ids and positions
+        rows = None
+        # Under a causal mask, texts with a common prefix have the same states there, so those are computed once.
+        # On a GPU, finding the prefixes in Python would take longer than it saves.
         if self.causal and not self.training and self.device.type != "cuda":
-            # Texts that begin alike have the same states up to where they part, so those are computed once.
-            # A GPU computes them sooner than Python finds them.
-            rows, row, prefixes = [], -1, dict[tuple[int, int, int], int]()
-            for token, position in zip(*tokens.tolist(), strict=True):
-                row = prefixes.setdefault((token, position, row if position else -1), len(prefixes))
-                rows.append(row)
-            tokens = tokens[:, np.unique(rows, return_index=True)[1]]
+            rows = _shared_prefix_rows(*tokens.tolist())
+            _, first_occurrences = np.unique(rows, return_index=True)
+            tokens = tokens[:, first_occurrences]
         token_ids, positions = send(torch.from_numpy(tokens), self.device)
         x = self.inner.token_embedding(token_ids) + self.inner.positional_embedding.index_select(0, positions)
         return States(x, Layout(lengths, self.device, rows))
 
     def head(self, x: Tensor) -> Tensor:
-        x, projection = self.inner.ln_final(x[:, -1]), self.inner.text_projection
+        x = self.inner.ln_final(x[:, -1])
+        projection = self.inner.text_projection
         if projection is None:
             return x
         return projection(x) if isinstance(projection, nn.Linear) else x @ projection
 
     def token_mask(self, items: Sequence[TextInput], length: int) -> Tensor:
-        return torch.arange(length) < torch.tensor([min(item.length, len(item.ids) - 1) for item in items])[:, None]
+        counts = [min(item.length, len(item.ids) - 1) for item in items]  # the last position is the pooled token
+        return torch.arange(length) < torch.tensor(counts)[:, None]
 
 
 class ImageTower(Tower):
@@ -204,13 +234,15 @@ class ImageTower(Tower):
     class_tokens = 1
 
     def __init__(self, inner: Any, read: ImageReader, description: str) -> None:
-        stem: tuple[str, ...]
-        if hasattr(inner, "trunk"):
-            blocks, stem = inner.trunk.blocks, ("trunk.patch_embed", "trunk.pos_embed", "trunk.norm_pre")
+        stem_names: tuple[str, ...]
+        if hasattr(inner, "trunk"):  # a timm model
+            blocks = inner.trunk.blocks
+            stem_names = ("trunk.patch_embed", "trunk.pos_embed", "trunk.norm_pre")
         else:
-            blocks, stem = inner.transformer.resblocks, ("conv1", "class_embedding", "positional_embedding", "ln_pre")
+            blocks = inner.transformer.resblocks
+            stem_names = ("conv1", "class_embedding", "positional_embedding", "ln_pre")
             self.pooled_position = 0 if inner.pool_type == "tok" else None
-        super().__init__(inner, blocks, stem, f"{description} {read}")
+        super().__init__(inner, blocks, stem_names, f"{description} {read}")
         self.read = read
 
     def embed_patches(self, pixels: Tensor) -> Tensor:
@@ -218,20 +250,21 @@ class ImageTower(Tower):
 
     def stem(self, items: Sequence[ImageInput]) -> States:
         pixels: list[Any] = [item.pixels for item in items]
-        if any(one is None for one in pixels):
+        if any(item.pixels is None for item in items):
             pixels = [self.read(item.source) if item.pixels is None else item.pixels.cpu() for item in items]
         x = self.embed_patches(self.read.normalise(send(torch.stack(pixels), self.device)))
         return States(x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device))
 
     def head(self, x: Tensor) -> Tensor:
-        return (self.inner.ln_post(x[:, 0]) if x.shape[1] == 1 else self.inner._pool(x)[0]) @ self.inner.proj
+        pooled = self.inner.ln_post(x[:, 0]) if x.shape[1] == 1 else self.inner._pool(x)[0]
+        return pooled @ self.inner.proj
 
     def token_mask(self, items: Sequence[ImageInput], length: int) -> Tensor:
         return (torch.arange(length) >= self.class_tokens).expand(len(items), -1)
 
 
 class TimmImageTower(ImageTower):
-    """timm's vision transformer with attention pooling, as SigLIP has it."""
+    """timm's vision transformer with attention pooling, as in SigLIP."""
 
     class_tokens = 0
 
