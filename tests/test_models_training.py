@@ -2,10 +2,12 @@
 
 import json
 import multiprocessing
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -128,6 +130,19 @@ def test_a_downloadable_backbone_is_not_saved_again(tmp_path, monkeypatch):
     (tmp_path / "other").replace(weights)
     with pytest.raises(HyplibError, match="other weights"):
         hyplib.load(tmp_path / "saved")
+
+
+def test_saving_again_leaves_a_hard_linked_copy_as_it_was(tmp_path):
+    model = hyplib.load(tiny_clip(tmp_path / "backbone"), "cpu")
+    model.trained_on = np.array([1], np.uint64)
+    save(model, tmp_path / "saved")
+    shutil.copytree(tmp_path / "saved", tmp_path / "linked", copy_function=os.link)
+    (tmp_path / "saved/.trained_on.npy.killed.partial").mkdir()
+    model.trained_on = np.array([2, 3], np.uint64)
+    save(model, tmp_path / "saved")
+    assert hyplib.load(tmp_path / "saved").trained_on.tolist() == [2, 3]
+    assert hyplib.load(tmp_path / "linked").trained_on.tolist() == [1]
+    assert not list((tmp_path / "saved").glob("*.partial"))
 
 
 def test_checkpoints_that_cannot_be_read(tmp_path):

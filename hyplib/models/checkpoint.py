@@ -1,6 +1,7 @@
-"""A checkpoint is a folder: `hyplib.json` describes the model and `model.safetensors` holds it.
+"""Saves a trained model, and saves and restores the state of unfinished training.
 
-Until its training has ended, the folder holds `resume.safetensors` in their place.
+A checkpoint is a folder: `hyplib.json` describes the model and `model.safetensors` holds its weights. Until training
+has ended, the folder holds `resume.safetensors` instead. `loading` reads a checkpoint back.
 """
 
 import shutil
@@ -21,24 +22,29 @@ from hyplib.models.blocks import merge_adapters
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.weight_hashes import State, state_hashes
 
-DESCRIPTION, WEIGHTS, RESUME = "hyplib.json", "model.safetensors", "resume.safetensors"
-TRAINED_ON, EXPORTED_LIFT = "trained_on.npy", "lift.json"
+DESCRIPTION = "hyplib.json"
+WEIGHTS = "model.safetensors"
+RESUME = "resume.safetensors"
+TRAINED_ON = "trained_on.npy"
+EXPORTED_LIFT = "lift.json"
 TRAIN_AGAIN = "train it again with `hyplib train --force` (in Python, force=True)"
 
 
 def save(model: DualEncoder, folder: str | Path) -> None:
     """Merge the model's adapters, in place, and write it.
 
-    Of a backbone that can be downloaded only the changed tensors are written. Any other is written whole, with
-    its tokenizer, so that the folder works on another machine.
+    If the backbone can be downloaded, only the tensors that changed are written. Any other backbone is written in
+    full, with its tokenizer, so that the folder works on another machine.
     """
     folder = Path(folder)
     if (folder / "config.json").is_file():
         raise HyplibError(f"{folder} holds another library's model, whose weights this would replace. Choose another.")
     merge_adapters(model)
-    backbone, state = model.backbone, model.open_clip_state()
+    backbone = model.backbone
+    state = model.open_clip_state()
     if backbone.downloadable:
-        state = {key: state[key] for key, now in state_hashes(state).items() if now != backbone.hashes.get(key)}
+        hashes = state_hashes(state)
+        state = {key: value for key, value in state.items() if hashes[key] != backbone.hashes.get(key)}
     state |= {f"lift.{key}": value.cpu() for key, value in model.lift.state_dict().items()}
     description = {
         "hyplib": __version__,
@@ -58,17 +64,24 @@ def save(model: DualEncoder, folder: str | Path) -> None:
         "curvature": model.curvature,
         "history": model.history,
     }
-    # Nothing is replaced until both are written. The description comes last: it says that the model is whole.
-    with atomic(folder / DESCRIPTION) as described, atomic(folder / WEIGHTS) as weights:
-        save_file({key: value.clone() for key, value in state.items()}, weights)
-        write_json(described, description | {"sha256": checksum(weights)})
-        np.save(folder / TRAINED_ON, model.trained_on)
+    # No file is replaced until all three are written. The description is replaced last: it marks a complete model.
+    with (
+        atomic(folder / DESCRIPTION) as description_path,
+        atomic(folder / TRAINED_ON) as trained_on_path,
+        atomic(folder / WEIGHTS) as weights_path,
+    ):
+        save_file({key: value.clone() for key, value in state.items()}, weights_path)
+        write_json(description_path, description | {"sha256": checksum(weights_path)})
+        np.save(trained_on_path, model.trained_on)
         if not backbone.downloadable and backbone.tokenizer.kind != "clip":
             backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
-        (folder / DESCRIPTION).unlink(missing_ok=True)  # or a kill could leave new weights under an old description
+        # Otherwise a killed process could leave new weights under an old description.
+        (folder / DESCRIPTION).unlink(missing_ok=True)
     (folder / RESUME).unlink(missing_ok=True)
-    for killed in folder.glob(".*.safetensors.*.partial"):
-        shutil.rmtree(killed)
+    # Remove the temporary folders of saves that were killed.
+    for pattern in (".*.safetensors.*.partial", f".{TRAINED_ON}.*.partial"):
+        for leftover in folder.glob(pattern):
+            shutil.rmtree(leftover)
 
 
 def _crc(tensor: torch.Tensor) -> str:
@@ -76,9 +89,10 @@ def _crc(tensor: torch.Tensor) -> str:
 
 
 def save_resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
-    """What trains, the optimiser's state and the `progress`, in one file."""
+    """Write the trainable weights, the optimiser's state and `progress` to one file."""
     tensors: State = {f"weight/{name}": value for name, value in model.named_parameters() if value.requires_grad}
-    tensors |= {f"weight/{name}": value for name, value in model.lift.named_buffers("lift")}  # an own lift's may change
+    # A custom lift may update its buffers as it trains, as batch normalisation does.
+    tensors |= {f"weight/{name}": value for name, value in model.lift.named_buffers("lift")}
     for index, state in optimiser.state_dict()["state"].items():
         tensors |= {f"{kind}/{index}": value for kind, value in state.items()}
     tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
@@ -88,26 +102,32 @@ def save_resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer
 
 
 def read_resume(path: Path) -> tuple[dict[str, Any], State]:
+    """Read the progress and the tensors that `save_resume` wrote, and verify their checksums."""
     try:
         with safe_open(path, "pt") as file:
-            metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in list(file.keys())}
-        if any(metadata.get(key) not in (None, _crc(value)) for key, value in tensors.items()):
-            raise SafetensorError("a checksum has changed")
+            metadata = file.metadata()
+            tensors = {key: file.get_tensor(key) for key in list(file.keys())}
+        for key, value in tensors.items():
+            if metadata.get(key) not in (None, _crc(value)):
+                raise SafetensorError("a checksum has changed")
     except SafetensorError as error:
         raise HyplibError(f"{path} is damaged. Restore it, or {TRAIN_AGAIN}.") from error
-    return {key: value for key, value in versioned(metadata["progress"], path).items() if key != "format"}, tensors
+    progress = versioned(metadata["progress"], path)
+    del progress["format"]
+    return progress, tensors
 
 
 @torch.no_grad()
 def resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
-    """Put back what `save_resume` wrote, and return the progress."""
+    """Restore the weights and the optimiser's state that `save_resume` wrote, and return the progress."""
     progress, tensors = read_resume(path)
-    weights, stored = model.state_dict(), optimiser.state_dict()
+    weights = model.state_dict()
+    optimiser_state = optimiser.state_dict()
     for key, value in tensors.items():
         kind, name = key.split("/")
         if kind == "weight":
             weights[name].copy_(value)
-        else:
-            stored["state"].setdefault(int(name), {})[kind] = value.clone()
-    optimiser.load_state_dict(stored)
+        else:  # such as "exp_avg/3", where the name is a parameter's index
+            optimiser_state["state"].setdefault(int(name), {})[kind] = value.clone()
+    optimiser.load_state_dict(optimiser_state)
     return progress
