@@ -78,7 +78,7 @@ def kept(model, data):
 
 data, class_folder, backbone = Path(sys.argv[1]), Path(sys.argv[2]), (sys.argv[3:] or [Config().backbone])[0]
 pretrained, lines = hyplib.load(backbone), []
-pretrained.share_states(2)
+pretrained.cache_hidden_states(2)
 with TemporaryDirectory() as scratch:
     tasks = {"shop": shop(Path(scratch)), "speech": speech(data), "classes": classes(class_folder)}
     for name, (train, validation, task, options) in tasks.items():

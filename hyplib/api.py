@@ -26,7 +26,7 @@ from hyplib.models.inputs import ImageLike, Tokenizer
 from hyplib.models.loading import load
 from hyplib.models.model import Model
 from hyplib.parameters import plain_errors, validated
-from hyplib.plots.pages import require_own_page
+from hyplib.plots.pages import require_replaceable_page
 from hyplib.plots.photo_map import PhotoMap
 from hyplib.runs import check as checking
 from hyplib.runs.work import Work
@@ -159,7 +159,7 @@ def _indexed(model: Model, photos: Table, images: Location | None) -> search.Ind
     path = as_file(photos)
     if path.is_dir():
         return search.Index.open(model, path)
-    return search.Index.build(model, search.photos_of(path, images), skip_unreadable=True)
+    return search.Index.build(model, search.photo_paths(path, images), skip_unreadable=True)
 
 
 def find(
@@ -205,12 +205,13 @@ def classify(
     """
     if (accuracy is None) != (labelled is None) or None not in (accuracy, confidence):
         raise HyplibError("Give either a confidence, or an accuracy and the labelled photos to find it on.")
-    confidence = taxonomy.share("confidence", CONFIDENCE if confidence is None else confidence)
+    confidence = taxonomy.require_fraction("confidence", CONFIDENCE if confidence is None else confidence)
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
     if accuracy is not None:
         labelled = as_file(labelled)
         records = read_records(labelled, images)
-        scoring.count_trained(classifier.model.trained_on, Benchmark(task="taxonomy", path=str(labelled)), records)
+        benchmark = Benchmark(task="taxonomy", path=str(labelled))
+        scoring.check_training_overlap(classifier.model.trained_on, benchmark, records)
         confidence = classifier.confidence_for(records, accuracy)
     index = _indexed(classifier.model, photos, images)
     paths, masses = zip(*classifier.paths(index.vectors, confidence), strict=True)
@@ -231,10 +232,10 @@ def photo_map(
     device: str = "auto",
 ) -> PhotoMap:
     """The photos on the tree, in the Poincare disk, to show in a notebook or to write as a `page`. See `classify`."""
-    taxonomy.share("confidence", confidence)
+    taxonomy.require_fraction("confidence", confidence)
     file = Path(page).expanduser() if page else None
     if file:
-        require_own_page(file, "map of photos", b'<meta name="generator" content="hyplib map">')
+        require_replaceable_page(file, "map of photos", b'<meta name="generator" content="hyplib map">')
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
     index = _indexed(classifier.model, photos, images)
     drawn_map = PhotoMap(classifier.tree, index.images, classifier.probabilities(index.vectors), confidence)
@@ -253,9 +254,9 @@ def embed(
     device: str = "auto",
 ) -> search.Index:
     """Write the photos' vectors and ids into `folder`, for any inner-product index."""
-    paths = search.photos_of(data, images, skip_unreadable)
+    paths = search.photo_paths(data, images, skip_unreadable)
     if not skip_unreadable:
-        check_images(paths, search.SKIP)
+        check_images(paths, search.SKIP_ADVICE)
     return search.embed(_loaded(model, device), paths, Path(folder).expanduser(), skip_unreadable)
 
 

@@ -283,11 +283,11 @@ def search(
 
     Only new or changed photos are encoded. Put -- before a query that starts with a minus sign.
     """
-    from hyplib.plots.pages import require_own_page
+    from hyplib.plots.pages import require_replaceable_page
     from hyplib.search import Index, results_page
 
     if page:
-        require_own_page(page, "page of search results", b"<p><b>Read as</b>")
+        require_replaceable_page(page, "page of search results", b"<p><b>Read as</b>")
     with redirect_stdout(sys.stderr):
         index = Index.open(hyplib.load(model, device), folder)
 

@@ -355,12 +355,12 @@ class Config(Section):
     figure_formats: list[Literal["svg", "pdf", "png"]] = []  # written beside each figure's page; needs a Chrome
     data: Data = Data()
     benchmarks: dict[Name, Benchmark] = {}  # a file that lists none gets those of scenes.yaml
-    hyfl: HyFLSettings = Field(HyFLSettings(), description="HyFL-CLIP, for long captions.")
-    hanclip: HANCLIPSettings = Field(HANCLIPSettings(), description="HANCLIP, for negation.")
-    absence: AbsenceSettings = Field(AbsenceSettings(), description="Negation, distilled from clause scoring.")
+    hyfl: HyFLSettings = Field(default=HyFLSettings(), description="HyFL-CLIP, for long captions.")
+    hanclip: HANCLIPSettings = Field(default=HANCLIPSettings(), description="HANCLIP, for negation.")
+    absence: AbsenceSettings = Field(default=AbsenceSettings(), description="Negation, distilled from clause scoring.")
     one_model: dict[str, Any] = {}  # changes to `absence`, for when notebook 06 continues HyFL with it
-    contrastive: RecipeSettings = Field(RecipeSettings(), description="Plain InfoNCE on images and captions.")
-    hierarchy: HierarchySettings = Field(HierarchySettings(), description="General texts near the origin.")
+    contrastive: RecipeSettings = Field(default=RecipeSettings(), description="Plain InfoNCE on images and captions.")
+    hierarchy: HierarchySettings = Field(default=HierarchySettings(), description="General texts near the origin.")
     recipes: dict[Name, CustomRecipe] = {}
     trainer: Trainer = Trainer()
     ablations: Ablations = Ablations()

@@ -115,7 +115,7 @@ def _differences(values: dict[str, Any], defaults: dict[str, Any], prefix: str =
         elif prefix in ("benchmarks.", "ablations.studies."):  # a whole new entry would fill the screen
             yield f"{name}={{...}}"
         elif key not in defaults or value != defaults[key]:
-            yield tables.setting(name, value)
+            yield tables.setting_text(name, value)
 
 
 def _describe(config: Config, file: Path | None) -> str:

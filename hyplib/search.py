@@ -17,9 +17,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hyplib.data.hashes import hash_files
-from hyplib.data.images import file_sizes, image_problem, is_image, is_stray
+from hyplib.data.images import file_sizes, image_problem, is_image, is_system_file
 from hyplib.data.parsers.rows import Table, as_file
-from hyplib.data.paths import list_images, survey
+from hyplib.data.paths import list_images, scan_folder
 from hyplib.data.readers import read_records, sugarcrepe_files
 from hyplib.errors import HyplibError
 from hyplib.files import atomic, checksum, json_hash, read_json, say, verify, write_json, write_text
@@ -30,7 +30,7 @@ from hyplib.text.clauses import Reading, read_query, unread_negations
 
 INDEX = "index.json"
 CHUNK = 64  # photos that are encoded and cached at a time
-SKIP = "To leave such photos out, pass --skip-unreadable (in Python, skip_unreadable=True)."
+SKIP_ADVICE = "To leave such photos out, pass --skip-unreadable (in Python, skip_unreadable=True)."
 TEXT_WEIGHT = 1.0  # of the text, in a search by both a photo and a text
 
 
@@ -71,7 +71,7 @@ def _file_stamp(path: str) -> tuple[int, ...]:
 
 def _file_kind(path: Path) -> str:
     """The heading under which a file that is not a photo is counted."""
-    if is_stray(path.name):
+    if is_system_file(path.name):
         return "hidden or a system's own"
     if path.is_dir():
         return "links to folders already seen"
@@ -123,7 +123,7 @@ class Index:
             store.put({keys[path]: vector for path, vector in encoded.items()})
             vectors |= encoded
             if skipped and not skip_unreadable:
-                raise HyplibError(f"{next(iter(skipped.values()))} {SKIP}")
+                raise HyplibError(f"{next(iter(skipped.values()))} {SKIP_ADVICE}")
         for reason in skipped.values():
             say(f"Left out: {reason}")
         if not vectors:
@@ -237,7 +237,7 @@ def _stale_photos(index: Index, metadata: dict[str, Any], written_at: float) -> 
     return stale
 
 
-def photos_of(data: Table, images: str | Path | None = None, skip_unreadable: bool = False) -> list[str]:
+def photo_paths(data: Table, images: str | Path | None = None, skip_unreadable: bool = False) -> list[str]:
     """The paths of all photos in a folder, with or without captions, or of the photos that a manifest names."""
     path = as_file(data)
     if path.is_dir() and not sugarcrepe_files(path):
@@ -247,13 +247,13 @@ def photos_of(data: Table, images: str | Path | None = None, skip_unreadable: bo
 
 def _index_folder(model: Model, folder: Path) -> Index:
     """Index a folder's readable photos, and tell the user what else in it was left out."""
-    photos, other_files, unreadable = survey(folder)
+    photos, other_files, unreadable = scan_folder(folder)
     if unreadable and not photos:
         raise HyplibError(next(iter(unreadable.values())))
     for cause in unreadable.values():
         say(f"Left out: {cause}")
     # A broken link may stand for a whole album. Passed as a photo, it is reported by name and not merely counted.
-    broken_links = [path for path in other_files if not _file_stamp(path) and not is_stray(Path(path).name)]
+    broken_links = [path for path in other_files if not _file_stamp(path) and not is_system_file(Path(path).name)]
     index = Index.build(model, photos + broken_links, skip_unreadable=True)
     index.skipped |= unreadable
     if index.skipped or other_files:

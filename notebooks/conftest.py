@@ -6,7 +6,6 @@ import tempfile
 import pytest
 
 
-
 def pytest_configure(config: pytest.Config) -> None:
     # An empty folder for runs, so that every model is trained afresh.
     runs = tempfile.TemporaryDirectory(prefix="hyplib-nbval-")

@@ -167,7 +167,7 @@ def test_the_wordings_kept_for_testing_are_never_trained_on():
 
 def test_things_come_from_captions_when_there_are_no_labels():
     kitchen = Record("a", ("A tall man standing in a kitchen.", "The man with an apron"))
-    assert denials.things(kitchen) == ("man", "kitchen", "apron")
+    assert denials.objects_in(kitchen) == ("man", "kitchen", "apron")
 
 
 def test_scenes_are_seeded_and_tested_in_other_words(scenes, tmp_path):

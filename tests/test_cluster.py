@@ -132,7 +132,7 @@ def program(folder, name, body):
 def test_an_unused_card_is_named_at_the_start(make_run, monkeypatch, capsys, tmp_path, has_driver):
     program(tmp_path, "nvidia-smi" if has_driver else "other", "")
     monkeypatch.setenv("PATH", str(tmp_path))
-    hyplib.models.devices._say_unused_card.cache_clear()
+    hyplib.models.devices._warn_unused_gpu.cache_clear()
     make_run(device="cpu")
     assert not capsys.readouterr().err
     assert make_run(device="auto").device == make_run(device="auto").device == torch.device("cpu")

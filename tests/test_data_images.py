@@ -166,7 +166,7 @@ def test_200_megapixels_are_read_within_a_gigabyte(tmp_path):
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16"])
 def test_any_large_photo_is_read_at_a_quarter(tmp_path, monkeypatch, mode):
-    monkeypatch.setattr(images, "FULL_SIZE", 1000)
+    monkeypatch.setattr(images, "MAX_FULL_SIZE_PIXELS", 1000)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
     Image.new(mode, (80, 40)).save(tmp_path / "a.tif")
     assert open_image(tmp_path / "a.tif").size == (20, 10) and Image.MAX_IMAGE_PIXELS == 100
@@ -174,7 +174,7 @@ def test_any_large_photo_is_read_at_a_quarter(tmp_path, monkeypatch, mode):
 
 @pytest.mark.parametrize(("full_size", "scale"), [(10_000, 1), (1000, 4)])
 def test_heic_is_read_upright(tmp_path, monkeypatch, full_size, scale):
-    monkeypatch.setattr(images, "FULL_SIZE", full_size)
+    monkeypatch.setattr(images, "MAX_FULL_SIZE_PIXELS", full_size)
     photo = Image.new("RGB", (96, 64), (200, 40, 40))
     photo.paste((40, 40, 200), (0, 0, 48, 64))
     photo.save(tmp_path / "IMG_1.HEIC", exif=exif_block(6), quality=95)

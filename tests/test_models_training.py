@@ -196,7 +196,7 @@ def test_the_cache_misses_after_a_change(source, model, tmp_path, change, kept_d
 def test_the_cache_keeps_its_limit(tmp_path):
     cache, keys = FeatureCache(tmp_path, limit=200_000), [str(i) for i in range(100)]
     cache.put({key: torch.ones(10, 256) for key in keys})
-    held = cache.holds(keys)
+    held = cache.contains(keys)
     assert held == sorted(held) and 10 < sum(held) < 20
     assert (tmp_path / "features-v1.sqlite").stat().st_size < 220_000
 

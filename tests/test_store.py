@@ -123,7 +123,7 @@ def test_a_half_trained_model_of_other_code_waits_for_keep(with_own_loss, tmp_pa
 
 @pytest.mark.parametrize("part", ["photos", "rows"])
 def test_changed_data_is_named_at_any_size(make_run, own_scenes, monkeypatch, capsys, part):
-    monkeypatch.setattr(images, "MOST_CHECKED", 5)
+    monkeypatch.setattr(images, "MAX_CHECKED_IMAGES", 5)
     trained(make_run(data={"root": str(own_scenes)}))
     if part == "photos":
         shutil.copyfile(own_scenes / "images/test_0000.png", own_scenes / "images/train_0009.png")

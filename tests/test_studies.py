@@ -71,7 +71,7 @@ def test_a_paper_file_runs(name, backbone, layouts, monkeypatch):
     preflight(run)
     for key, study in run.config.ablations.studies.items():
         lines = run_study(run, study, [0])
-        assert tables.exported(lines)[".tex"], key
+        assert tables.export_files(lines)[".tex"], key
         shown = lines[lines.shown]
         assert set(zip(shown.model, shown.benchmark, strict=True)) == {
             (row, b) for row in study.rows() for b in study.benchmarks
@@ -126,7 +126,7 @@ def test_a_row_may_use_fewer_seeds(make_run):
 def test_exported_tables_keep_text_as_text(make_run):
     label = r"=1+1 <script> a|b 50% \input{x}"
     lines = run_study(make_run(), Study(benchmarks=["short"], cells={label: {}, "same": {}}), [0])
-    text, markdown, latex, _ = tables.exported(lines).values()
+    text, markdown, latex, _ = tables.export_files(lines).values()
     assert next(csv.DictReader(text.removeprefix("\ufeff").splitlines()))["model"] == f"'{label}"
     assert r"&lt;script&gt; a\|b" in markdown and "no clear difference" in markdown
     assert r"50\% \textbackslash{}input\{x\}" in latex

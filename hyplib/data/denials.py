@@ -13,7 +13,7 @@ _HEAD_NOUN = re.compile(
 )
 
 
-def negative(record: Record, caption: str, rng: random.Random) -> str:
+def negative_caption(record: Record, caption: str, rng: random.Random) -> str:
     """HANCLIP's N: one of the record's negative captions or, if it has none, `caption` with one phrase negated."""
     return rng.choice(record.negative_captions) if record.negative_captions else negated_in_place(caption, rng)
 
@@ -23,6 +23,6 @@ def nouns(caption: str) -> list[str]:
     return _HEAD_NOUN.findall(caption.lower())
 
 
-def things(record: Record) -> tuple[str, ...]:
+def objects_in(record: Record) -> tuple[str, ...]:
     """The objects in a record's image: its object labels or, if it has none, the nouns of its captions."""
     return record.objects or tuple(dict.fromkeys(nouns(". ".join(record.captions))))

@@ -35,8 +35,8 @@ _SYSTEM_FOLDERS = {
     *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),
 }
 MAX_PIXELS = 210_000_000  # Pillow holds four bytes for each, so this stays within 1 GB
-FULL_SIZE = 64_000_000  # an image with more pixels is read at a quarter of its width and height
-MOST_CHECKED = 20_000  # `check_images` skips larger sets, because it would delay the start of the work
+MAX_FULL_SIZE_PIXELS = 64_000_000  # an image with more pixels is read at a quarter of its width and height
+MAX_CHECKED_IMAGES = 20_000  # `check_images` skips larger sets, because it would delay the start of the work
 _TRANSPOSE_BY_EXIF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -49,13 +49,13 @@ _TRANSPOSE_BY_EXIF_ORIENTATION = {
 _PILLOW_LOCK = threading.RLock()
 
 
-def is_stray(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Whether a file or folder is hidden, or holds the thumbnails, recycle bin or snapshots of a NAS or a desktop."""
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not is_stray(name)
+    return name.lower().endswith(_SUFFIXES) and not is_system_file(name)
 
 
 def open_image(source: str | Path | Image.Image, colour_profile: bool = True) -> Image.Image:
@@ -106,7 +106,7 @@ def _decode(source: str | Path | Image.Image) -> Image.Image:
             return _as_displayed(_within_limit(source)).copy()
     with image_file(source) as file:
         stored = _open_header(file)
-        if stored.format == "HEIF" and stored.width * stored.height > FULL_SIZE:
+        if stored.format == "HEIF" and stored.width * stored.height > MAX_FULL_SIZE_PIXELS:
             with _PILLOW_LOCK:  # not through Pillow's plugin, which would hold all pixels twice
                 stored = Image.fromarray(np.asarray(pillow_heif.open_heif(source))[::4, ::4])
         try:
@@ -158,7 +158,7 @@ def file_sizes(paths: Iterable[str]) -> dict[str, int]:
 
 def check_images(paths: Sequence[str], advice: str) -> None:
     """Raise on unreadable images before a long job starts. A small set is decoded; otherwise only headers are read."""
-    if len(paths) > MOST_CHECKED:
+    if len(paths) > MAX_CHECKED_IMAGES:
         return
     is_small = sum(file_sizes(paths).values()) < 200e6
     with ThreadPoolExecutor() as pool:
@@ -170,7 +170,7 @@ def check_images(paths: Sequence[str], advice: str) -> None:
 def _as_displayed(stored: Image.Image, draft: bool = False) -> Image.Image:
     """Load the pixels and make them upright, 8-bit and opaque, in mode RGB, CMYK or L. The ICC profile is kept."""
     image = stored
-    is_large = stored.width * stored.height > FULL_SIZE
+    is_large = stored.width * stored.height > MAX_FULL_SIZE_PIXELS
     with _lenient_pillow() if is_large else nullcontext():
         if is_large:
             quarter = max(1, stored.width // 4), max(1, stored.height // 4)

@@ -10,7 +10,7 @@ from itertools import product, zip_longest
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.images import is_image, is_stray
+from hyplib.data.images import is_image, is_system_file
 from hyplib.data.sides import side_of
 from hyplib.errors import HyplibError
 
@@ -42,7 +42,7 @@ def _is_preview(parent: str, folder: str) -> bool:
     return in_library and folder.lower() not in ("originals", "masters")
 
 
-def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
+def scan_folder(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
     """Walk a folder. Return its images, the skipped files and folders, and an error for each unreadable folder."""
     images: list[str] = []
     skipped: list[str] = []
@@ -63,7 +63,7 @@ def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
                 images.append(f"{parent}{os.sep}{name}")
             else:
                 skipped.append(f"{parent}{os.sep}{name}")
-        ignored = [name for name in folders if is_stray(name) or _is_preview(parent, name)]
+        ignored = [name for name in folders if is_system_file(name) or _is_preview(parent, name)]
         skipped += [f"{parent}{os.sep}{name}" for name in ignored]
         folders[:] = sorted(set(folders) - set(ignored))
     return sorted(images), sorted(skipped), errors
@@ -71,7 +71,7 @@ def survey(folder: str | Path) -> tuple[list[str], list[str], dict[str, str]]:
 
 def list_images(folder: str | Path) -> list[str]:
     """The sorted absolute paths of the images in a folder and below it."""
-    images, _, errors = survey(folder)
+    images, _, errors = scan_folder(folder)
     if errors:
         raise HyplibError(next(iter(errors.values())))
     return images
@@ -265,7 +265,7 @@ class ImageFinder:
                 return True
             if side_of(name):
                 return side_of(name) == side
-            return not is_stray(name) and (self._root_is_explicit or bool(_IMAGE_FOLDER.search(name)))
+            return not is_system_file(name) and (self._root_is_explicit or bool(_IMAGE_FOLDER.search(name)))
 
         subfolders: list[str] = []
         level = {self.root}

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.config import DataSource
-from hyplib.data.images import is_stray
+from hyplib.data.images import is_system_file
 from hyplib.data.parsers.chains import HIERARCAPS, split_chains
 from hyplib.data.parsers.folders import files_in, metadata_in, read_folder
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file, unread_columns
 from hyplib.data.parsers.parquet import shards_in
 from hyplib.data.parsers.rows import Table, as_file, open_text, tables_folder, texts
-from hyplib.data.paths import ImageFinder, survey
+from hyplib.data.paths import ImageFinder, scan_folder
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.records import Record
 from hyplib.data.sides import AMBIGUOUS_SPLITS, SIDES, require_groups_apart, select_split, split_names
@@ -60,7 +60,7 @@ def read_records(
                 file, 0, "expected images with captions, but these are multiple-choice questions (task mcq)."
             )
         if lone_chains:
-            if lacks_its_photos(format_name, rows, images, finder):
+            if is_text_only_hierarcaps(format_name, rows, images, finder):
                 say(
                     f"{file}: none of its photos is beside it, so its chains are read alone. "
                     "`images` names their folder."
@@ -115,8 +115,8 @@ def _select_in_files(path: Path, files: list[FileRecords], split: str | None, us
 
 def read_source(source: DataSource, use: str, **options: Any) -> list[Record]:
     """Read a data source of the configuration for a `use`. `options` are passed to `read_records`."""
-    require(source)
-    options |= {"also": source.also or (), **choice_of(source, use)}
+    require_paths(source)
+    options |= {"also": source.also or (), **row_selection(source, use)}
     records = read_records(source.path, source.images, **options)
     require_count(source, len(records))
     if class_name := protocol_of(source).class_name:
@@ -126,7 +126,7 @@ def read_source(source: DataSource, use: str, **options: Any) -> list[Record]:
     return records[: source.limit]
 
 
-def choice_of(source: DataSource, use: str) -> dict[str, Any]:
+def row_selection(source: DataSource, use: str) -> dict[str, Any]:
     """The readers' arguments that select a source's rows. In evaluation, a protocol's rule replaces `use`."""
     return {
         "split": source.split or protocol_of(source).split,
@@ -142,7 +142,7 @@ def protocol_of(source: DataSource) -> Protocol:
     return PROTOCOLS.get(source.protocol or "", Protocol(None, None, None, ""))
 
 
-def missing(source: DataSource) -> list[str]:
+def missing_path_messages(source: DataSource) -> list[str]:
     """A message for each file or folder of a source that does not exist, with where to get it."""
     publisher = protocol_of(source).publisher
     advice = f": get it from {publisher}" if publisher else ""
@@ -150,9 +150,9 @@ def missing(source: DataSource) -> list[str]:
     return [f"{path} is missing{advice}" for path in paths if not Path(path).exists()]
 
 
-def require(source: DataSource) -> None:
+def require_paths(source: DataSource) -> None:
     """Raise if a file or folder of a source does not exist."""
-    if messages := missing(source):
+    if messages := missing_path_messages(source):
         raise HyplibError(f"{messages[0]}. Correct the path; in a parameter file it starts at data.root.")
 
 
@@ -166,7 +166,9 @@ def require_count(source: DataSource, count: int) -> None:
         )
 
 
-def lacks_its_photos(format_name: str, rows: list[Record], images: str | Path | None, finder: ImageFinder) -> bool:
+def is_text_only_hierarcaps(
+    format_name: str, rows: list[Record], images: str | Path | None, finder: ImageFinder
+) -> bool:
     """Whether this is a HierarCaps file as it is published, without images. Its chains then train as text only."""
     return format_name == HIERARCAPS and not images and all(row.image in finder.missing for row in rows)
 
@@ -214,7 +216,9 @@ def read_rows(
         format_name = "Parquet files"
         lazy_rows = _shard_rows(shards)
     else:
-        raise file_error(path, 0, f"the folder holds no images. {passed_over(path) or 'Give a folder of photos.'}")
+        raise file_error(
+            path, 0, f"the folder holds no images. {ignored_data_hint(path) or 'Give a folder of photos.'}"
+        )
     with _gc_disabled():
         rows = list(lazy_rows)
     if not rows:
@@ -252,15 +256,15 @@ def _read_imagefolder(
     return "imagefolder", rows, finder
 
 
-def passed_over(path: str | Path) -> str:
+def ignored_data_hint(path: str | Path) -> str:
     """A hint for an error about missing data: which columns or files were ignored, and how to have them read."""
     path = Path(path)
     if not path.is_dir():
         return unread_columns(path)
     if tables := metadata_in(path):
         return unread_columns(tables[0])
-    _, skipped, _ = survey(path)
-    ignored = [Path(file) for file in skipped if not is_stray(Path(file).name)]
+    _, skipped, _ = scan_folder(path)
+    ignored = [Path(file) for file in skipped if not is_system_file(Path(file).name)]
     tables = [file for file in ignored if file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl"))]
     fix = "Unpack any archive. A caption is a .txt file of words that is named like its photo."
     if tables:

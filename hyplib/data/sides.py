@@ -28,7 +28,7 @@ def side_of(split: str | None) -> str | None:
     return next((side for side in ("test", "validation", "train") if side in sides), None)
 
 
-def require_known(path: Path, records: Sequence[Record]) -> None:
+def require_known_splits(path: Path, records: Sequence[Record]) -> None:
     """Raise if a split's name has no side, since its rows could be meant for training or for testing.
 
     An unrelated folder beside train/ and test/ is allowed, and belongs to neither.
@@ -63,7 +63,7 @@ def _first_without_split(records: Sequence[Record]) -> Record | None:
 
 def rows_for(use: str, path: Path, records: list[Record]) -> list[Record]:
     """The records for one `use`: train, validation or test. A file without splits gives all its records to each."""
-    require_known(path, records)
+    require_known_splits(path, records)
     splits = {record.split for record in records}
     side_by_split = {split: side_of(split) for split in splits if split}
     sides = set(side_by_split.values())
@@ -125,7 +125,7 @@ def _matching_splits(name: str, present: set[str]) -> set[str]:
     return same_word or same_side
 
 
-def chosen_rows(rows: list[Record], settings: RecipeSettings) -> list[Record]:
+def limit_rows(rows: list[Record], settings: RecipeSettings) -> list[Record]:
     """The rows that a recipe trains on: the first `settings.rows`, or with `sample_rows` a fixed random sample."""
     if settings.sample_rows and settings.rows and settings.rows < len(rows):
         return random.Random(0).sample(rows, settings.rows)

@@ -25,7 +25,7 @@ class HasImage(Protocol):
     image: str
 
 
-def first_copies(paths: Iterable[str]) -> dict[str, str]:
+def duplicate_files(paths: Iterable[str]) -> dict[str, str]:
     """Map each duplicate file to the first file with the same bytes. Only files of equal size are read."""
     sizes = file_sizes(paths)
     size_counts = Counter(sizes.values())
@@ -104,7 +104,7 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
             position = parent[position]
         return position
 
-    originals = first_copies(record.image for record in records)
+    originals = duplicate_files(record.image for record in records)
     placeholders = placeholder_keys(records)
     first_with_key: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):

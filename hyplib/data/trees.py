@@ -8,7 +8,7 @@ from typing import Any
 
 from hyplib.data.parsers.chains import ARROW, HIERARCAPS, Chain, parse_chains, split_chains
 from hyplib.data.parsers.rows import Table, as_file, open_text
-from hyplib.data.readers import is_plain_text, passed_over, read_rows, read_texts
+from hyplib.data.readers import ignored_data_hint, is_plain_text, read_rows, read_texts
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError, file_error
 from hyplib.text.captions import normalised
@@ -157,7 +157,7 @@ def read_tree(source: Table) -> Tree:
     else:
         _, rows, _ = read_rows(path, None)
         if not any(row.chains or row.label for row in rows):
-            raise file_error(path, 0, f"a tree needs a column named chain. {passed_over(path)}".strip())
+            raise file_error(path, 0, f"a tree needs a column named chain. {ignored_data_hint(path)}".strip())
     chains = [chain for row in rows for chain in row.chains]
     return Tree(chains or [(row.label,) for row in rows if row.label])
 

@@ -14,7 +14,7 @@ from hyplib.data.hashes import image_hashes
 from hyplib.data.images import check_images, file_sizes, image_paths
 from hyplib.data.parsers.guided import read_guided
 from hyplib.data.questions import read_questions
-from hyplib.data.readers import choice_of, protocol_of, read_records, read_source, require, require_count
+from hyplib.data.readers import protocol_of, read_records, read_source, require_count, require_paths, row_selection
 from hyplib.data.records import GuidedSet, say_placeholders
 from hyplib.errors import HyplibError
 from hyplib.evaluation import tasks
@@ -33,22 +33,22 @@ def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
         return _items_with_images(benchmark, use)
     if item_kind == "records":
         return read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
-    require(benchmark)
+    require_paths(benchmark)
     if benchmark.also:
         raise HyplibError(f"{benchmark.path}: `also` joins manifests, not questions or queries. Leave it out.")
     if item_kind == "guided":
         sets = read_guided(benchmark.path, benchmark.images, gallery=benchmark.gallery)
         require_count(benchmark, sum(len(guided.queries) for guided in sets))
         return [GuidedSet(guided.name, guided.queries[: benchmark.limit], guided.gallery) for guided in sets]
-    questions = read_questions(benchmark.path, benchmark.images, **choice_of(benchmark, use))
+    questions = read_questions(benchmark.path, benchmark.images, **row_selection(benchmark, use))
     require_count(benchmark, len(questions))
     return questions[: benchmark.limit]
 
 
 def _items_with_images(benchmark: Benchmark, use: str) -> list[Any]:
     """The items of a `partial` benchmark whose image files exist."""
-    require(benchmark)
-    options: dict[str, Any] = choice_of(benchmark, use) | {"need_images": False}
+    require_paths(benchmark)
+    options: dict[str, Any] = row_selection(benchmark, use) | {"need_images": False}
     if task_named(benchmark.task).reads == "records":
         items: list[Any] = read_records(benchmark.path, benchmark.images, also=benchmark.also or (), **options)
     else:
@@ -85,7 +85,7 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
     return items
 
 
-def count_trained(trained_on: np.ndarray, benchmark: Benchmark, items: list[Any]) -> int | None:
+def check_training_overlap(trained_on: np.ndarray, benchmark: Benchmark, items: list[Any]) -> int | None:
     """Count the test images that a model has trained on, or whose group it has. None if it records no training images.
 
     `trained_on` holds the hashes of its training images and their groups. Any overlap is an error, unless the
@@ -162,7 +162,7 @@ def _scoring_mode(model: Model, bf16: bool, colour_profiles: bool) -> Iterator[N
 def evaluate(model: Model, benchmark: Benchmark, items: list[Any] | None = None, bf16: bool = False) -> Result:
     """Score `model`, with its towers in bfloat16 if `bf16`. Pass `items` to avoid reading the benchmark again."""
     items = read_benchmark(benchmark) if items is None else items
-    shared_with_training = count_trained(model.trained_on, benchmark, items)
+    shared_with_training = check_training_overlap(model.trained_on, benchmark, items)
     # Published figures come from code that truncates long texts and ignores colour profiles.
     overflow = benchmark.overflow or ("cut" if benchmark.protocol else "windows")
     scorer = Scorer(model, benchmark.scorer, overflow)

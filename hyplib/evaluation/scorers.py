@@ -12,7 +12,7 @@ from hyplib.errors import HyplibError
 from hyplib.evaluation.ranking import Products, Scores
 from hyplib.geometry import exterior_angle
 from hyplib.geometry.scores import FLAT
-from hyplib.models.clause_vectors import neutral
+from hyplib.models.clause_vectors import neutral_vector
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 from hyplib.models.queries import Readings, clause_vectors, negated_readings
@@ -79,7 +79,7 @@ class Scorer:
         vectors = clause_vectors(texts, readings, self.text_vectors, summed)
         # A clause vector has the neutral text subtracted, so for one image it would not compete fairly with a plain
         # text. An extra coordinate adds the neutral text's mean score back, which changes no text's order of images.
-        mean_neutral_score = gallery.mean(0) @ neutral(self.text_vectors)
+        mean_neutral_score = gallery.mean(0) @ neutral_vector(self.text_vectors)
         offsets = mean_neutral_score * vectors.new_tensor([bool(reading) for reading in readings])
         return Products(torch.column_stack([vectors, offsets]), F.pad(gallery, (0, 1), value=1))
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hyplib.config import Benchmark
-from hyplib.data.denials import negative
-from hyplib.data.readers import passed_over, protocol_of
+from hyplib.data.denials import negative_caption
+from hyplib.data.readers import ignored_data_hint, protocol_of
 from hyplib.data.records import GuidedSet, Question, Record, match_ids, placeholder_keys, placeholders
 from hyplib.data.trees import read_tree
 from hyplib.errors import HyplibError, quoted_names
@@ -72,7 +72,7 @@ def _require_complete(records: Sequence[Record], benchmark: Benchmark) -> None:
     row = f" (row {first.row})" if first.row else ""
     advice = "Give each one, or remove them."
     if len(incomplete) == len(records):  # the data may have it under a name that was not read
-        advice = passed_over(benchmark.path) or advice
+        advice = ignored_data_hint(benchmark.path) or advice
     raise HyplibError(
         f"{benchmark.path}: {len(incomplete)} of {len(records)} images have no {needed}, which the task "
         f"{benchmark.task} needs. The first is {first.image}{row}. {advice}"
@@ -234,7 +234,7 @@ def held_out_triplet(record: Record) -> tuple[str, str, str]:
     """
     caption = record.captions[0]
     rng = random.Random(caption)
-    return caption, negated_positive(caption, rng, HELD_OUT_TEMPLATES), negative(record, caption, rng)
+    return caption, negated_positive(caption, rng, HELD_OUT_TEMPLATES), negative_caption(record, caption, rng)
 
 
 def negation_pairs(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:

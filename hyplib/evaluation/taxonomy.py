@@ -21,7 +21,7 @@ MANY_LEAVES = 200  # above this, 80 prompts a leaf would take too long, and each
 CONFIDENCES = [step / 100 for step in range(100)] + [0.995, 0.999, 1.0]  # the candidates of `confidence_for`
 
 
-def share(name: str, value: float) -> float:
+def require_fraction(name: str, value: float) -> float:
     """Return `value` if it is a number from 0 to 1. If not, raise an error that calls it `name`."""
     if not (isinstance(value, int | float) and 0 <= value <= 1):
         raise HyplibError(f"{name} is {value!r}. Give a number from 0 to 1, such as 0.9.")
@@ -117,7 +117,7 @@ class Classifier:
 
     def confidence_for(self, records: Sequence[Record], accuracy: float) -> float:
         """The lowest confidence from which on labelled images reach `accuracy`, even if a wrong image were added."""
-        needed = share("accuracy", accuracy) * (len(records) + 1)
+        needed = require_fraction("accuracy", accuracy) * (len(records) + 1)
         if len(records) < needed:
             raise HyplibError(f"{len(records):,} labelled photos are too few to vouch for an accuracy of {accuracy:g}.")
         last_failing = -1

@@ -302,7 +302,7 @@ def _read_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple
 
 def check_name(name: str) -> None:
     """Raise an error for a model name that cannot load, as far as can be told without downloading anything."""
-    if arch_and_tag := split_name(name):
+    if arch_and_tag := split_open_clip_name(name):
         arch, tag = arch_and_tag
         _read_architecture(arch)
         if not pretrained.get_pretrained_cfg(arch, tag) and tag != "random":
@@ -310,7 +310,7 @@ def check_name(name: str) -> None:
             _reject_ambiguous_file(arch, Path(tag).expanduser())
 
 
-def split_name(name: str) -> tuple[str, str] | None:
+def split_open_clip_name(name: str) -> tuple[str, str] | None:
     """Split an open_clip name into (ARCH, TAG), or return None for any other name.
 
     An open_clip folder gives the paths of its configuration and its weights.
@@ -335,7 +335,7 @@ def read_backbone(name: str, commit: str | None = None, shared: bool = False) ->
         unedited = state_hashes(previous.shared_state, use_cache=True) == previous.hashes
         if unedited:
             return previous, previous.shared_state
-    if arch_and_tag := split_name(name):
+    if arch_and_tag := split_open_clip_name(name):
         backbone, state = _read_open_clip(name, *arch_and_tag, commit)
     else:
         backbone, state = _read_transformers(name, commit)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
-from hyplib.models.devices import send
+from hyplib.models.devices import to_device
 
 
 class Layout:
@@ -34,7 +34,7 @@ class Layout:
         first_slot = slots.new_zeros(int(index.max()) + 1)
         first_slot.scatter_reduce_(0, index.flatten(), slots, "amin", include_self=False)
         valid = positions < sizes  # (n, longest): false for padding
-        self.index, self.first_slot, self.valid = (send(x, device) for x in (index, first_slot, valid))
+        self.index, self.first_slot, self.valid = (to_device(x, device) for x in (index, first_slot, valid))
 
     def pad(self, x: Tensor) -> Tensor:
         """(tokens, width) -> (n, longest, width)"""

@@ -19,7 +19,7 @@ from hyplib.files import cache_folder, json_hash, make_folder
 SCHEMA = "CREATE TABLE IF NOT EXISTS features (key TEXT UNIQUE, width INTEGER, value BLOB)"
 # The SQL for a stored key. It starts with a hash of the code that preprocesses and encodes inputs, so an edit to that
 # code invalidates the cache. Stale entries are evicted in their turn.
-_KEY = f"'{json_hash(package_code(['hyplib.models.towers']))}' || ?"
+_KEY = f"'{json_hash(package_code(['hyplib.models.cached_tower']))}' || ?"
 _SELECT = "SELECT {} FROM features WHERE key = " + _KEY
 _BYTES_USED = (
     "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
@@ -70,7 +70,7 @@ class FeatureCache:
         except (OSError, sqlite3.Error) as error:
             raise HyplibError(f"Cannot use the cache {path} ({error}). Delete it, or set HYPLIB_CACHE.") from error
 
-    def holds(self, keys: Sequence[str]) -> list[bool]:
+    def contains(self, keys: Sequence[str]) -> list[bool]:
         """Whether each key has an entry. Checksums are not verified."""
         if not self.limit:
             return [False] * len(keys)

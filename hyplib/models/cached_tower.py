@@ -122,7 +122,7 @@ class CachedTower:
         adapter_scales = [block.attn.q.scaling for block in self.tower.blocks if hasattr(block.attn.q, "scaling")]
         return self._key_prefix(f"{stage} {adapter_scales}", self.tower.parameters())
 
-    def entry_key(self) -> str:
+    def skip_decoding_prefix(self) -> str:
         """The key prefix under which a cached input need not be decoded. It is empty if nothing is cached."""
         if depths := self._frozen_depths():
             return self._states_key(depths[-1])

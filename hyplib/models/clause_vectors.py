@@ -19,11 +19,11 @@ PROMPTS = ("a photo with {} in it", "{} in the background", "a scene with {}", "
 MAX_OBJECT_WORDS = 4  # a longer phrase counts as a description of one image, and is encoded without prompts
 # The weight of a denial when the text affirms objects, and when it affirms a description. A description already
 # singles out its image, so the denial needs less weight.
-BESIDE_THINGS = 0.8
-BESIDE_DESCRIPTION = 0.5
+DENIAL_WEIGHT_WITH_OBJECTS = 0.8
+DENIAL_WEIGHT_WITH_DESCRIPTION = 0.5
 
 
-def neutral(encode: Encode) -> Tensor:
+def neutral_vector(encode: Encode) -> Tensor:
     """The vector of a text that names no particular object: (d,)."""
     vectors = encode([*(prompt.format("something") for prompt in PROMPTS), "a photo"])
     return vectors[:-1].mean(0).lerp(vectors[-1], 1 / 3)
@@ -42,4 +42,4 @@ def _prompts(phrase: str) -> list[str]:
 def evidence(phrases: Sequence[str], encode: Encode) -> Tensor:
     """A vector for each phrase, (n, d), whose inner product with an image is positive if the image seems to show it."""
     vectors = encode([prompt for phrase in phrases for prompt in _prompts(phrase)])
-    return vectors.unflatten(0, (-1, len(PROMPTS))).mean(1) - neutral(encode)
+    return vectors.unflatten(0, (-1, len(PROMPTS))).mean(1) - neutral_vector(encode)

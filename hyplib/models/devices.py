@@ -13,7 +13,7 @@ from hyplib.files import say
 
 
 @cache
-def _say_unused_card() -> None:
+def _warn_unused_gpu() -> None:
     """Warn, once, if the machine seems to have a GPU that PyTorch cannot use."""
     if shutil.which("nvidia-smi"):
         say(
@@ -25,7 +25,7 @@ def _say_unused_card() -> None:
 def pick_device(name: str = "auto") -> torch.device:
     """The device called `name`. Under a launcher such as torchrun, `auto` and `cuda` mean this process's GPU."""
     if name == "auto" and not torch.cuda.is_available():
-        _say_unused_card()
+        _warn_unused_gpu()
         return torch.device("cpu")
     name = "cuda" if name == "auto" else str(name)
     if name == "cuda" and torch.cuda.is_available():
@@ -49,7 +49,7 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
     return precision == "bf16" or (precision == "auto" and capable)
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A non-blocking `tensor.to(device)`. An ordinary copy to a GPU waits for all the work that is queued there."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)

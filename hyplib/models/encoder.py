@@ -106,7 +106,7 @@ class DualEncoder(nn.Module):
             prefix = cached.output_key("pooled") if worth_caching else ""
             batches: Iterable[list[Any]] = ([items[i] for i in rows] for rows in batch_rows)
             if tower is self.image:
-                batches = self._prefetch_images(batches, {prefix, cached.entry_key()} - {""})
+                batches = self._prefetch_images(batches, {prefix, cached.skip_decoding_prefix()} - {""})
             for rows, batch in zip(batch_rows, batches, strict=True):
                 features[rows] = torch.cat(cached.fetch(prefix, batch, cached.pooled))
                 progress.update(len(rows))
@@ -124,7 +124,7 @@ class DualEncoder(nn.Module):
         def start_decoding(batch: list[ImageInput]) -> Iterator[ImageInput]:
             is_cached = np.zeros(len(batch), bool)
             for prefix in prefixes:
-                is_cached |= self.cache.holds([prefix + item.key for item in batch])
+                is_cached |= self.cache.contains([prefix + item.key for item in batch])
             return pool.map(decode, batch, is_cached)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -159,7 +159,7 @@ class DualEncoder(nn.Module):
             return json_hash([format1_hash(self.state_dict()), *descriptions])
         return json_hash([state_hashes(self.state_dict()), *descriptions, self.backbone.tokenizer.fingerprint])
 
-    def share_states(self, layers: int) -> None:
+    def cache_hidden_states(self, layers: int) -> None:
         """Cache hidden states, so that models which differ only in the text tower's top `layers` share the rest."""
         tuned_layers = self.history.get("settings", {}).get("layers") or layers
         depth = len(self.text.blocks)

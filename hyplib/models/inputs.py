@@ -20,7 +20,7 @@ from hyplib.data.hashes import hash_image
 from hyplib.data.images import open_image, open_unconverted
 from hyplib.errors import HyplibError
 from hyplib.files import json_hash
-from hyplib.models.devices import send
+from hyplib.models.devices import to_device
 from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
 ImageLike = str | Path | Image.Image
@@ -237,5 +237,5 @@ class ImageReader:
     def normalise(self, pixels: Tensor) -> Tensor:
         """(..., 3, size, size) bytes -> float32, standardised with the backbone's mean and deviation."""
         statistics = torch.tensor([self.mean, self.std], dtype=torch.float32)
-        mean, std = send(statistics, pixels.device)[..., None, None]
+        mean, std = to_device(statistics, pixels.device)[..., None, None]
         return (pixels.to(torch.float32) / 255).sub_(mean).div_(std)

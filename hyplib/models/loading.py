@@ -11,7 +11,7 @@ import torch
 from hyplib.errors import HyplibError
 from hyplib.files import json_hash, read_json, verify
 from hyplib.models.architecture import Backbone
-from hyplib.models.backbones import read_backbone, split_name
+from hyplib.models.backbones import read_backbone, split_open_clip_name
 from hyplib.models.checkpoint import DESCRIPTION, EXPORTED_LIFT, TRAIN_AGAIN, TRAINED_ON, WEIGHTS
 from hyplib.models.devices import pick_device
 from hyplib.models.inputs import ImageReader, Tokenizer
@@ -111,7 +111,7 @@ def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weig
             model = _load_checkpoint(folder, lift, share_weights)
         elif (folder / EXPORTED_LIFT).is_file():
             model = _load_export(folder)
-        elif folder.is_dir() and not (folder / "config.json").is_file() and not split_name(str(name)):
+        elif folder.is_dir() and not (folder / "config.json").is_file() and not split_open_clip_name(str(name)):
             checkpoints = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
             if checkpoints:
                 fix = f"Choose one inside it: {', '.join(checkpoints)}."

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, MAX_OBJECT_WORDS, Encode, evidence
+from hyplib.models.clause_vectors import (
+    DENIAL_WEIGHT_WITH_DESCRIPTION,
+    DENIAL_WEIGHT_WITH_OBJECTS,
+    MAX_OBJECT_WORDS,
+    Encode,
+    evidence,
+)
 from hyplib.text.clauses import Reading, concepts, read_query
 
 Readings = Sequence[Reading | None]
@@ -17,10 +23,10 @@ def _phrase_weights(reading: Reading) -> dict[str, float]:
     is_description = any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects)
     if is_description:
         weights = {", ".join(reading.affirmed): 1.0}
-        denial_weight = BESIDE_DESCRIPTION
+        denial_weight = DENIAL_WEIGHT_WITH_DESCRIPTION
     else:
         weights = dict.fromkeys(objects, 1.0)
-        denial_weight = BESIDE_THINGS
+        denial_weight = DENIAL_WEIGHT_WITH_OBJECTS
     for phrase in reading.denied:
         # The length of a sum of n unrelated directions grows as sqrt(n).
         weights[phrase] = -denial_weight / len(reading.denied) ** 0.5

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hyplib.errors import HyplibError
 from hyplib.models.blocks import Layout, SplitAttention, add_adapters, run_block
-from hyplib.models.devices import send
+from hyplib.models.devices import to_device
 from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer
 
 KEPT_POSITIONS = 20  # the first position embeddings, which stretching leaves as they are
@@ -113,7 +113,7 @@ class Tower(nn.Module):
             pooled = self._pooled(start)
         else:
             pooled = token_features[:, self.pooled_position]
-        return Features(pooled, token_features, send(self.token_mask(items, x.shape[1]), self.device))
+        return Features(pooled, token_features, to_device(self.token_mask(items, x.shape[1]), self.device))
 
     def _pooled(self, start: States) -> Tensor:
         """The pooled features alone: (n, d). If the head reads one token, the last block computes no others."""
@@ -212,7 +212,7 @@ class TextTower(Tower):
             rows = _shared_prefix_rows(*tokens.tolist())
             _, first_occurrences = np.unique(rows, return_index=True)
             tokens = tokens[:, first_occurrences]
-        token_ids, positions = send(torch.from_numpy(tokens), self.device)
+        token_ids, positions = to_device(torch.from_numpy(tokens), self.device)
         x = self.inner.token_embedding(token_ids) + self.inner.positional_embedding.index_select(0, positions)
         return States(x, Layout(lengths, self.device, rows))
 
@@ -252,7 +252,7 @@ class ImageTower(Tower):
         pixels: list[Any] = [item.pixels for item in items]
         if any(item.pixels is None for item in items):
             pixels = [self.read(item.source) if item.pixels is None else item.pixels.cpu() for item in items]
-        x = self.embed_patches(self.read.normalise(send(torch.stack(pixels), self.device)))
+        x = self.embed_patches(self.read.normalise(to_device(torch.stack(pixels), self.device)))
         return States(x.flatten(0, 1), Layout([x.shape[1]] * len(x), self.device))
 
     def head(self, x: Tensor) -> Tensor:

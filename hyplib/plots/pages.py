@@ -24,7 +24,7 @@ def thumbnail(path: str, size: int = 224) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def require_own_page(path: Path, kind: str, signature: bytes) -> None:
+def require_replaceable_page(path: Path, kind: str, signature: bytes) -> None:
     """Refuse to overwrite `path`, unless it is an earlier page of this `kind`, which the pattern `signature` shows."""
     if not path.exists():
         return
@@ -34,7 +34,7 @@ def require_own_page(path: Path, kind: str, signature: bytes) -> None:
         raise HyplibError(f"{path} exists, and is no {kind}. Name a new file for the page.")
 
 
-def drawn(figure: Any, format: str) -> bytes:
+def figure_bytes(figure: Any, format: str) -> bytes:
     """A Plotly figure as the contents of an image file."""
     try:
         return figure.to_image(format, width=900)

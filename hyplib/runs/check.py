@@ -12,10 +12,10 @@ from typing import Any
 from hyplib.data.images import image_problem
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE
 from hyplib.data.parsers.rows import Table, as_file
-from hyplib.data.readers import lacks_its_photos, merge_rows, passed_over, read_rows
+from hyplib.data.readers import ignored_data_hint, is_text_only_hierarcaps, merge_rows, read_rows
 from hyplib.data.records import Record, placeholders
-from hyplib.data.sides import require_groups_apart, require_known, select_split
-from hyplib.data.splits import first_copies
+from hyplib.data.sides import require_groups_apart, require_known_splits, select_split
+from hyplib.data.splits import duplicate_files
 from hyplib.errors import HyplibError
 from hyplib.runs.data import training_rows
 from hyplib.training.recipes import RECIPES
@@ -38,12 +38,12 @@ def check(
 
     present = (photo for photo in photos if photo not in finder.missing)
     unreadable = {photo: cause for photo in present if (cause := image_problem(photo, decode=True))}
-    copies = first_copies(photo for photo in photos if photo not in unreadable)
+    copies = duplicate_files(photo for photo in photos if photo not in unreadable)
     repeated = {photo: f"{photo} has the same bytes as {original}" for photo, original in copies.items()}
     problems = {"missing": finder.missing, "unreadable": unreadable, "repeated": repeated}
     texts = {field: [text for record in records for text in getattr(record, field)] for field in _TEXTS}
     readable = [record for record in records if record.image not in finder.missing and record.image not in unreadable]
-    if lacks_its_photos(name, rows, images, finder):
+    if is_text_only_hierarcaps(name, rows, images, finder):
         readable = [replace(record, image="") for record in records]
     refusals = {} if name == MULTIPLE_CHOICE else {recipe: _refusal(recipe, path, readable) for recipe in RECIPES}
     return {
@@ -65,7 +65,7 @@ def check(
         },
         "common_captions": [] if name == MULTIPLE_CHOICE else placeholders(records),
         "split_problems": _split_problems(path, records),
-        "passed_over": "" if any(texts.values()) else passed_over(path),
+        "passed_over": "" if any(texts.values()) else ignored_data_hint(path),
         "recipes": [recipe for recipe, refusal in refusals.items() if not refusal],
         "refusals": {recipe: refusal for recipe, refusal in refusals.items() if refusal},
     }
@@ -90,7 +90,7 @@ def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
 
 def _split_problems(path: Path, records: list[Record]) -> list[str]:
     problems = []
-    for require in (require_known, require_groups_apart):
+    for require in (require_known_splits, require_groups_apart):
         try:
             require(path, records)
         except HyplibError as error:

@@ -17,9 +17,9 @@ from hyplib.data.hashes import hash_files
 from hyplib.data.images import image_paths
 from hyplib.data.paths import absolute
 from hyplib.data.portraits import DRAWN_CHAINS
-from hyplib.data.readers import missing, passed_over, read_records, read_source
+from hyplib.data.readers import ignored_data_hint, missing_path_messages, read_records, read_source
 from hyplib.data.records import GuidedSet, Record, say_placeholders
-from hyplib.data.sides import chosen_rows
+from hyplib.data.sides import limit_rows
 from hyplib.data.trees import read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import read_benchmark, read_items
@@ -55,11 +55,11 @@ def training_rows(
     rows = recipe_class.usable(list(map(_without_placeholders, records)))
     if len(rows) < 2:
         cause = f"{name} needs at least two images with {recipe_class.needs}, and {path} has {len(rows)}."
-        raise HyplibError(cause if rows else f"{cause} {passed_over(path)}".strip())
+        raise HyplibError(cause if rows else f"{cause} {ignored_data_hint(path)}".strip())
     left_out = len(records) - len({(row.image, row.row) for row in rows})
     if left_out > 0:
         say(f"{name} leaves out {left_out} of {len(records)} images: it needs {recipe_class.needs}.")
-    rows = chosen_rows(rows, settings)
+    rows = limit_rows(rows, settings)
     first = rows[0]
     one_group = all(row.image and (row.known_group or row.image) == (first.known_group or first.image) for row in rows)
     if one_group or all(_supervision(row) == _supervision(first) for row in rows):
@@ -176,7 +176,7 @@ class RunData:
         """Why a benchmark cannot be scored here, if its files are missing."""
         if self.config.data.root is None or name not in self.config.benchmarks:
             return []
-        return missing(self.benchmark(name))
+        return missing_path_messages(self.benchmark(name))
 
     @staticmethod
     def benchmark_request(name: str) -> str:
@@ -256,7 +256,7 @@ class RunData:
         records, missing_images = self.source_rows(recipe, settings)
         with_missing = None
         if missing_images:
-            with_missing = chosen_rows(recipe_named(recipe, self.config).usable(records), settings)
+            with_missing = limit_rows(recipe_named(recipe, self.config).usable(records), settings)
         return format1.TrainingRows(self.rows(recipe, settings), with_missing)
 
     # Hashes

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hyplib.config import Config
-from hyplib.data.downloads.public_sets import brings, downloads_for, fetch
+from hyplib.data.downloads.public_sets import downloads_for, fetch, provides
 from hyplib.data.readers import protocol_of
 from hyplib.models.loading import load
 from hyplib.runs.preflight import missing_weights, needs, sources_of
@@ -20,7 +20,7 @@ def fetch_inputs(config: Config, sizes_only: bool = False) -> None:
         publishers |= dict.fromkeys(map(Path, paths), protocol_of(source).publisher)
     chosen = downloads_for(run.data.root, publishers)
     for path, publisher in publishers.items():
-        if not path.exists() and not any(brings(download, run.data.root, path) for download in chosen):
+        if not path.exists() and not any(provides(download, run.data.root, path) for download in chosen):
             print(f"By hand: {path}" + (f", from {publisher}" if publisher else ""))
     for name in dict.fromkeys([config.backbone, *backbones]):
         if lacking := missing_weights(name):

@@ -53,7 +53,8 @@ class Lesson:
     def __init__(self, recipe: Contrastive, teacher: Model, seed: int) -> None:
         required = [name for name, field in recipe.Settings.model_fields.items() if field.is_required()]
         settings = {name: getattr(recipe.settings, name) for name in ["stretch", *required]}
-        self.settings = recipe.Settings(**settings | {"batch_size": BATCH_SIZE, "steps": STEPS, "variants": 1})
+        settings |= {"batch_size": BATCH_SIZE, "steps": STEPS, "variants": 1}
+        self.settings = recipe.Settings.model_validate(settings)
         on_all_rows = type(recipe)(self.settings, recipe.all_records)
         # Each row should have just one right answer. But chains share their general levels by design.
         rows = _distinct_rows(on_all_rows)

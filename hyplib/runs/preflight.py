@@ -10,13 +10,13 @@ from typing import Any
 import plotly.graph_objects as go
 
 from hyplib.config import Config, DataSource
-from hyplib.data.readers import missing
+from hyplib.data.readers import missing_path_messages
 from hyplib.errors import HyplibError
-from hyplib.evaluation.benchmark import count_trained
+from hyplib.evaluation.benchmark import check_training_overlap
 from hyplib.files import say
-from hyplib.models.backbones import check_name, split_name
+from hyplib.models.backbones import check_name, split_open_clip_name
 from hyplib.parameters import NOTEBOOKS, shipped
-from hyplib.plots.pages import drawn
+from hyplib.plots.pages import figure_bytes
 from hyplib.runs.check import check
 from hyplib.runs.run import Run
 from hyplib.runs.studies import chosen_studies, grid_cells, grid_seeds, present_benchmarks, published_figures
@@ -107,7 +107,7 @@ def sources_of(run: Run, jobs: list[Job], benchmarks: list[str]) -> list[DataSou
 
 def missing_weights(backbone: str) -> str | None:
     """Where to get the file of a backbone ARCH:FILE, if it is missing."""
-    _, file = split_name(backbone) or ("", "")
+    _, file = split_open_clip_name(backbone) or ("", "")
     if not Path(file).suffix or Path(file).expanduser().is_file():
         return None
     for key, repository in WEIGHT_REPOSITORIES.items():
@@ -124,7 +124,7 @@ def missing_inputs(run: Run) -> list[str]:
     files += [code.rpartition(":")[0] for job in jobs for code in job.custom_code().values() if isinstance(code, str)]
     lacking = [f"{file} is missing" for file in files if file and not Path(file).is_file()]
     lacking += filter(None, map(missing_weights, backbones))
-    lacking += [line for source in sources_of(run, jobs, benchmarks) for line in missing(source)]
+    lacking += [line for source in sources_of(run, jobs, benchmarks) for line in missing_path_messages(source)]
     if config.notebooks == [4] and not run.studies:  # then there is nothing to score
         lacking += left_out(run)
     return list(dict.fromkeys(lacking))
@@ -178,9 +178,9 @@ def check_inputs(run: Run) -> None:
     for study in run.studies.values() if 4 in run.config.notebooks else ():
         for row, name in product(study.rows().values(), present_benchmarks(run, study)):
             if trained := row_job(run.config, row, run.config.seed):
-                count_trained(run.trained_on(trained), run.data.benchmark(name), run.items(name))
+                check_training_overlap(run.trained_on(trained), run.data.benchmark(name), run.items(name))
     for format in run.config.figure_formats[:1]:
-        drawn(go.Figure(), format)
+        figure_bytes(go.Figure(), format)
     for name in benchmarks:
         run.items(name)
     own = run.config.own_data

@@ -25,7 +25,7 @@ def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
         return item | {"html": markup, "caption": item["caption"] or title}
     if "lines" in item:
         lines = lines_of(item)
-        shown = {"tables": tables.in_words(lines), "published": tables.beside_published(lines)}
+        shown = {"tables": tables.readable_tables(lines), "published": tables.beside_published(lines)}
         return item | shown | {"protocol": tables.protocol(lines)}
     return item
 
@@ -40,7 +40,7 @@ def _unlike(item: dict[str, Any], config: Config) -> list[str]:
         for section_name in sections:
             section = section.get(section_name) or {}
         if section.get(key, value) != value:
-            unlike.append(tables.setting(name, value))
+            unlike.append(tables.setting_text(name, value))
     return unlike
 
 

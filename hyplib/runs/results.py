@@ -74,7 +74,7 @@ def stored_tables(folder: str | Path) -> dict[str, pd.DataFrame]:
 
 def _write_table_files(folder: RunFolder, name: str, item: Item) -> None:
     if "lines" in item:
-        for ending, text in tables.exported(lines_of(item), item["caption"]).items():
+        for ending, text in tables.export_files(lines_of(item), item["caption"]).items():
             folder.write(f"tables/{name}{ending}", text)
 
 

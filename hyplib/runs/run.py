@@ -15,7 +15,7 @@ from hyplib.config import Study
 from hyplib.errors import unknown
 from hyplib.files import write_text
 from hyplib.parameters import load_config, plain_errors, shipped
-from hyplib.plots.pages import drawn, render
+from hyplib.plots.pages import figure_bytes, render
 from hyplib.runs import results, tables, verdicts
 from hyplib.runs.studies import chosen_studies, non_default_settings, present_benchmarks, run_study
 from hyplib.runs.work import Work
@@ -24,7 +24,7 @@ from hyplib.runs.work import Work
 class Run(Work):
     @property
     def is_quick(self) -> bool:
-        """Whether this is the preset `quick` on a CPU. Notebooks assert who wins only then, as other data may differ."""
+        """Whether this is the preset `quick` on a CPU. Notebooks assert who wins only then."""
         practical = {"name", "out", "figure_formats", "force", "keep", "notebooks", "trainer", "ablations", "own_data"}
         quick = load_config(shipped("params") / "quick.yaml").model_dump(exclude=practical)
         return self.device.type == "cpu" and self.config.model_dump(exclude=practical) == quick
@@ -46,7 +46,7 @@ class Run(Work):
         if not script.exists():
             write_text(script, get_plotlyjs())
         for format in self.config.figure_formats:
-            self.files.write(f"figures/{name}.{format}", drawn(figure, format))
+            self.files.write(f"figures/{name}.{format}", figure_bytes(figure, format))
         self._save(name, {"kind": "figure", "caption": caption})
         figure.show()
 
@@ -60,7 +60,7 @@ class Run(Work):
         if recipes and "settings" not in lines:
             lines = lines.assign(settings=non_default_settings([self.job(recipe) for recipe in recipes]))
         self._save(name, {"kind": "table", "caption": question, "lines": json.loads(lines.to_json(orient="records"))})
-        for table in tables.in_words(lines):
+        for table in tables.readable_tables(lines):
             self.display(table)
         published = tables.beside_published(lines)
         if len(published):
@@ -101,7 +101,7 @@ class Run(Work):
         print(text)
 
     def verdict(self, table: str, skip: Sequence[str] = ()) -> None:
-        """State every clear win and loss in a table that has been saved. `skip` names rows that are judged elsewhere."""
+        """State every clear win and loss in a saved table. `skip` names rows that are judged elsewhere."""
         lines = results.stored_tables(self.folder)[table]
         if sentences := verdicts.verdicts(lines[~lines.model.isin(skip)]):
             self.finding(f"{table}_finding", "\n".join(sentences), table)
@@ -115,7 +115,7 @@ class Run(Work):
         control: str | Sequence[str] | None = None,
         also: Sequence[str] = (),
     ) -> None:
-        """Save a line for the report's summary, on a row of `table`. It also says where that row loses, in `also` too."""
+        """Save a line for the report's summary, on a row of `table`, with its losses there and in `also`."""
         saved = results.stored_tables(self.folder)
         controls = [control] if isinstance(control, str) else control or ()
         text = "\n".join(verdicts.headline(saved[table], model, scores, controls))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hyplib.config import StudyRow
-from hyplib.evaluation.benchmark import add_custom_metrics, count_trained, evaluate
+from hyplib.evaluation.benchmark import add_custom_metrics, check_training_overlap, evaluate
 from hyplib.evaluation.statistics import Result
 from hyplib.models.model import Model
 from hyplib.runs.work import Work
@@ -20,7 +20,7 @@ def score_row(run: Work, row: StudyRow, seed: int, benchmarks: Sequence[str]) ->
     for name in benchmarks:
         items = run.items(name)
         # This also covers a model of format 1, which does not remember its images.
-        overlaps[name] = count_trained(run.trained_on(job), run.data.benchmark(name), items) if job else None
+        overlaps[name] = check_training_overlap(run.trained_on(job), run.data.benchmark(name), items) if job else None
     if job:
         folder = run.find_or_train(job)
     else:

@@ -61,7 +61,9 @@ def non_default_settings(jobs: Sequence[Job]) -> str:
     for job in jobs:
         defaults = job.named_settings(defaults=True)
         lines += [
-            tables.setting(name, value) for name, value in job.named_settings().items() if value != defaults.get(name)
+            tables.setting_text(name, value)
+            for name, value in job.named_settings().items()
+            if value != defaults.get(name)
         ]
     return "\n".join(dict.fromkeys(lines))
 
@@ -70,7 +72,7 @@ def _unlike_main(run: Work, job: Job) -> str | None:
     """The settings in which a job differs from its recipe as the parameters have it."""
     main = run.job(job.recipe, seed=job.seed).named_settings()
     different = {name: value for name, value in job.named_settings().items() if (name, value) not in main.items()}
-    return ", ".join(tables.setting(name, value) for name, value in different.items()) or None
+    return ", ".join(tables.setting_text(name, value) for name, value in different.items()) or None
 
 
 def present_benchmarks(run: Work, study: Study) -> list[str]:
@@ -108,7 +110,7 @@ def _published_columns(row: StudyRow, protocol: str | None, metric: str) -> dict
 def run_study(run: Work, study: Study, seeds: Sequence[int]) -> pd.DataFrame:
     """A line for each row, benchmark and metric. Each row is compared with its `against`, or else with the first."""
     rows = study.rows()
-    jobs = {}  # of each trained row, with its first seed
+    jobs: dict[str, Job] = {}  # of each trained row, with its first seed
     for label, row in rows.items():
         for seed in _seeds_of(row, seeds):
             if job := row_job(run.config, row, seed):

@@ -88,7 +88,7 @@ def differences(lines: pd.DataFrame) -> pd.DataFrame:
     return _pivot(lines, lines.model + " vs " + lines.against, cells) if cells else pd.DataFrame()
 
 
-def in_words(lines: pd.DataFrame) -> list[pd.DataFrame]:
+def readable_tables(lines: pd.DataFrame) -> list[pd.DataFrame]:
     """The tables of scores and, if there are any, of differences, with benchmarks and metrics spelt out above them."""
     return [_with_full_headings(table, lines) for table in (scores(lines), differences(lines)) if len(table)]
 
@@ -101,7 +101,7 @@ def _with_full_headings(table: pd.DataFrame, lines: pd.DataFrame) -> pd.DataFram
     return table.rename_axis(index=None).set_axis(pd.MultiIndex.from_tuples(table.columns.map(headings)), axis=1)
 
 
-def setting(name: str, value: Any) -> str:
+def setting_text(name: str, value: Any) -> str:
     """A setting as the text name=value."""
     return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
 
@@ -233,7 +233,7 @@ def to_csv(lines: pd.DataFrame) -> str:
     return "\ufeff" + text  # without the byte-order mark, Excel garbles accents
 
 
-def exported(lines: pd.DataFrame, question: str = "") -> dict[str, str]:
+def export_files(lines: pd.DataFrame, question: str = "") -> dict[str, str]:
     """The contents of a study's files, by their names' endings. CSV has all metrics, and the rest the shown ones."""
     note = _single_spaced(protocol(lines))
     difference_table = differences(lines)

@@ -14,7 +14,7 @@ from hyplib.config import RECIPE_NAMES, Benchmark, Config
 from hyplib.data.hashes import all_image_hashes
 from hyplib.data.images import check_images, image_paths
 from hyplib.data.paths import absolute
-from hyplib.data.readers import missing
+from hyplib.data.readers import missing_path_messages
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 from hyplib.evaluation import benchmark as scoring
@@ -37,7 +37,7 @@ from hyplib.store.models import Store
 from hyplib.store.scores import stored_score
 from hyplib.store.stored import StoredModel, weights_hash
 from hyplib.training import loop
-from hyplib.training.batches import SKIP, count_steps
+from hyplib.training.batches import SKIP_ADVICE, count_steps
 from hyplib.training.first_step import first_step_terms
 from hyplib.training.processes import barrier, make_accelerator
 from hyplib.training.recipes import Contrastive
@@ -98,7 +98,7 @@ class Work:
         if "hierarchy" not in self.config.benchmarks:
             return ["there is no benchmark named hierarchy"]
         training = self.data.located(self.data.training_source("hierarchy", self.config.hierarchy.data))
-        return missing(training) + missing(self.data.benchmark("hierarchy"))
+        return missing_path_messages(training) + missing_path_messages(self.data.benchmark("hierarchy"))
 
     def pretrained(self, backbone: str | None = None) -> Model:
         name = backbone or self.config.backbone
@@ -151,9 +151,9 @@ class Work:
         job.custom_lift()  # loading custom code checks it
         recipe.custom_losses  # noqa: B018
         if not recipe.skip_unreadable:
-            self.data.once(("readable", id(rows)), lambda: check_images(image_paths(rows), SKIP))
+            self.data.once(("readable", id(rows)), lambda: check_images(image_paths(rows), SKIP_ADVICE))
         if validation := self.data.validation(job.recipe):
-            scoring.count_trained(self.trained_on(job), validation.benchmark, validation.items)
+            scoring.check_training_overlap(self.trained_on(job), validation.benchmark, validation.items)
         return recipe
 
     def trained_on(self, job: Job) -> np.ndarray:
@@ -348,7 +348,7 @@ class Work:
     def _load(self, name: str | Path, lift: Any = None, shared: bool = True) -> Model:
         model = loading.load(name, str(self.device), lift, share_weights=shared)
         if layers := self.config.trainer.shared_layers:
-            model.share_states(layers)
+            model.cache_hidden_states(layers)
         return model
 
     # params.yaml and the report

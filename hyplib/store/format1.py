@@ -49,7 +49,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def with_old_defaults(config: Config, old: dict[str, Any]) -> Config:
-    """`config`, with the defaults of format 1 for the settings that it leaves out and the `old` model was trained on."""
+    """`config`, with each setting that it leaves out at format 1's default, if the `old` model has that."""
     recipe = old["settings"]["recipe"]
     section = config.recipes.get(recipe) or getattr(config, recipe, None)
     if section is None:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from hyplib.data.records import placeholder_keys
 from hyplib.errors import HyplibError
 from hyplib.memory import reuse_freed_memory
-from hyplib.models.devices import send
+from hyplib.models.devices import to_device
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.text.captions import normalised
@@ -27,7 +27,7 @@ from hyplib.training.recipes.contrastive import Contrastive
 
 MAX_SKIPS_IN_A_ROW = 100
 MAX_SHARED_BATCHES = 128  # each takes a file descriptor, and the usual limit on those is 1,024
-SKIP = "To train without such photos, set data.skip_unreadable to true (in Python, skip_unreadable=True)."
+SKIP_ADVICE = "To train without such photos, set data.skip_unreadable to true (in Python, skip_unreadable=True)."
 BLANK = Image.new("RGB", (8, 8))  # stands in for the image of a row that has none; its group_id is negative
 Sample = tuple[int, int]  # a row, and the variant of its captions
 
@@ -64,7 +64,7 @@ class PackedBatch:
 
     def unpack(self, device: torch.device, copy: bool = False) -> MicroBatch:
         """With `copy`, the pixels leave shared memory, which frees their file descriptor."""
-        pixels = send(self.pixels.clone() if copy else self.pixels, device)
+        pixels = to_device(self.pixels.clone() if copy else self.pixels, device)
         for position, image in zip(self.decoded, pixels, strict=True):
             self.part.images[position].pixels = image
         return replace(self.part, constants={name: torch.from_numpy(array) for name, array in self.constants.items()})
@@ -199,13 +199,13 @@ class Batches(Dataset):
             candidate = (row + offset) % len(self.recipe.records)
             try:
                 image = ImageInput.of(self._image_path(candidate) or BLANK)
-                is_cached = self.cache_key and self.cache.holds([self.cache_key + image.key])[0]
+                is_cached = self.cache_key and self.cache.contains([self.cache_key + image.key])[0]
                 if not is_cached:
                     image.pixels = self.read_image(image.source, self.fast_resize)
                 return candidate, image
             except HyplibError as error:
                 if not self.recipe.skip_unreadable:
-                    raise HyplibError(f"{error} {SKIP}") from error
+                    raise HyplibError(f"{error} {SKIP_ADVICE}") from error
                 skipped.append(self._image_path(candidate))
         raise HyplibError(
             f"{MAX_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
@@ -224,7 +224,7 @@ class Batches(Dataset):
     def stream(self, model: DualEncoder, start: int, workers: int, bf16: bool) -> Iterator[list[MicroBatch]]:
         """Each step's micro-batches, from step `start` on, with their pixels on the model's device."""
         with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-            self.cache_key = model.cached_image.entry_key()
+            self.cache_key = model.cached_image.skip_decoding_prefix()
         self.fast_resize = workers > 0 and not self.cache_key  # cached features must equal those of scoring
         reuse_freed_memory()
         parts = self._micro_batches(start, workers, model.device)

@@ -45,7 +45,7 @@ def _first_batch(model: DualEncoder, recipe: Contrastive, seed: int) -> Outputs:
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         if weight.requires_grad:
-            weight += WEIGHT_NOISE * torch.randn(weight.shape, generator=generator).to(weight)
+            weight.add_(WEIGHT_NOISE * torch.randn(weight.shape, generator=generator).to(weight))
     model.eval()
     pieces = []
     for index in range(batches.per_step):

@@ -24,7 +24,7 @@ from hyplib.data.hashes import all_image_hashes
 from hyplib.errors import HyplibError
 from hyplib.files import remarks, say
 from hyplib.models import checkpoint
-from hyplib.models.devices import device_name, seed_random, send, uses_bf16
+from hyplib.models.devices import device_name, seed_random, to_device, uses_bf16
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.lift import Lift
 from hyplib.training.batches import Batches, MicroBatch, stable_id
@@ -218,7 +218,7 @@ def constants(teacher: DualEncoder, recipe: Contrastive, part: MicroBatch, bf16:
             features[f"teacher_{role}"] = teacher.cached_text(texts).pooled
         if "image" in recipe.teacher_roles:
             features["teacher_image"] = teacher.cached_image(part.images).pooled
-    return features | {key: send(tensor, teacher.device) for key, tensor in part.constants.items()}
+    return features | {key: to_device(tensor, teacher.device) for key, tensor in part.constants.items()}
 
 
 def concatenated(pieces: list[Outputs]) -> Outputs:

@@ -147,7 +147,7 @@ def downloads() -> list[Download]:
     ]
 
 
-def brings(download: Download, root: Path, path: Path) -> bool:
+def provides(download: Download, root: Path, path: Path) -> bool:
     """Whether a download would create `path`, a parent of it, or something inside it."""
     absent = [root / output for output in download.outputs if not (root / output).exists()]
     return path != root and any(path.is_relative_to(output) or output.is_relative_to(path) for output in absent)
@@ -160,7 +160,7 @@ def downloads_for(root: Path, paths: Iterable[Path]) -> list[Download]:
     """
 
     def providing(wanted: list[Path]) -> list[Download]:
-        return [download for download in downloads() if any(brings(download, root, path) for path in wanted)]
+        return [download for download in downloads() if any(provides(download, root, path) for path in wanted)]
 
     missing = [path for path in paths if not path.exists() or path.name == "sugarcrepe"]
     prerequisites = [root / path for download in providing(missing) for path in download.needs]

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from hyplib.data.images import is_stray
+from hyplib.data.images import is_system_file
 from hyplib.data.parsers.rows import open_text, texts
 from hyplib.data.paths import absolute, list_images
 from hyplib.data.records import Record
@@ -19,7 +19,9 @@ _NUMBER = re.compile(r"[-+\d.,][-+\d.,eE]*")
 def files_in(folder: Path, suffix: str) -> dict[str, Path]:
     """The files directly in a folder that have this suffix, ignoring case, by stem."""
     try:
-        files = [file for file in folder.iterdir() if file.name.lower().endswith(suffix) and not is_stray(file.name)]
+        files = [
+            file for file in folder.iterdir() if file.name.lower().endswith(suffix) and not is_system_file(file.name)
+        ]
     except OSError as error:
         raise HyplibError(f"Cannot list the folder {folder}: {error.strerror}. Check the path.") from None
     return {file.stem: file for file in sorted(files)}
@@ -30,7 +32,7 @@ def metadata_in(folder: Path) -> list[Path]:
     for depth in ("", "*/", "*/*/"):
         files = sorted(folder.glob(f"{depth}[Mm]etadata.*"))
         files = [file for file in files if file.suffix.lower() in (".csv", ".tsv", ".jsonl", ".parquet")]
-        files = [file for file in files if not any(map(is_stray, file.relative_to(folder).parts))]
+        files = [file for file in files if not any(map(is_system_file, file.relative_to(folder).parts))]
         if files:
             return files
     return []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.images import is_image, is_stray
+from hyplib.data.images import is_image, is_system_file
 from hyplib.data.parsers.rows import Rows, column_key, expecting
 from hyplib.errors import file_error
 from hyplib.files import cache_folder, writing
@@ -21,7 +21,7 @@ def shards_in(folder: Path) -> dict[Path, str | None]:
     """The Parquet files under a folder, each with the split in its name, as in data/test-00000-of-00002.parquet."""
     split_by_shard = {}
     for file in sorted(folder.rglob("*.parquet")):
-        if not any(map(is_stray, file.relative_to(folder).parts)):
+        if not any(map(is_system_file, file.relative_to(folder).parts)):
             match = re.match(r"(\w+)-\d+-of-\d+", file.name)
             split_by_shard[file] = match[1].lower() if match else None
     return split_by_shard

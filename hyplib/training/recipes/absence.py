@@ -20,7 +20,12 @@ from hyplib.data.images import image_problem
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError
 from hyplib.losses import absence as losses
-from hyplib.models.clause_vectors import BESIDE_DESCRIPTION, BESIDE_THINGS, evidence, neutral
+from hyplib.models.clause_vectors import (
+    DENIAL_WEIGHT_WITH_DESCRIPTION,
+    DENIAL_WEIGHT_WITH_OBJECTS,
+    evidence,
+    neutral_vector,
+)
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.lift import Lift
 from hyplib.text import absence
@@ -64,7 +69,7 @@ class Absence(Contrastive):
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
-        return [record for record in records if denials.things(record)]
+        return [record for record in records if denials.objects_in(record)]
 
     def __init__(self, settings: Any, records: Sequence[Record], **options: Any) -> None:
         super().__init__(settings, records, **options)
@@ -87,9 +92,9 @@ class Absence(Contrastive):
         if self.skip_unreadable:
             rows = [row for row in rows if not image_problem(row.image, decode=True)]
         images = F.normalize(teacher.image_features([row.image for row in rows])).cpu()
-        things = list(dict.fromkeys(chain(self.things, *map(denials.things, self.records))))
+        things = list(dict.fromkeys(chain(self.things, *map(denials.objects_in, self.records))))
         vectors = evidence(things, encode)
-        self.neutral = neutral(encode)
+        self.neutral = neutral_vector(encode)
         if labelled := len(self.labels):
             present = torch.tensor([[label in row.objects for label in self.labels] for row in rows])
             # In float32, L-BFGS would stop early.
@@ -110,7 +115,7 @@ class Absence(Contrastive):
         return rng.choice(allowed or [thing for thing in self.things if thing != excluded[0]])
 
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
-        in_image = denials.things(record)
+        in_image = denials.objects_in(record)
         present = rng.choice(in_image)
         absent = self._other_thing([present, *in_image], rng)
         texts: dict[str, str] = dict(zip(OPTIONS, absence.choices(present, absent, rng), strict=True))
@@ -144,8 +149,11 @@ class Absence(Contrastive):
             denied = sum(self.evidence[thing] for thing in text.denied)
             return self.hubness_offset + affirmed - denial_weight * denied / max(1, len(text.denied)) ** 0.5
 
-        options = [torch.stack([self.neutral + shift(text, BESIDE_THINGS) for text in texts[role]]) for role in OPTIONS]
-        denial = torch.stack([shift(text, BESIDE_DESCRIPTION) for text in texts["denial"]])
+        options = [
+            torch.stack([self.neutral + shift(text, DENIAL_WEIGHT_WITH_OBJECTS) for text in texts[role]])
+            for role in OPTIONS
+        ]
+        denial = torch.stack([shift(text, DENIAL_WEIGHT_WITH_DESCRIPTION) for text in texts["denial"]])
         return {"option_targets": torch.stack(options, dim=1), "denial_shift": denial}
 
     def weights(self) -> dict[str, float]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.config import HANCLIPSettings
-from hyplib.data.denials import negative
+from hyplib.data.denials import negative_caption
 from hyplib.data.records import Record
 from hyplib.losses import hanclip
 from hyplib.models.lift import Lift
@@ -31,7 +31,7 @@ class HANCLIP(Contrastive):
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
         caption = record.captions[variant % len(record.captions)]
         wrapped = negation.negated_positive(caption, rng, self.templates)
-        return {"positive": caption, "wrapped": wrapped, "negative": negative(record, caption, rng)}
+        return {"positive": caption, "wrapped": wrapped, "negative": negative_caption(record, caption, rng)}
 
     def weights(self) -> dict[str, float]:
         names = ("text_to_image", "image_to_text", "text_to_text")
