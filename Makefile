@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PARAMS ?= params/quick.yaml
+JOBS ?= 2
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -20,8 +21,8 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest tests
-	$(BIN)/pytest --nbval notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist worksteal tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --dist loadscope --nbval notebooks
 
 lab: install
 	$(BIN)/jupyter lab notebooks

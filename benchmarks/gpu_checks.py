@@ -77,7 +77,7 @@ def machine(options):
     if on_gpu(options):
         gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
         described = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)} of {gigabytes:.0f} GB"
-    print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, {described}, {os.cpu_count()} processor cores")
+    print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, {described}, {os.cpu_count()} CPU cores")
 
 
 def gradient(options, name, micro_batch_size, bf16=False, compiled=False, replay=True):
@@ -100,7 +100,7 @@ def gradient(options, name, micro_batch_size, bf16=False, compiled=False, replay
             ]
             terms = recipe.terms({key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}, model.lift)
             sum(recipe.weights()[key] * term for key, term in terms.items()).backward()
-    return torch.cat([gradient.flatten() for gradient in loop.gradients(model)]).cpu()
+    return torch.cat([gradient.flatten() for gradient in loop.gradients(model.parameters())]).cpu()
 
 
 def gradients(options):
@@ -279,7 +279,7 @@ def resume(options):
     (child := multiprocessing.get_context("spawn").Process(target=train_until_killed, args=(options,))).start()
     start, alone = trained(options, "untrained", "hanclip.steps=0"), trained(options, "alone")
     child.join()
-    if read_resume(options.folder / "killed/hanclip" / RESUME)[0]["step"] != 6:
+    if read_resume(next(options.folder.glob(f"killed/cells/*/{RESUME}")))[0]["step"] != 6:
         raise AssertionError("The run was not killed where it should have been.")
     require("Weights after a kill and a resume", relative(trained(options, "killed"), alone, start), 0.05)
 

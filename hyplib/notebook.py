@@ -1,6 +1,7 @@
 """What a notebook uses: `start` turns its parameters into a run, which shows and saves figures, tables and findings."""
 
 from collections.abc import Iterator
+from inspect import ismodule
 from itertools import dropwhile, groupby, takewhile
 from pathlib import Path
 from typing import Any
@@ -59,12 +60,11 @@ def change(lines: pd.DataFrame, model: str, benchmark: str, metric: str) -> str:
 
 
 def _misspelt_parameters(variables: dict[str, Any]) -> dict[str, Any]:
-    """The other variables that stand among the parameters: from the first parameter up to the first import."""
+    """The other plain values that stand among the parameters: after the first of them, and above all imports."""
     names = [name for name in variables if not name.startswith("_")]  # in the order of their first assignment
-    from_first_parameter = dropwhile(lambda name: name not in PARAMETERS, names)
-    plain_data = str | int | float | list | tuple | dict | Path | None
-    up_to_import = takewhile(lambda name: isinstance(variables[name], plain_data), from_first_parameter)
-    return {name: variables[name] for name in up_to_import if name not in PARAMETERS and variables[name] is not None}
+    above_imports = takewhile(lambda name: not (ismodule(variables[name]) or variables[name] is start), names)
+    others = [name for name in dropwhile(lambda name: name not in PARAMETERS, above_imports) if name not in PARAMETERS]
+    return {name: variables[name] for name in others if isinstance(variables[name], str | int | float | list | dict)}
 
 
 def _located(path: str | Path) -> Path | str:

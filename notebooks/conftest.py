@@ -7,6 +7,8 @@ import pytest
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):  # a worker of pytest-xdist inherits these variables, and so shares the folder
+        return
     # An empty folder for runs, so that every model is trained afresh.
     runs = tempfile.TemporaryDirectory(prefix="hyplib-nbval-")
     config.add_cleanup(runs.cleanup)

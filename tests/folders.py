@@ -6,6 +6,8 @@ from unittest.mock import patch
 
 import pytest
 
+from hyplib.config import StudyRow
+from hyplib.runs.scoring import score_row
 from hyplib.training import loop
 
 
@@ -45,6 +47,10 @@ def steps_taken():
     steps = []
     with before_each_step(steps.append):
         yield steps
+
+
+def score(run, recipe, benchmark, **settings):
+    return score_row(run, StudyRow(recipe=recipe, **settings), 0, [benchmark])[benchmark]
 
 
 def snapshot(folder):

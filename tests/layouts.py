@@ -78,7 +78,7 @@ class _Photo:
             f"Behind it, the {self.thing(1)} is half hidden. A sign above them reads {self.number}."
         )
 
-    def negative_caption(self) -> str:
+    def negative(self) -> str:
         return f"A {self.thing()}, but no {self.thing(1)}, at gate {self.number}."
 
 

@@ -3,13 +3,14 @@
 import traceback
 import warnings
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 # These hand values to the processor, or need them for the result's shape, so they wait for all queued work.
 WAITING = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "equal", "allclose"}
@@ -102,6 +103,14 @@ def pretend_gpu(count=1):
         with torch._C.DisableTorchFunction():
             backward(*arguments, **options)
 
+    def watched_checkpoint(block, *arguments, **options):  # but a recomputed block must take the path that it took
+        def watched(*arguments):
+            is_active = mode in torch.overrides._get_current_function_mode_stack()
+            with torch._C._EnableTorchFunction(), nullcontext() if is_active else mode:
+                return block(*arguments)
+
+        return checkpoint(watched, *arguments, **options)
+
     answers = {"is_available": True, "is_bf16_supported": True, "device_count": count, "get_device_name": "Pretend GPU"}
     with ExitStack() as stack:
         for name, answer in (answers | {"is_current_stream_capturing": False, "manual_seed_all": None}).items():
@@ -115,4 +124,5 @@ def pretend_gpu(count=1):
         for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype):
             stack.enter_context(patch.object(torch, ask.__name__, lambda _=None, ask=ask: ask("cpu")))
         stack.enter_context(patch.object(torch.autograd, "backward", unwatched))
+        stack.enter_context(patch("hyplib.models.towers.checkpoint", watched_checkpoint))
         yield stack.enter_context(mode)

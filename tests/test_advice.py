@@ -12,8 +12,8 @@ from folders import zero_some_bytes
 import hyplib
 from hyplib.errors import HyplibError
 from hyplib.parameters import load_config
+from hyplib.runs.preflight import preflight
 from hyplib.runs.run import Run
-from hyplib.runs.runner import preflight
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ import hyplib
 from hyplib import HyplibError
 from hyplib.parameters import load_config
 from hyplib.runs.check import check
-from hyplib.training.custom import code_of
 from hyplib.training.recipes import RECIPES, Contrastive
 
 RECIPE = """
@@ -51,12 +50,6 @@ def from_cell(source, name="loss"):
     """As in a notebook, where there is no file to read."""
     exec(source, variables := {"__name__": "__main__", "torch": torch})
     return variables[name]
-
-
-def test_a_cells_code_is_the_users_own_whatever_started_python(monkeypatch):
-    monkeypatch.setitem(sys.modules, "__main__", pytest)
-    first, same, edited = (code_of(from_cell(f"def loss(): return {x}"), "loss") for x in (1, 1, 2))
-    assert first == same != edited
 
 
 def test_train_evaluate_compare(train, backbone, scenes, tmp_path, command):

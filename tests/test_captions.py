@@ -105,7 +105,10 @@ def test_windows_do_linear_work():
 
 
 def test_the_datas_own_negative_comes_first():
-    assert denials.negative(Record("a", negative_captions=("no cat",)), "A dog in a park.", random.Random()) == "no cat"
+    assert (
+        denials.negative_caption(Record("a", negative_captions=("no cat",)), "A dog in a park.", random.Random())
+        == "no cat"
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_the_datas_own_negative_comes_first():
     ],
 )
 def test_one_phrase_is_negated_in_place(caption, edits):
-    assert {denials.negative(Record("a"), caption, random.Random(seed)) for seed in range(20)} == edits
+    assert {denials.negative_caption(Record("a"), caption, random.Random(seed)) for seed in range(20)} == edits
 
 
 def test_templates_from_a_file(tmp_path):

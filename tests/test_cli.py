@@ -9,8 +9,17 @@ import pytest
 from hyplib.parameters import shipped
 
 
-def test_help_imports_nothing_heavy():
-    code = "import sys, hyplib.cli; assert not {'torch', 'pandas', 'pydantic'} & set(sys.modules)"
+def test_no_commands_help_imports_torch():
+    code = """
+import sys
+from typer.main import get_command
+from typer.testing import CliRunner
+from hyplib.cli import app
+pages = {name: CliRunner().invoke(app, [name, "--help"]) for name in get_command(app).commands}
+assert len(pages) > 10 and not any(page.exit_code for page in pages.values())
+assert "hanclip" in pages["train"].output and "long-retrieval" in pages["eval"].output
+assert not {"torch", "pandas", "numpy"} & set(sys.modules)
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

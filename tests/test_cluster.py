@@ -61,7 +61,7 @@ def test_two_nodes_are_killed_resume_and_reach_the_weights_of_one_process(two_ho
     parameters["hyfl"] |= {"steps": 24, "micro_batch_size": 3, "towers": "both", "lr": 1e-3, "variants": None}
     parameters["trainer"] = {"save_every": 3, "cache": False}
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(parameters))
-    resume = tmp_path / "run/hyfl" / RESUME
+    resume_files = partial(tmp_path.glob, f"run/cells/*/{RESUME}")
 
     def start(rank):
         place = f"--nnodes=2 --node-rank={rank} --master-addr={ADDRESSES[0]} --local-addr={ADDRESSES[rank]}".split()
@@ -71,10 +71,11 @@ def test_two_nodes_are_killed_resume_and_reach_the_weights_of_one_process(two_ho
 
     nodes, deadline = [start(0), start(1)], time.monotonic() + 600
     try:
-        while not resume.is_file() and time.monotonic() < deadline and all(node.poll() is None for node in nodes):
+        while not any(resume_files()) and time.monotonic() < deadline and all(node.poll() is None for node in nodes):
             time.sleep(0.01)
         kill(nodes)
         assert [node.wait() for node in nodes] == [-9, -9]
+        (resume,) = resume_files()
         before = read_resume(resume)[0]["log"]
         nodes = [start(0), start(1)]
         assert [node.wait(600) for node in nodes] == [0, 0]
@@ -98,7 +99,7 @@ import torch
 from hyplib import cli
 from hyplib.evaluation import benchmark
 from hyplib.models import checkpoint
-from hyplib.runs.store import Store
+from hyplib.store.models import Store
 
 torch.distributed.init_process_group("gloo")
 torch.distributed.barrier()
@@ -114,7 +115,7 @@ cli.main()
 
 def test_no_collective_waits_for_a_slow_main_process(parameters, tmp_path):
     parameters["hanclip"]["steps"], parameters["data"]["validation"] = 4, "test.jsonl"
-    parameters["trainer"] = {"validate_every": 2, "save_every": 3}
+    parameters["trainer"] = {"validate_every": 2, "save_every": 2}  # so one step does both
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(parameters))
     (tmp_path / "slow.py").write_text(SLOW_MAIN)
     launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]

@@ -37,7 +37,8 @@ def test_an_epoch_takes_every_caption(backbone, tmp_path, epochs):
     Run(validated({"backbone": backbone, "out": str(tmp_path / "run"), "data": data, "recipes": {"own": own}})).model(
         "own"
     )
-    assert sorted(texts["caption"] for texts in SEEN) == sorted([row["caption"] for row in rows] * epochs)
+    trained_on = SEEN[len(rows) :]  # the first batch is also drawn for the model's key
+    assert sorted(texts["caption"] for texts in trained_on) == sorted([row["caption"] for row in rows] * epochs)
 
 
 def test_a_long_text_is_read_to_its_end(backbone, command, tmp_path):

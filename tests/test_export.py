@@ -68,7 +68,7 @@ def test_the_card_reproduces_the_model(tmp_path, make, kind, format):
     close(result["text_features"], texts)
     close(result["image_features"], images)
     close(result["scores"], scores)
-    assert (result["lift"]["format"], result["lift"]["kind"]) == (2, kind)
+    assert (result["lift"]["format"], result["lift"]["kind"]) == (3, kind)
     if format == "transformers" and make in (tiny_siglip, tiny_open_clip_siglip):
         assert list(result["processor"](text="a dog")) == ["input_ids"]  # a mask would change SigLIP's features
     if format == "transformers" and kind != "fixed":  # the library's own preprocessing, where no rounding differs

@@ -85,7 +85,7 @@ def test_a_micro_batch_travels_as_one_tensor_which_the_loader_pins(backbone, sce
         found = parcel.unpack(torch.device("cuda"))
         assert not gpu.waits and found.images[0].pixels.is_cuda and found.images[2].pixels is None
         assert all(torch.equal(found.images[i].pixels.cpu(), part.images[i].pixels) for i in (0, 3, 7))
-    torch.testing.assert_close(found.ids, part.ids)
+    torch.testing.assert_close(found.constants, part.constants)
 
 
 def test_a_full_shared_memory_is_named(make_run, monkeypatch):

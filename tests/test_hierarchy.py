@@ -21,7 +21,7 @@ from hyplib.data.readers import read_records
 from hyplib.geometry.scores import FLAT, cone_excess, gromov_product
 from hyplib.models.export import export
 from hyplib.models.lift import Lift
-from hyplib.runs.runner import chosen_notebooks
+from hyplib.runs.preflight import chosen_notebooks
 from hyplib.search import Index
 
 KINDS = {

@@ -3,12 +3,11 @@
 import shutil
 
 import pytest
-from folders import steps_taken
+from folders import score, steps_taken
 from photos import album, table
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.config import StudyRow
 from hyplib.data.readers import read_records
 from hyplib.data.splits import split_records
 
@@ -81,7 +80,7 @@ def test_a_leak_is_refused_before_training(rows, train, make_run, tmp_path):
     run = make_run(benchmarks={"seen": {"task": "retrieval", "path": "train.jsonl"}})
     with steps_taken() as steps:
         with pytest.raises(HyplibError, match="trained on 16 of"):
-            run.score(StudyRow(recipe="contrastive"), 0, "seen")
+            score(run, "contrastive", "seen")
         with pytest.raises(HyplibError, match="trained on 2 of"):
             train(table(tmp_path / "a.csv", rows[:10]), validation=table(tmp_path / "b.csv", rows[8:]))
     assert not steps

@@ -16,7 +16,7 @@ from hyplib.evaluation.benchmark import evaluate
 from hyplib.evaluation.scorers import Scorer
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.training.recipes.absence import Absence, fitted
+from hyplib.training.recipes.absence import Absence
 
 THINGS = ("dog", "cat", "bench", "person", "something")
 EVERYTHING = slice(None)
@@ -121,7 +121,7 @@ def test_labels_refine_a_things_vector_as_logistic_regression_does():
     shown = photos[:, :1] + 0.3 * torch.randn(200, 1, generator=rng) > 0.4
     scale, labels = 2 / (photos @ start.T).std().item(), shown[:, 0].numpy()
     # At the minimum, the data's gradient balances the pull towards the start.
-    found = fitted(start, photos, shown)
+    found = fit_probes(start, photos, shown)
     weights = np.where(labels, 1, 2.5 * labels.sum() / (~labels).sum())
     errors = weights * ((scale * photos @ found[0]).sigmoid().numpy() - labels)
     assert -errors @ photos.numpy() == pytest.approx(2 * scale / 25 * (found - start)[0].numpy(), abs=0.02)

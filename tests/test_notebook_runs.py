@@ -18,7 +18,7 @@ from hyplib.config import Config
 from hyplib.files import read_json
 from hyplib.notebook import start
 from hyplib.parameters import NOTEBOOKS, load_config, shipped
-from hyplib.runs.runner import notebook_path
+from hyplib.runs.preflight import notebook_path
 
 
 @pytest.fixture
@@ -31,51 +31,43 @@ def notebook_02(command):
     return notebook
 
 
-def test_a_changed_value_trains_beside_the_old_model_by_hand_and_under_papermill(notebook_02, tmp_path):
-    first, imports, training = notebook_02.cells
-    sources = [first.source.replace("hyfl = {}", 'hyfl = {"lr": 1e-3}'), imports.source, training.source]
-    session = nbformat.v4.new_notebook(cells=[*notebook_02.cells, *map(nbformat.v4.new_code_cell, sources)])
-    NotebookClient(session, kernel_name="python3").execute()
-    (changed,) = (tmp_path / "run/cells").iterdir()
-    rates = [read_json(path / "hyplib.json")["history"]["settings"]["lr"] for path in (tmp_path / "run/hyfl", changed)]
-    assert rates == [load_config("run/params.yaml").hyfl.lr, 1e-3] == [1e-2, 1e-3]
-
-    papermill.execute_notebook(notebook_02, None, {"hyfl": {"lr": 2e-3}}, kernel_name="python3")
-    assert len(list((tmp_path / "run/cells").iterdir())) == 2 and load_config("run/params.yaml").hyfl.lr == 1e-2
+def rate_in(folder):
+    return read_json(folder / "hyplib.json")["history"]["settings"]["lr"]
 
 
-@pytest.mark.parametrize("folder", ["params", "some/other"])
-def test_papermill_extends_the_file_beside_its_own(notebook_02, tmp_path, folder):
-    (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / folder / "quick.yaml").write_text("hanclip: {alpha: 7}\nout: run")
-    (tmp_path / folder / "mine.yaml").write_text("extends: quick\nseed: 3")
-    del notebook_02.cells[2:]
+def test_a_value_that_is_changed_by_hand_trains_another_model_and_remarks_are_not_red(notebook_02, tmp_path):
+    first, imports, training = (cell.source for cell in notebook_02.cells)
+    sources = [imports, training, first.replace("hyfl = None", 'hyfl = {"lr": 1e-3}'), imports, training]
+    notebook_02.cells += map(nbformat.v4.new_code_cell, sources)
+    NotebookClient(notebook_02, kernel_name="python3").execute()
+    assert sorted(map(rate_in, (tmp_path / "run/cells").iterdir())) == [1e-3, 1e-2]
+    assert rate_in(tmp_path / "run/hyfl") == load_config("run/params.yaml").hyfl.lr == 1e-3
+
+    streams = [output for cell in notebook_02.cells[2:] for output in cell.outputs if "name" in output]
+    assert {stream.name for stream in streams} == {"stdout"}
+    assert "Using the finished hyfl" in "".join(stream.text for stream in streams)
+
+
+def test_papermill_sweeps_with_overrides_and_finds_the_file_that_its_own_extends(notebook_02, tmp_path):
+    (tmp_path / "params").mkdir()
+    (tmp_path / "params/base.yaml").write_text((tmp_path / "tiny.yaml").read_text())
+    (tmp_path / "params/mine.yaml").write_text("extends: base\nseed: 3\nhyfl: {lora_rank: 2}")
     nbformat.write(notebook_02, "in.ipynb")
-    subprocess.run(
-        [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", "-f", f"{folder}/mine.yaml"], check=True
-    )
-    assert load_config("run/params.yaml", ["out=run"]) == load_config(f"{folder}/mine.yaml")
+    command = [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", "-f", "params/mine.yaml"]
+    subprocess.run([*command, "-p", "overrides", "hyfl.lr=2e-3"], check=True)
+    assert load_config("run/params.yaml", [f"out={tmp_path / 'run'}"]) == load_config("params/mine", ["hyfl.lr=2e-3"])
+    assert rate_in(tmp_path / "run/hyfl") == 2e-3
+    printed = "".join(output.get("text", "") for output in nbformat.read("out.ipynb", 4).cells[2].outputs)
+    assert "params/base.yaml" in printed and "hyfl.lora_rank=2" in printed and "hyfl.lr=0.002" in printed
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS.values())
 def test_papermill_knows_every_parameter(name):
-    assert set(papermill.inspect_notebook(shipped("notebooks") / name)) == {"extends", *Config.model_fields}
-
-
-def test_a_parameter_that_is_only_listed_ignores_a_lessons_variable_of_its_name(command):
-    parameters, variables = code_cells(shipped("notebooks") / NOTEBOOKS[2])[0], {}
-    run_cells([parameters.replace("name = None", "name = 'mine'")], variables)
-    assert start(variables).config.name == "mine"
-    run_cells([parameters, "for name in ['HyFL']: pass"], variables)
-    assert start(variables).config == load_config("tiny.yaml")
-
-
-def test_remarks_are_not_red(notebook_02):
-    notebook_02.cells += [nbformat.v4.new_code_cell(cell.source) for cell in notebook_02.cells[1:]]
-    NotebookClient(notebook_02, kernel_name="python3").execute()
-    streams = [output for cell in notebook_02.cells[2:] for output in cell.outputs if "name" in output]
-    assert {stream.name for stream in streams} == {"stdout"}
-    assert "Using the finished hyfl" in "".join(stream.text for stream in streams)
+    assert set(papermill.inspect_notebook(shipped("notebooks") / name)) == {
+        "extends",
+        "overrides",
+        *Config.model_fields,
+    }
 
 
 def test_a_teacher_gets_the_exercises_without_their_solutions(command, tmp_path):
@@ -89,7 +81,7 @@ def test_a_teacher_gets_the_exercises_without_their_solutions(command, tmp_path)
 
 def test_an_extends_that_may_mean_two_files_is_refused(command, tmp_path):
     command("init", ".")
-    variables = {"In": ["# Parameters\nextends = 'quick'"], "extends": "quick"}
+    variables = {"extends": "quick"}
     assert start(dict(variables)).config.name == "quick"
     (tmp_path / "params/quick.yaml").write_text("seed: 5")
     with pytest.raises(HyplibError, match=r"may mean params/quick\.yaml or"):
@@ -106,7 +98,6 @@ def test_only_the_shipped_names_run(command, tmp_path):
 
 def run_cells(cells, variables):
     for cell in cells:
-        variables.setdefault("In", []).append(cell)
         exec(cell, variables)
 
 
@@ -157,7 +148,7 @@ def test_a_notebook_and_its_solutions_run_twice_on_a_pretend_gpu_and_it_trains_w
         run_cells([cell for cell in code_cells(path) for _ in range(2)], variables)  # each cell twice in a row
         first = variables["run"].config
         assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)
-        run_cells(solutions + code_cells(path), variables)
+        run_cells(solutions + code_cells(path)[1:2], variables)  # then `start` again, after all other variables
         run_cells(code_cells(path)[:1:-1], variables)  # and out of order
     assert variables["run"].config == first
     assert gpu.used or path.name[1] == "1"  # the first has no model

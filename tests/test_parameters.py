@@ -1,12 +1,16 @@
 import re
 from pathlib import Path
+from symtable import symtable
 
+import nbformat
 import pytest
+import yaml
 
 from hyplib import HyplibError
 from hyplib.config import Config, Section
-from hyplib.notebook import start
-from hyplib.parameters import load_config, shipped
+from hyplib.notebook import PARAMETERS, start
+from hyplib.parameters import NOTEBOOKS, load_config, shipped
+from hyplib.store.folder import as_yaml
 
 
 def from_text(tmp_path, text, *overrides):
@@ -87,37 +91,70 @@ def test_a_mistake_is_named(tmp_path, text, message):
         from_text(tmp_path, text)
 
 
-def notebook_variables(injected):
-    cells = ["# Parameters: ...\nextends = None\nseed = 0\nhyfl = {}", f"# Parameters\n{injected}", "stray = 1"]
-    variables = {"In": cells}
-    exec("\n".join(cells), variables)
-    return variables
+def started(*cells):
+    variables = {}
+    for cell in cells:
+        exec(cell, variables)
+    return start(variables).config
 
 
-def test_a_notebook_takes_papermills_parameters(tmp_path):
-    (tmp_path / "base.yaml").write_text("seed: 4\nhanclip: {alpha: 2}")
-    injected = (
-        f"extends = {str(tmp_path / 'base.yaml')!r}\nout = {str(tmp_path)!r}\nforce = 'false'\nhyfl = {{'lr': '1e-5'}}"
-    )
-    config = start(notebook_variables(injected)).config
-    assert (config.seed, config.hanclip.alpha, config.force, config.hyfl.lr, config.hyfl.stretch) == (
-        4,
-        2,
-        False,
-        1e-5,
-        2,
-    )
+@pytest.fixture
+def first_cell(tmp_path, monkeypatch):
+    """Notebook 02's, in a folder that holds base.yaml."""
+    monkeypatch.chdir(tmp_path)
+    Path("base.yaml").write_text("seed: 4\nforce: true\nbackbone: other\nhanclip: {lr: 0.5, lora_rank: 3}")
+    return nbformat.read(shipped("notebooks") / NOTEBOOKS[2], 4).cells[1].source
+
+
+def test_a_notebook_takes_papermills_parameters(first_cell):
+    config = started(first_cell, "extends = 'base.yaml'\nforce = 'false'\nhyfl = {'lr': '1e-5'}", "import re\nx = 1")
+    assert (config.seed, config.hanclip.lr, config.force, config.hyfl.lr) == (4, 0.5, False, 1e-5)
     with pytest.raises(HyplibError, match="Unknown parameter sed"):
-        start(notebook_variables("sed = 1"))
+        started(first_cell, "sed = 1", "import re")
 
 
-@pytest.mark.parametrize("comment", ["", "# Mine\n", "# Parameters: Papermill overrides these.\n"])
-def test_a_notebooks_parameters_need_no_comment(tmp_path, comment):
-    cells = ["import math", f"{comment}out = {str(tmp_path)!r}\nseed = 3\nhyfl = {{'lr': 0.5}}", "x = 1"]
-    cells.append("for name in ('a loop variable',): pass")
-    exec("\n".join(cells), variables := {"In": cells})
-    config = start(variables).config
-    assert (config.seed, config.hyfl.lr, config.name) == (3, 0.5, "quick")
+def test_a_notebook_that_is_given_nothing_is_quick(first_cell):
+    assert started(first_cell) == load_config("quick")
+
+
+@pytest.mark.parametrize("name", ["backbone", "seed", "force"])
+def test_a_typed_value_counts_even_if_it_is_the_default(first_cell, name):
+    default = getattr(Config(), name)
+    typed = first_cell.replace("extends = None", "extends = 'base'").replace(f"{name} = None", f"{name} = {default!r}")
+    assert getattr(started(typed), name) == default != getattr(load_config("base"), name)
+
+
+def test_overrides_keep_the_rest_of_a_section_and_the_changes_are_printed(first_cell, capsys):
+    from_file = "hanclip = {'lr': 0.5, 'lora_rank': 3}\ndata = {}"  # as `papermill -f` gives a section
+    for overrides in ("hanclip.alpha=2", ["hanclip.alpha=3", "hanclip.alpha=2"]):
+        hanclip = started(first_cell, from_file, f"overrides = {overrides!r}").hanclip
+        assert (hanclip.alpha, hanclip.lr, hanclip.lora_rank) == (2, 0.5, 3)
+        assert capsys.readouterr().err.splitlines()[1:] == ["  hanclip.lora_rank=3  hanclip.lr=0.5  hanclip.alpha=2.0"]
+    started(first_cell, from_file, "hanclip = {'alpha': 2}")  # as `-y` replaces it
+    assert capsys.readouterr().err.splitlines()[1:] == ["  hanclip.alpha=2.0"]
+    for wrong, message in [("'hanclip.alpa=2'", "Did you mean alpha"), ("'alpha'", "KEY=VALUE"), ("3", "KEY=VALUE")]:
+        with pytest.raises(HyplibError, match=message):
+            started(first_cell, f"overrides = {wrong}")
+
+
+@pytest.mark.parametrize("path", sorted(shipped("params").rglob("*.yaml")), ids=lambda path: path.stem)
+def test_papermills_reading_of_a_shipped_file_gives_its_parameters(first_cell, path):
+    assert start(yaml.safe_load(path.read_text("utf-8"))).config == load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("scorer", "clauses"), ("overflow", "cut"), ("seeds", 1), ("layers", None)]
+)
+def test_a_studys_shared_setting_holds_however_the_parameters_travel(tmp_path, field, value):
+    study = {"recipe": "hyfl", "benchmarks": ["short"], "set": {field: value}, "cells": {"a": {}, "b": {"lr": 1}}}
+    direct = from_text(tmp_path, text := yaml.safe_dump({"ablations": {"studies": {"s": study}}}))
+    for config in (direct, from_text(tmp_path, text, "seed=1"), from_text(tmp_path, as_yaml(direct), "seed=1")):
+        assert [dict(row)[field] for row in config.ablations.studies["s"].rows().values()] == [value, value]
+
+
+@pytest.mark.parametrize("path", sorted(shipped("params").rglob("*.yaml")), ids=lambda path: path.stem)
+def test_an_override_changes_nothing_else(path):
+    assert load_config(path, ["seed=7"]) == load_config(path).model_copy(update={"seed": 7})
 
 
 @pytest.mark.parametrize("parent", ["extends: quick\n", "extends: class\n", "extends: photos\n", ""])
@@ -134,21 +171,11 @@ def test_whole_benchmarks_replace_the_default_ones(tmp_path):
         from_text(tmp_path, "extends: quick\nbenchmarks: {new: {task: retrieval}}")
 
 
-def test_a_lessons_variables_are_no_parameters(tmp_path):
-    first = f"out = {str(tmp_path)!r}\nseed = 3"
-    lesson = ["before, after = (name for name in 'ab')", "for seed in (8, 9): pass", "name = 'a dog'"]
-    variables = {"In": []}
-
-    def run(*cells):
-        variables["In"] += cells
-        exec("\n".join(cells), variables)
-        config = start(variables).config
-        return config.seed, config.name
-
-    assert (
-        run(first, "import math") == run(*lesson, first, "import math") == run(*lesson, "import math") == (3, "quick")
-    )
-    assert run(*lesson, first.replace("= 3", "= 4"), "name = 'mine'") == (4, "mine")
-    with pytest.raises(HyplibError, match="Unknown parameter sed"):
-        run(first + "\nsed = 1")
-    assert run(first) == (3, "mine")
+@pytest.mark.parametrize("name", NOTEBOOKS.values())
+def test_no_variable_of_a_lesson_has_a_parameters_name(name):
+    """Or running `start` again would take it for that parameter."""
+    for cell in nbformat.read(shipped("notebooks") / name, 4).cells[2:]:
+        solutions = re.findall(r"```python\n(.*?)```", cell.source, re.DOTALL)
+        for source in [cell.source] if cell.cell_type == "code" else solutions:
+            symbols = symtable(source, name, "exec").get_symbols()
+            assert {x.get_name() for x in symbols if x.is_assigned() or x.is_imported()}.isdisjoint(PARAMETERS)

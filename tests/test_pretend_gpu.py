@@ -7,12 +7,12 @@ import textwrap
 
 import pytest
 import torch
+from folders import score
 from pretend_gpu import pretend_gpu
 from safetensors.torch import load_file
 from tiny import tiny_siglip
 
 import hyplib
-from hyplib.config import StudyRow
 from hyplib.evaluation.catalogue import TASKS
 from hyplib.models import blocks, cached_tower, checkpoint, towers
 from hyplib.training import loop
@@ -56,10 +56,10 @@ def test_it_allows_what_a_gpu_allows(gpu):
 @pytest.mark.parametrize(
     ("module", "owner", "name", "copy", "forgotten"),
     [
-        (blocks, "Layout", "__init__", "send(x, device)", "x"),
-        (towers, "ImageTower", "stem", "send(torch.stack(pixels), self.device)", "torch.stack(pixels)"),
+        (blocks, "Layout", "__init__", "to_device(x, device)", "x"),
+        (towers, "ImageTower", "stem", "to_device(torch.stack(pixels), self.device)", "torch.stack(pixels)"),
         (cached_tower, "CachedTower", "fetch", ".to(self.tower.device, torch.float32)", ""),
-        (loop, "", "constants", "send(ids, teacher.device)", "ids"),
+        (loop, "", "constants", "to_device(tensor, teacher.device)", "tensor"),
     ],
 )
 def test_it_catches_a_forgotten_copy(gpu, make_run, monkeypatch, module, owner, name, copy, forgotten):
@@ -70,7 +70,7 @@ def test_it_catches_a_forgotten_copy(gpu, make_run, monkeypatch, module, owner, 
     monkeypatch.setattr(owner, name, broken[name])
     with pytest.raises(RuntimeError, match="same device"):
         for _ in range(2):  # the second time, the photos' features come from the cache
-            make_run(force=True).score(StudyRow(recipe="hyfl"), 0, "short")
+            score(make_run(force=True), "hyfl", "short")
 
 
 @pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])
@@ -183,7 +183,7 @@ def test_a_papers_step_waits_for_the_device_once(gpu, make_run, monkeypatch, pre
     monkeypatch.setattr(loop, "learning_rate", lambda *arguments: marks.append(len(gpu.waits)) or rate(*arguments))
     small = {"batch_size": 4, "micro_batch_size": 2, "steps": 3, "geometry": geometry}
     make_run(**{recipe: getattr(paper, recipe).model_dump() | small}).model(recipe)
-    assert gpu.waits[marks[-3] : marks[-1]] == ["backward"]
+    assert gpu.waits[marks[-2] : marks[-1]] == ["backward"]
 
 
 def test_a_process_touches_only_its_own_gpu(make_run, monkeypatch):
@@ -213,6 +213,6 @@ def test_running_out_of_memory_names_the_setting(gpu, make_run, monkeypatch):
 def test_a_gpu_caches_only_finished_features_of_photos(gpu, make_run, tmp_path):
     (run := make_run(hyfl={"lift": "paper"})).model("hyfl")
     assert not (tmp_path / "cache/features-v1.sqlite").exists()
-    run.score(StudyRow(recipe="hyfl"), 0, "long")
+    score(run, "hyfl", "long")
     with sqlite3.connect(tmp_path / "cache/features-v1.sqlite") as database:
         assert database.execute("SELECT count(*) FROM features").fetchone() == (len(run.items("long")),)

@@ -13,6 +13,8 @@ from hyplib.runs.run import Run
 
 NASTY = "<script>window.hacked = 1</script><b>bold</b> <img src=x onerror='window.hacked = 1'> %{x} $a$"
 
+STUDY = "ablations: {studies: {plain: {recipe: contrastive, benchmarks: [short], sweep: {lr: [0.001, 0.01]}}}}"
+
 
 @pytest.fixture
 def run(parameters, without_kernel):
@@ -34,9 +36,11 @@ def run(parameters, without_kernel):
 
 def test_results_of_other_parameters_are_marked(run, parameters):
     assert 'class="stale"' not in write_report(run.folder).read_text("utf-8")
-    Run(validated(parameters | {"seed": 1, "force": True})).model("contrastive")
+    Run(validated(parameters | {"seed": 1})).record()
     page = (run.folder / "report.html").read_text("utf-8")
-    assert "made with other models" in page and "this section has <code>seed=0" in page
+    assert 'class="stale"' not in page and "this section has <code>seed=0" in page
+    Run(validated(parameters | {"force": True, "trainer": {"precision": "bf16"}})).model("contrastive")
+    assert "made with other models" in (run.folder / "report.html").read_text("utf-8")
     assert "<script>window.hacked" not in page
     assert "a,'=1+1" in (run.folder / "tables/02_plain.csv").read_text("utf-8")
 
@@ -74,11 +78,11 @@ def test_the_report_draws_offline_and_keeps_text_as_text(run, width):
 @needs_browser
 def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, without_kernel, tmp_path):
     tiny = tmp_path / "tiny.yaml"
-    tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()))
+    tiny.write_text(re.sub(r"root: .*", "scenes: {train: 16, test: 9}", tiny.read_text()) + STUDY)
     for path in sorted(shipped("notebooks").glob("*.ipynb")):
         cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
         cells[0] += '\nextends = "tiny.yaml"'
-        variables = {"In": cells[:1]}
+        variables = {}
         for cell in cells:
             exec(cell, variables)
         torch.set_default_dtype(torch.float32)  # the first notebook works in float64
@@ -87,6 +91,7 @@ def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, wit
         for width in (390, 844, 1280, 390):  # a phone is turned, and a window is resized
             page.set_viewport_size({"width": width, "height": 800})
             assert faults(page) == []
+        assert not page.locator(".stale").count()
         assert page.locator("nav a").count() == 9 and page.locator("#summary li").count() == 10
         assert page.locator("li.finding").count() > 20
         page.evaluate("document.querySelector('.finding').prepend('123.4 '); document.body.style.minWidth = '2000px'")

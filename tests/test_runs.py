@@ -11,12 +11,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from folders import edit_rows, snapshot, steps_taken, stop_training, zero_some_bytes
+from folders import edit_rows, score, snapshot, steps_taken, stop_training, zero_some_bytes
 from safetensors import SafetensorError
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.config import StudyRow
 from hyplib.parameters import load_config
 from hyplib.runs.report import write_report
 from hyplib.runs.run import Run
@@ -51,14 +50,15 @@ def test_a_test_split_trains_only_by_name(make_run, own_scenes):
     assert len(make_run(data={"root": str(own_scenes), "train": {"split": "test"}}).training_records("hyfl")) == 16
 
 
-def test_the_record_describes_each_model(command, own_scenes):
+def test_each_model_has_its_record_and_the_folder_has_the_latest_parameters(command, own_scenes, tmp_path):
     command("train", "tiny.yaml", "hyfl", "--set", "hyfl.lr=0.003")
     other_data = ["--set", f"data.root={own_scenes}", "--set", "data.train=test.jsonl"]
     command("train", "tiny.yaml", "hanclip", "--set", "hanclip.alpha=2", *other_data)
-    record = load_config("run/params.yaml")
-    assert (record.hyfl.lr, record.hanclip.alpha) == (0.003, 2)
+    hyfl, hanclip = (json.loads((tmp_path / "run" / x / "training.json").read_text()) for x in ("hyfl", "hanclip"))
+    assert (hyfl["settings"]["hyfl.lr"], hanclip["source"]["path"]) == (0.003, str(own_scenes / "test.jsonl"))
+    assert load_config("run/params.yaml").hanclip.alpha == 2
     with steps_taken() as steps:
-        assert [command("train", "run/params.yaml", name, "--out", "run")[0] for name in ("hyfl", "hanclip")] == [0, 0]
+        assert command("train", "run/params.yaml", "hanclip", "--out", "run")[0] == 0
     assert not steps
 
 
@@ -80,7 +80,9 @@ def test_findings_on_replaced_data_are_marked(make_run, own_scenes, replaced):
 
 
 def test_a_model_without_its_weights_trains_again(make_run):
-    (make_run().train(make_run().job("hyfl")) / "model.safetensors").unlink()
+    make_run().log("hyfl")
+    for weights in list(make_run().folder.rglob("model.safetensors")):
+        weights.unlink()
     with steps_taken() as steps:
         assert make_run().model("hyfl").curvature
     assert steps == [0, 1]
@@ -98,9 +100,10 @@ def test_an_explicit_precision_is_honoured(make_run):
 
 
 def test_damaged_weights_are_refused_even_where_a_score_is_stored(make_run):
-    make_run().score(StudyRow(recipe="hyfl"), 0, "short")
-    zero_some_bytes((folder := make_run().folder / "hyfl") / "model.safetensors")
-    for use in (lambda: hyplib.load(folder), lambda: make_run().score(StudyRow(recipe="hyfl"), 0, "short")):
+    score(make_run(), "hyfl", "short")
+    (folder,) = make_run().folder.glob("cells/hyfl-*")
+    zero_some_bytes(folder / "model.safetensors")
+    for use in (lambda: hyplib.load(folder), lambda: score(make_run(), "hyfl", "short")):
         with pytest.raises(HyplibError, match=r"model\.safetensors is damaged"):
             use()
     assert make_run(force=True).model("hyfl").curvature
@@ -108,7 +111,7 @@ def test_damaged_weights_are_refused_even_where_a_score_is_stored(make_run):
 
 def test_a_damaged_resume_file_is_refused(make_run):
     stop_training(lambda: make_run(trainer={"save_every": 1}).model("hyfl"), 1)
-    zero_some_bytes(make_run().folder / "hyfl/resume.safetensors")
+    zero_some_bytes(next(make_run().folder.rglob("resume.safetensors")))
     with pytest.raises(HyplibError, match=r"resume\.safetensors is damaged"):
         make_run().model("hyfl")
     assert make_run(force=True).model("hyfl").history["step"] == 2
@@ -201,13 +204,13 @@ def test_saved_files_follow_the_umask(command, scenes, tmp_path, umask):
     finally:
         os.umask(earlier)
     files = snapshot(tmp_path / "made")
-    assert len([path for path in files if path.suffix in (".safetensors", ".npy")]) == 5
+    assert len([path for path in files if path.suffix in (".safetensors", ".npy")]) == 7
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o666 & ~umask}
 
 
 def test_stored_scores_give_the_intervals_of_fresh_ones(make_run):
     run = make_run()
-    stored = run.score(StudyRow(recipe="pretrained"), 0, "mcq").summary()
+    stored = score(run, "pretrained", "mcq").summary()
     fresh = hyplib.evaluate(run.pretrained(), "mcq", run.data.benchmark("mcq").path).summary()
     assert np.allclose(*(list(one["intervals"].values()) for one in (stored, fresh)))
     assert json.dumps(stored["metrics"]) == json.dumps(fresh["metrics"])

@@ -23,8 +23,8 @@ from hyplib.parameters import load_config, shipped, validated
 from hyplib.plots.charts import sweep_curve
 from hyplib.plots.style import styled
 from hyplib.runs import tables
+from hyplib.runs.preflight import describe_needs, preflight
 from hyplib.runs.run import Run
-from hyplib.runs.runner import describe_needs, preflight
 from hyplib.runs.studies import grid_cells, run_study
 from hyplib.runs.verdicts import verdicts
 

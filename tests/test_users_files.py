@@ -119,7 +119,7 @@ def test_a_colour_profile_is_applied_except_under_a_protocol(backbone, tmp_path)
     model, texts = hyplib.load(backbone), ["one", "two"]
     path = table(tmp_path / "m.csv", {"image": ["a.png", "b.png"], "caption": texts})
     scores = [hyplib.evaluate(model, "retrieval", path, **x) for x in ({}, {"protocol": "urban1k", "count": 2}, {})]
-    shown, published, again = (score.values["t2i_r1"] for score in scores)
+    shown, published, again = (score.values["t2i_r1"].per_image for score in scores)
     assert np.array_equal(shown, 100 - published) and np.array_equal(shown, again)
 
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from open_clip.transformer import QuickGELU
 from torch import Tensor, nn
 
 from hyplib.errors import HyplibError
 from hyplib.models.devices import to_device
+
+QUICK_GELU_SLOPE = 1.702
 
 
 class Layout:
@@ -80,6 +84,14 @@ class SplitAttention(nn.Module):
             state[f"{self.out_name}.{part}"] = getattr(self.out, part)
         return state
 
+    def _padded_kvq(self, x: Tensor, layout: Layout) -> Sequence[Tensor]:
+        layers = self.k, self.v, self.q  # in another order, a seed would give adapters other dropout masks
+        if x.is_cuda and isinstance(self.q, nn.Linear):  # without adapters, one product saves a GPU many launches
+            weight = torch.cat([layer.weight for layer in layers])
+            bias = torch.cat([layer.bias for layer in layers])
+            return layout.pad(F.linear(x, weight, bias)).chunk(3, dim=-1)
+        return [layout.pad(layer(x)) for layer in layers]
+
     def forward(self, x: Tensor, layout: Layout, causal: bool, output_rows: Tensor | None) -> Tensor:
         """The arguments and shapes are those of `run_block`."""
 
@@ -87,17 +99,33 @@ class SplitAttention(nn.Module):
             """(n, length, width) -> (n, heads, length, width / heads)"""
             return padded.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
-        k = split_heads(layout.pad(self.k(x)))
-        v = split_heads(layout.pad(self.v(x)))
         if output_rows is None:
-            q = split_heads(layout.pad(self.q(x)))
+            k, v, q = map(split_heads, self._padded_kvq(x, layout))
             # Padding comes after the real tokens, so the causal mask hides it. Other towers' inputs have one length.
             attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
             return self.out(layout.pack(attended.transpose(1, 2).flatten(2)))
         # A causal tower pools its last token, which attends to the whole sequence, so only padding is masked.
         mask = None if layout.dense else layout.valid[:, None, None]
         q = split_heads(self.q(x[output_rows])[:, None])
+        k = split_heads(layout.pad(self.k(x)))
+        v = split_heads(layout.pad(self.v(x)))
         return self.out(F.scaled_dot_product_attention(q, k, v, mask).flatten(1))
+
+
+def _run_norm(norm: Any, x: Tensor) -> Tensor:
+    """`norm(x)`. CUDA's autocast would copy a bf16 input to float32 and back, though the kernel sums in float32."""
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and isinstance(norm, nn.LayerNorm)):
+        return norm(x)
+    with torch.autocast("cuda", enabled=False):
+        return F.layer_norm(x, norm.normalized_shape, norm.weight.bfloat16(), norm.bias.bfloat16(), norm.eps)
+
+
+def _run_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """`mlp(x)`, with QuickGELU as one operation in place of three: x sigmoid(s x) = silu(s x) / s."""
+    if not isinstance(getattr(mlp, "gelu", None), QuickGELU):
+        return mlp(x)
+    hidden = torch.addmm(QUICK_GELU_SLOPE * mlp.c_fc.bias, x, mlp.c_fc.weight.T, alpha=QUICK_GELU_SLOPE)
+    return torch.addmm(mlp.c_proj.bias, F.silu(hidden), mlp.c_proj.weight.T, alpha=1 / QUICK_GELU_SLOPE)
 
 
 def run_block(block: nn.Module, x: Tensor, layout: Layout, causal: bool, output_rows: Tensor | None = None) -> Tensor:
@@ -109,8 +137,8 @@ def run_block(block: nn.Module, x: Tensor, layout: Layout, causal: bool, output_
     names = ("ln_1", "ls_1", "ln_2", "ls_2") if is_open_clip else ("norm1", "ls1", "norm2", "ls2")
     norm1, scale1, norm2, scale2, attention, mlp = (getattr(block, name) for name in (*names, "attn", "mlp"))
     residual = x if output_rows is None else x[output_rows]
-    x = residual + scale1(attention(norm1(x), layout, causal, output_rows))
-    return x + scale2(mlp(norm2(x)))
+    x = residual + scale1(attention(_run_norm(norm1, x), layout, causal, output_rows))
+    return x + scale2(_run_mlp(mlp, _run_norm(norm2, x)))
 
 
 def add_adapters(block: nn.Module, rank: int, scale: float | None, dropout: float) -> None:

@@ -187,7 +187,8 @@ class Store:
         model = StoredModel.read(folder, self.folder.path)
         copy = self.folder.path / model.record.recipe
         with suppress(FileNotFoundError):  # another job is replacing it
-            if is_finished(copy) and copies.original_of(copy) == folder:
+            is_its_copy = is_finished(copy) and copies.original_of(copy) == folder
+            if is_its_copy and StoredModel.read(copy, self.folder.path).record == model.record:
                 return False
         with self.folder.lock("store"):
             copies.require_replaceable(copy)

@@ -18,7 +18,7 @@ hyfl:
   short_caption: first  # inferred
   variants: null
   batch_size: 1024
-  micro_batch_size: 96  # bounds memory, and changes no result; chosen to fit 24 GB
+  micro_batch_size: 128  # bounds memory, and changes no result; chosen to fit 24 GB
   epochs: 2
   lr: 1.0e-5
   weight_decay: 0.025

@@ -1,4 +1,4 @@
-"""All that earlier releases stored still loads, is searched and resumes."""
+"""All that format 1 stored still loads, is searched and resumes."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from folders import edit_rows, snapshot, steps_taken
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.files import read_json
+from hyplib.files import FORMAT, read_json
 from hyplib.models import backbones
 from hyplib.models.checkpoint import read_resume
 from hyplib.notebook import stored_tables
@@ -51,11 +51,13 @@ def all_weights():
 @each_release
 def test_finished_models_are_kept_on_request_and_stay_accepted(release):
     before = all_weights()
+    fingerprints = {name: hyplib.load(f"run/{name}").fingerprint() for name in FINISHED[release]}
     with steps_taken() as steps:
         for keep in ("true", "false"):
             for name in FINISHED[release]:
                 run = opened(f"keep={keep}")
-                assert run.train(run.job(name)) == Path("run", name)
+                assert run.train(run.job(name)).parent == Path("run/cells")
+                assert hyplib.load(f"run/{name}").fingerprint() == fingerprints[name]
     assert not steps and all_weights() == before
     assert "hyplib 0.1" in read_json(Path("run/contrastive/training.json"))["kept"][0]["change"]
 
@@ -65,7 +67,7 @@ def test_without_keep_a_finished_model_trains_again_and_the_old_one_stays():
     with steps_taken() as steps:
         opened("keep=true").items("short")  # its scenes
         opened("hyfl.variants=1").model("hyfl")
-    assert steps == [0, 1] and before <= all_weights() and read_json(Path("run/hyfl/hyplib.json"))["format"] == 2
+    assert steps == [0, 1] and before <= all_weights() and read_json(Path("run/hyfl/hyplib.json"))["format"] == FORMAT
     assert old in [hyplib.load(folder).fingerprint() for folder in Path("run/cells").glob("hyfl-*")]
 
 
