@@ -85,7 +85,7 @@ def gradient(options, name, micro_batch_size, bf16=False, compiled=False, replay
     run = preset(options, name, "unused", f"{name}.batch_size=16", f"{name}.micro_batch_size={micro_batch_size}")
     given, batches = prepared(recipe_of(run, name), arch(options, name), options.device)
     model, recipe = given["model"], given["recipe"]
-    given["bf16"], torch.backends.cudnn.allow_tf32 = bf16, False
+    given["bf16"] = bf16
     for key, parameter in model.named_parameters():
         if "lora_B" in key:  # at zero it would hide the other matrix's gradient, and the masks' effect on the loss
             torch.nn.init.normal_(parameter, std=0.05)
@@ -252,6 +252,9 @@ def evaluation(options):
     precision = "bf16" if run.bf16 else "float32"
     print(f"Evaluation: {speeds[1]:.0f} photos a second in {precision}, against {speeds[0]:.0f} without decoding ahead")
     require("Its features, against float32", relative(features[1], features[0]), 0.05)
+    model.bf16 = False
+    on_cpu = model.cpu().image_features(photos[:8])
+    require("Float32 features, against the CPU's", relative(features[0][:8], on_cpu), 2e-5)  # TF32 would exceed it
 
 
 def notebooks(options):

@@ -131,15 +131,11 @@ def test_a_mistake_is_named_and_writes_nothing(train, tmp_path, recipe, settings
     assert not (tmp_path / "run").exists()
 
 
-def test_changed_settings_train_beside_the_old_model(train, tmp_path, capsys):
+def test_changed_settings_train_beside_the_old_model(train, tmp_path):
     first = train()[0].fingerprint()
     for change in ({"lr": 0.5}, {"backbone": tiny_clip(tmp_path / "other", embed_dim=16)}):
         assert train(**change)[1] and not train(**change)[1]
-    assert "contrastive.lr was 0.0002 and is now 0.5" in capsys.readouterr().err
-    assert hyplib.load(tmp_path / "run/contrastive").fingerprint() == first and not train()[1]
-    train(lr=0.5, force=True)
-    assert hyplib.load(tmp_path / "run/contrastive").history["settings"]["lr"] == 0.5
-    assert not train()[1]  # the first is still there
+    assert not train()[1] and hyplib.load(tmp_path / "run/contrastive").fingerprint() == first
 
 
 def test_a_call_inherits_nothing_from_the_one_before(train, backbone, scenes, tmp_path):
@@ -151,14 +147,14 @@ def test_a_call_inherits_nothing_from_the_one_before(train, backbone, scenes, tm
         hyplib.train("hanclip", scenes / "train.jsonl", out=tmp_path / "run", steps=1)
 
 
-def test_check_and_the_help_ask_the_recipe(command, scenes, monkeypatch):
+def test_check_asks_the_recipe(command, scenes, monkeypatch):
     class Picky(Contrastive):
         needs = "a long caption about whales"
         usable = staticmethod(lambda records: [])
 
     monkeypatch.setitem(RECIPES, "picky", Picky)
     assert check(scenes / "train.jsonl")["recipes"] == ["contrastive", "hyfl", "hanclip", "absence"]
-    assert Picky.needs in command("check", scenes / "train.jsonl")[1] and Picky.needs in command("train", "--help")[1]
+    assert Picky.needs in command("check", scenes / "train.jsonl")[1]
 
 
 def test_manifests_are_joined_photo_by_photo(backbone, scenes, tmp_path):

@@ -16,11 +16,13 @@ import torch
 import yaml
 from pretend_gpu import pretend_gpu
 from safetensors.torch import load_file
+from tiny import tiny_clip, tiny_siglip
 
 import hyplib
 from hyplib import HyplibError
 from hyplib.files import read_json
 from hyplib.models.checkpoint import RESUME, read_resume
+from hyplib.models.devices import pick_device
 from hyplib.parameters import validated
 from hyplib.runs.run import Run
 from hyplib.training import loop
@@ -140,6 +142,31 @@ def test_an_unused_card_is_named_at_the_start(make_run, monkeypatch, capsys, tmp
     assert capsys.readouterr().err.count("can use no GPU") == has_driver
     with pytest.raises(HyplibError, match="Use auto or cpu"):
         make_run(device="cuda")
+
+
+@pytest.mark.parametrize("cause", ["no kernel image is available for execution on the device", "out of memory"])
+def test_a_card_is_tried_before_it_is_used(monkeypatch, capsys, cause):
+    def ones(*_, device):
+        raise RuntimeError(f"CUDA error: {cause}\nMore words.")
+
+    hyplib.models.devices._warn_unused_gpu.cache_clear()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    for name in ["cuda", "cuda:0", *(["auto"] if cause == "out of memory" else [])]:
+        with pytest.raises(HyplibError, match=cause):
+            pick_device(name)
+    if cause != "out of memory":  # a V100 or a P100, under a build for sm_75 and later
+        assert pick_device("auto").type == "cpu" and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tiny", [tiny_clip, tiny_siglip])
+def test_no_convolution_runs_since_cudnn_would_use_tf32(tiny, scenes, tmp_path):
+    model = hyplib.load(tiny(tmp_path))
+    model.cache.limit = 0
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model.encode_image(scenes / "images/test_0000.png")
+    operations = {event.name for event in profile.events()}
+    assert "aten::linear" in operations and "aten::convolution" not in operations
 
 
 def test_conda_is_not_left_to_choose_torchs_build():

@@ -16,7 +16,7 @@ from hyplib.evaluation.benchmark import evaluate
 from hyplib.evaluation.scorers import Scorer
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.training.recipes.absence import Absence
+from hyplib.training.recipes.absence import Absence, fit_probes
 
 THINGS = ("dog", "cat", "bench", "person", "something")
 EVERYTHING = slice(None)

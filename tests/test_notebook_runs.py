@@ -14,9 +14,8 @@ from nbclient import NotebookClient
 from pretend_gpu import pretend_gpu
 
 from hyplib import HyplibError
-from hyplib.config import Config
 from hyplib.files import read_json
-from hyplib.notebook import start
+from hyplib.notebook import PARAMETERS, start
 from hyplib.parameters import NOTEBOOKS, load_config, shipped
 from hyplib.runs.preflight import notebook_path
 
@@ -63,11 +62,7 @@ def test_papermill_sweeps_with_overrides_and_finds_the_file_that_its_own_extends
 
 @pytest.mark.parametrize("name", NOTEBOOKS.values())
 def test_papermill_knows_every_parameter(name):
-    assert set(papermill.inspect_notebook(shipped("notebooks") / name)) == {
-        "extends",
-        "overrides",
-        *Config.model_fields,
-    }
+    assert set(papermill.inspect_notebook(shipped("notebooks") / name)) == set(PARAMETERS)
 
 
 def test_a_teacher_gets_the_exercises_without_their_solutions(command, tmp_path):
@@ -147,8 +142,8 @@ def test_a_notebook_and_its_solutions_run_twice_on_a_pretend_gpu_and_it_trains_w
     with pretend_gpu() as gpu:
         run_cells([cell for cell in code_cells(path) for _ in range(2)], variables)  # each cell twice in a row
         first = variables["run"].config
-        assert len(list((tmp_path / "run").rglob("model.safetensors"))) == int(promised)
-        run_cells(solutions + code_cells(path)[1:2], variables)  # then `start` again, after all other variables
-        run_cells(code_cells(path)[:1:-1], variables)  # and out of order
+        assert len(list((tmp_path / "run").glob("cells/*/model.safetensors"))) == int(promised)
+        run_cells(solutions, variables)
+        run_cells(code_cells(path)[:0:-1], variables)  # out of order, which ends with `start`
     assert variables["run"].config == first
     assert gpu.used or path.name[1] == "1"  # the first has no model

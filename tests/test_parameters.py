@@ -173,9 +173,9 @@ def test_whole_benchmarks_replace_the_default_ones(tmp_path):
 
 @pytest.mark.parametrize("name", NOTEBOOKS.values())
 def test_no_variable_of_a_lesson_has_a_parameters_name(name):
-    """Or running `start` again would take it for that parameter."""
+    """Or running `start` again would take it for that parameter. And a parameter's own variable may be None."""
     for cell in nbformat.read(shipped("notebooks") / name, 4).cells[2:]:
         solutions = re.findall(r"```python\n(.*?)```", cell.source, re.DOTALL)
         for source in [cell.source] if cell.cell_type == "code" else solutions:
             symbols = symtable(source, name, "exec").get_symbols()
-            assert {x.get_name() for x in symbols if x.is_assigned() or x.is_imported()}.isdisjoint(PARAMETERS)
+            assert {symbol.get_name() for symbol in symbols}.isdisjoint(PARAMETERS)

@@ -236,7 +236,7 @@ def test_ones_own_losss_weight_is_swept_and_drawn_as_a_curve(make_run):
         recipe="contrastive", benchmarks=["short"], sweep={"losses.pull.weight": [10, "1e-1", 1], "lr": [0.1, 0.2]}
     )
     lines = run_study(run, study, [0])
-    assert {x.record["settings"]["contrastive.losses"]["pull"]["weight"] for x in run.store.models("cells/*")} == {
+    assert {x.record.settings["contrastive.losses"]["pull"]["weight"] for x in run.store.models("contrastive")} == {
         0.1,
         1,
         10,

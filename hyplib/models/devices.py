@@ -13,12 +13,13 @@ from hyplib.files import say
 
 
 @cache
-def _warn_unused_gpu() -> None:
+def _warn_unused_gpu(cause: str = "") -> None:
     """Warn, once, if the machine seems to have a GPU that PyTorch cannot use."""
-    if shutil.which("nvidia-smi"):
+    if cause or shutil.which("nvidia-smi"):
+        reason = f" ({cause})" if cause else ""
         say(
-            f"This machine has an NVIDIA driver, but torch {torch.__version__} can use no GPU, so this runs on the "
-            "processor. docs/training.md shows which build suits a driver."
+            f"This machine has an NVIDIA driver, but torch {torch.__version__} can use no GPU{reason}, so this runs on "
+            "the CPU. docs/training.md shows which build suits a driver and a card."
         )
 
 
@@ -27,17 +28,21 @@ def pick_device(name: str = "auto") -> torch.device:
     if name == "auto" and not torch.cuda.is_available():
         _warn_unused_gpu()
         return torch.device("cpu")
-    name = "cuda" if name == "auto" else str(name)
-    if name == "cuda" and torch.cuda.is_available():
+    wanted = "cuda" if name == "auto" else str(name)
+    if wanted == "cuda" and torch.cuda.is_available():
         local_rank = int(os.environ.get("LOCAL_RANK", -1))
         if local_rank >= 0:
             # Set before any tensor is created, which would initialise GPU 0. A GPU that the caller chose is kept.
             torch.cuda.set_device(torch.cuda.current_device() or local_rank % torch.cuda.device_count())
     try:
-        return torch.empty(0, device=name).device
+        # A card that is too old for this build of torch counts as available, and fails only when a kernel runs.
+        return torch.ones(1, device=wanted).add(1).device
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise HyplibError(f"The device {name!r} cannot be used here: {cause}. Use auto or cpu.") from error
+        if name == "auto" and "no kernel image" in cause:
+            _warn_unused_gpu(cause)
+            return torch.device("cpu")
+        raise HyplibError(f"The device {wanted!r} cannot be used here: {cause}. Use auto or cpu.") from error
 
 
 def device_name(device: torch.device) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -228,6 +229,17 @@ class TextTower(Tower):
         return torch.arange(length) < torch.tensor(counts)[:, None]
 
 
+class PatchProjection(nn.Conv2d):
+    """The patch embedding's convolution as a matrix product, since cuDNN would round float32 inputs to TF32."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """(n, 3, height, width) -> (n, channels, rows, columns)"""
+        height, width = self.kernel_size
+        patches = pixels.unfold(2, height, height).unfold(3, width, width)  # (n, 3, rows, columns, height, width)
+        patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)
+        return F.linear(patches, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
 class ImageTower(Tower):
     """open_clip's vision transformer."""
 
@@ -244,6 +256,9 @@ class ImageTower(Tower):
             self.pooled_position = 0 if inner.pool_type == "tok" else None
         super().__init__(inner, blocks, stem_names, f"{description} {read}")
         self.read = read
+        for module in inner.modules():
+            if type(module) is nn.Conv2d and module.stride == module.kernel_size and module.padding == (0, 0):
+                module.__class__ = PatchProjection
 
     def embed_patches(self, pixels: Tensor) -> Tensor:
         return self.inner._embeds(pixels)

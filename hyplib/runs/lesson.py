@@ -33,7 +33,7 @@ def _distinct_rows(recipe: Contrastive, roles: Collection[str] | None = None) ->
             break
         if record.image and image_problem(record.image, decode=True):
             continue
-        texts = recipe.texts(record, 0, random.Random(0))
+        texts = recipe.texts(record, 0, random.Random(f"{len(rows)} 0"))  # as its batch will draw them
         keys = {normalised(text) for role, text in texts.items() if roles is None or role in roles}
         if record.image:
             keys.add(record.known_group or hash_image(record.image))
