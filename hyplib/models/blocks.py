@@ -106,9 +106,9 @@ class SplitAttention(nn.Module):
             return self.out(layout.pack(attended.transpose(1, 2).flatten(2)))
         # A causal tower pools its last token, which attends to the whole sequence, so only padding is masked.
         mask = None if layout.dense else layout.valid[:, None, None]
-        q = split_heads(self.q(x[output_rows])[:, None])
         k = split_heads(layout.pad(self.k(x)))
         v = split_heads(layout.pad(self.v(x)))
+        q = split_heads(self.q(x[output_rows])[:, None])
         return self.out(F.scaled_dot_product_attention(q, k, v, mask).flatten(1))
 
 
