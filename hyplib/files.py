@@ -1,14 +1,17 @@
-"""Output: atomic writes, versioned JSON, checksums, and messages to the user."""
+"""Output: atomic writes, locks, versioned JSON, checksums, and messages to the user."""
 
 import hashlib
 import json
 import os
+import secrets
+import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TextIO
+
+from filelock import FileLock, SoftFileLease, Timeout
 
 from hyplib.errors import HyplibError
 
@@ -38,18 +41,32 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except Exception as error:
         # Libraries written in Rust pass the system's error on as text.
-        if isinstance(error, HyplibError) or not (isinstance(error, OSError) or "os error" in str(error)):
+        if isinstance(error, HyplibError | Timeout) or not (isinstance(error, OSError) or "os error" in str(error)):
             raise
         cause = getattr(error, "strerror", None) or error
         raise HyplibError(f"Cannot write {path}: {cause}. Free some space, or check the permissions.") from error
 
 
 @contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """A hidden folder next to `beside`, which is deleted when the block ends.
+
+    It is no TemporaryDirectory, since on Windows a file that is written in one keeps its private permissions.
+    """
+    folder = beside.with_name(f".{beside.name}.{secrets.token_hex(4)}.partial")
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` once the block has ended well."""
     # safetensors writes a private file of its own beside its target, so the target gets a folder, and its mode back.
-    with writing(path), TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
-        partial = Path(folder, path.name)
+    with writing(path), scratch_folder(path) as folder:
+        partial = folder / path.name
         partial.touch()
         mode = partial.stat().st_mode
         yield partial
@@ -57,6 +74,21 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+
+
+@contextmanager
+def locked(file: Path, timeout: float = -1) -> Iterator[None]:
+    """Hold the lock `file`, so that jobs which write the same thing take turns. By default this waits for ever."""
+    with writing(file), ExitStack() as attempt:
+        try:
+            attempt.enter_context(FileLock(file, timeout, fallback_to_soft=False))
+        except Timeout:
+            raise
+        except OSError:  # no flock, as on Lustre. A lease runs out even if its holder was killed on another node.
+            attempt.enter_context(SoftFileLease(file.with_suffix(".lease"), timeout=timeout))
+        held = attempt.pop_all()
+    with held:
+        yield
 
 
 def write_text(path: Path, text: str) -> None:

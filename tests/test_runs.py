@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import stat
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -214,3 +215,19 @@ def test_stored_scores_give_the_intervals_of_fresh_ones(make_run):
     fresh = hyplib.evaluate(run.pretrained(), "mcq", run.data.benchmark("mcq").path).summary()
     assert np.allclose(*(list(one["intervals"].values()) for one in (stored, fresh)))
     assert json.dumps(stored["metrics"]) == json.dumps(fresh["metrics"])
+
+
+def test_no_file_is_written_inside_a_private_folder(command, scenes, monkeypatch):
+    """On Windows, since Python 3.12.4, such a file keeps its owner-only permissions after it is moved."""
+    private, mkdir, moved, replace = [], os.mkdir, [], os.replace
+
+    def watched_mkdir(path, mode=0o777, **options):
+        private.extend([Path(path).absolute()] if mode == 0o700 else [])
+        mkdir(path, mode, **options)
+
+    monkeypatch.setattr(os, "mkdir", watched_mkdir)
+    monkeypatch.setattr(os, "replace", lambda source, target: moved.append(Path(source)) or replace(source, target))
+    assert not command("train", "tiny.yaml", "hyfl")[0]
+    assert not command("embed", "run/hyfl", scenes / "test.jsonl", "vectors")[0]
+    assert not command("export", "run/hyfl", "export")[0]
+    assert moved and not [path for path in moved if any(map(path.absolute().is_relative_to, private))]

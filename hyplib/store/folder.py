@@ -2,19 +2,17 @@
 
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import yaml
-from filelock import FileLock, SoftFileLease, Timeout
 
 from hyplib import __version__
 from hyplib.config import Config
 from hyplib.errors import HyplibError
-from hyplib.files import FORMAT, atomic, json_hash, write_text, writing
+from hyplib.files import FORMAT, atomic, json_hash, locked, write_text
 from hyplib.store import format1
 
 PARAMS = "params.yaml"
@@ -53,19 +51,8 @@ def _checksum(path: Path) -> str:
 class RunFolder:
     path: Path
 
-    @contextmanager
-    def lock(self, name: str, timeout: float = -1) -> Iterator[None]:
-        file = self.path / ".locks" / f"{name}.lock"
-        with writing(file):
-            file.parent.mkdir(exist_ok=True)
-        with ExitStack() as held:
-            try:
-                held.enter_context(FileLock(file, timeout, fallback_to_soft=False))
-            except Timeout:
-                raise
-            except OSError:  # no flock, as on Lustre. A lease runs out even if its holder was killed on another node.
-                held.enter_context(SoftFileLease(file.with_suffix(".lease"), timeout=timeout))
-            yield
+    def lock(self, name: str, timeout: float = -1) -> AbstractContextManager[None]:
+        return locked(self.path / ".locks" / f"{name}.lock", timeout)
 
     def _known_checksums(self) -> list[str]:
         if (self.path / CHECKSUMS).is_file():
