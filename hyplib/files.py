@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -133,6 +134,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def json_hash(contents: Any) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def without_home(text: str) -> str:
+    """`text` with ~ for the home folder, whose path names the user. Reports and tables are made to be shared."""
+    home = str(Path.home())
+    return re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text) if Path(home).name else text
 
 
 def remarks() -> TextIO:

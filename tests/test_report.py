@@ -1,10 +1,12 @@
 import re
+from pathlib import Path
 
 import nbformat
 import pandas as pd
 import pytest
 import torch
 from browser import faults, needs_browser, opened
+from tiny import tiny_clip
 
 from hyplib.parameters import shipped, validated
 from hyplib.plots.charts import difference_forest, projection, score_bars, token_bars
@@ -99,3 +101,19 @@ def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, wit
         page.evaluate("fitAll()")
         assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(found := faults(page))
         assert sum(fault.startswith("no table is named") for fault in found) == 1
+
+
+def test_neither_the_report_nor_a_table_names_the_home_folder(make_run, own_scenes, tmp_path, monkeypatch):
+    (home := tmp_path / "secretname").mkdir()
+    monkeypatch.setattr(Path, "home", lambda: home)
+    (home / "loss.py").write_text("def mine(batch, _): return batch['text'].mean()")
+    run = make_run(
+        backbone=tiny_clip(home),
+        data={"root": str(own_scenes.rename(home / "scenes"))},
+        contrastive={"losses": {"mine": f"{home}/loss.py:mine"}},
+    )
+    run.record()
+    run.compare("02_table", "", {"ours": {"recipe": "contrastive"}}, ["short"])
+    for path in [write_report(run.folder), *run.folder.glob("tables/*")]:
+        assert "secretname" not in path.read_text("utf-8")
+    assert "root: ~/scenes" in (run.folder / "report.html").read_text("utf-8")

@@ -1,13 +1,16 @@
 """Intervals of scores and of paired differences, against a plain loop and by simulation."""
 
 import json
+from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest, multinomial
 
 from hyplib.evaluation.comparison import compared
 from hyplib.evaluation.ratios import Ratios
-from hyplib.evaluation.statistics import Result, by_image, interval, relative_drop
+from hyplib.evaluation.statistics import Result, by_image, difference_interval, interval, relative_drop, verdict
 
 
 def paired(after, before, owners, images):
@@ -21,12 +24,12 @@ def test_three_gains_in_21_questions_are_no_clear_difference():
     line = paired(before + gains, before, range(21), 64)
     resamples = [drawn[drawn < 21] for drawn in rng.integers(64, size=(20_000, 64))]
     expected = np.percentile([100 * gains[asked].mean() for asked in resamples], [2.5, 97.5])
-    assert (line["difference_low"], line["difference_high"]) == pytest.approx(expected, abs=1.5)
-    assert line["difference_low"] == 0 and line["verdict"] == "no clear difference"
+    assert interval(by_image(gains, range(21), 64)) == pytest.approx(expected, abs=1.5)
+    assert line["difference_low"] < 0 and line["verdict"] == "no clear difference"
     assert line["difference"] == pytest.approx(100 * 3 / 21)
 
 
-@pytest.mark.parametrize(("gain", "loss"), [(0.3, 0.1), (0.15, 0.15)])
+@pytest.mark.parametrize(("gain", "loss"), [(0.3, 0.1), (0.15, 0.15), (0.08, 0.02)])
 def test_a_subsets_interval_covers_the_true_difference(gain, loss):
     rng, covered = np.random.default_rng(0), []
     for _ in range(200):
@@ -34,7 +37,44 @@ def test_a_subsets_interval_covers_the_true_difference(gain, loss):
         change = rng.choice([1, -1, 0], 64, p=[gain, loss, 1 - gain - loss])[owners]  # an image's questions agree
         line = paired(change > 0, change < 0, owners, 64)
         covered.append(line["difference_low"] <= 100 * (gain - loss) <= line["difference_high"])
-    assert 0.9 <= np.mean(covered) < 0.99
+    assert np.mean(covered) >= 0.95
+
+
+@cache
+def with_discordant(wins, losses, images):
+    change = np.repeat([1, -1, 0], [wins, losses, images - wins - losses])
+    return difference_interval("top1", 100.0 * change)
+
+
+@pytest.mark.parametrize("images", [5, 20, 100])
+def test_a_verdict_needs_the_sign_test(images):
+    for wins, losses in product(range(14), range(4)):
+        if 0 < wins + losses <= images:
+            said = verdict(*with_discordant(wins, losses, images))
+            p_value = binomtest(wins, wins + losses).pvalue
+            assert said == "no clear difference" if p_value > 0.05 else said == "higher" or p_value > 0.03
+
+
+@pytest.mark.parametrize("images", [20, 100])
+def test_a_paired_interval_holds_95_percent_with_few_discordant_images(images):
+    counts = [(wins, losses, images - wins - losses) for wins in range(15) for losses in range(6)]
+    low, high = np.array([with_discordant(wins, losses, images) for wins, losses, _ in counts]).T
+    for wins, losses in [(0.5, 0), (1, 0), (2, 0), (4, 0), (6, 0), (1, 1), (3, 1), (5, 1)]:  # as expected
+        truth = 100 * (wins - losses) / images
+        chances = multinomial.pmf(counts, images, np.array([wins, losses, images - wins - losses]) / images)
+        assert chances[(low <= truth) & (truth <= high)].sum() >= 0.95
+
+
+@pytest.mark.parametrize(("captions", "seeds"), [(1, 1), (5, 1), (1, 3)])
+def test_four_of_a_hundred_images_are_no_clear_difference_whatever_their_captions_or_the_seeds(captions, seeds):
+    owners = np.repeat(np.arange(100), captions)
+    ours, theirs = (Result({"r1": by_image(owners < right, owners, 100)}, {}) for right in (54, 50))
+    assert next(compared([ours] * seeds, [theirs], ["r1"]))["verdict"] == "no clear difference"
+
+
+def test_many_discordant_images_get_the_usual_interval():
+    margin = 196 * np.sqrt((0.2 - 0.04**2) / 5000)
+    assert with_discordant(600, 400, 5000) == pytest.approx((4 - margin, 4 + margin), abs=0.1)
 
 
 def result(right, total):

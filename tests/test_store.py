@@ -3,6 +3,7 @@
 import errno
 import functools
 import linecache
+import multiprocessing
 import os
 import random
 import runpy
@@ -518,3 +519,18 @@ def test_a_model_of_other_data_does_not_outdate_a_table(make_run, backbone, scen
     run.record()
     assert "out_of_date" not in stored_tables(run.folder)["04_study"]
     assert load_config(run.folder / "params.yaml").benchmarks == run.config.benchmarks
+
+
+def _ask_often(make_run, seed):
+    for _ in range(15):
+        assert trained(run := make_run(seed=seed))[0].parent == run.folder / "cells"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="forks")
+def test_jobs_that_replace_one_copy_at_once_all_end_well(make_run):
+    jobs = [multiprocessing.get_context("fork").Process(target=_ask_often, args=(make_run, seed)) for seed in range(3)]
+    for job in jobs:
+        job.start()
+    assert [job.join() or job.exitcode for job in jobs] == [0, 0, 0]
+    assert hyplib.load(make_run().folder / "contrastive").history["seed"] in range(3)
+    assert len(list((make_run().folder / "cells").iterdir())) == 3

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import betaincinv
 
 from hyplib.evaluation.ratios import Array, Ratios, Values, parts_of, per_image
 
@@ -120,8 +121,8 @@ def _bounded_interval(values: Any, lowest: float, highest: float) -> tuple[float
             low = min(low, lowest + span * low_proportion)
             high = max(high, lowest + span * high_proportion)
     if high - low < 1e-9:
-        # All images agree. At 95% confidence, the percentage of images that would disagree is below this.
-        margin = 100 * (1 - 0.05 ** (1 / images))
+        # All images agree. This is the upper end of the exact interval for the percentage that would disagree.
+        margin = 100 * (1 - 0.025 ** (1 / images))
         low -= margin
         high += margin
     return float(max(low, lowest)), float(min(high, highest))
@@ -132,10 +133,53 @@ def score_interval(metric: str, values: Any) -> tuple[float, float]:
     return _bounded_interval(values, *_metric_range(metric))
 
 
+def _clopper_pearson(successes: float, trials: float) -> tuple[float, float]:
+    """The exact 95% interval of a binomial count's expectation."""
+    failures = trials - successes
+    low = betaincinv(successes, failures + 1, 0.025) if successes > 1e-9 else 0.0
+    high = betaincinv(successes + 1, failures, 0.975) if failures > 1e-9 else 1.0
+    return trials * low, trials * high
+
+
+def _discordant_interval(differences: Any) -> tuple[float, float] | None:
+    """An interval for a paired difference that stays valid when the models differ on few images. None if on none.
+
+    It spans two intervals. One combines the exact intervals of the rates of wins and of losses, as Newcombe (1998)
+    does for two proportions. The other is for the share of wins among the discordant images, so it holds zero unless
+    the sign test rejects.
+    """
+    seed_parts = np.stack([parts_of(values) for values in _by_seed(differences)])  # (seeds, ratios, 2, images)
+    numerators = seed_parts[:, :, 0]
+    denominators = seed_parts[:, :, 1]
+    images = int(denominators.any((0, 1)).sum())
+    contributions = (numerators / denominators.sum(-1, keepdims=True)).sum(1).mean(0)  # they add up to the difference
+    total = np.abs(contributions).sum()
+    if not total > 1e-9:
+        return None
+    # Differences of unequal size count as fewer wins and losses of one typical size.
+    size = np.square(contributions).sum() / total
+    wins = contributions.clip(min=0).sum() / size
+    losses = -contributions.clip(max=0).sum() / size
+
+    fewest_wins, most_wins = _clopper_pearson(wins, images)
+    fewest_losses, most_losses = _clopper_pearson(losses, images)
+    low = wins - losses - np.hypot(wins - fewest_wins, most_losses - losses)
+    high = wins - losses + np.hypot(most_wins - wins, losses - fewest_losses)
+
+    discordant = wins + losses
+    fewest_wins, most_wins = _clopper_pearson(wins, discordant)
+    return size * min(low, 2 * fewest_wins - discordant), size * max(high, 2 * most_wins - discordant)
+
+
 def difference_interval(metric: str, differences: Any) -> tuple[float, float]:
     """The 95% interval of a paired difference between two models' scores."""
     lowest, highest = _metric_range(metric)
-    return _bounded_interval(differences, lowest - highest, highest - lowest)
+    span = highest - lowest
+    low, high = _bounded_interval(differences, -span, span)
+    if discordant := _discordant_interval(differences):
+        low = max(-span, min(low, discordant[0]))
+        high = min(span, max(high, discordant[1]))
+    return float(low), float(high)
 
 
 def verdict(low: float, high: float) -> str:

@@ -20,7 +20,6 @@ from hyplib.plots.pages import figure_bytes
 from hyplib.runs.check import check
 from hyplib.runs.run import Run
 from hyplib.runs.studies import chosen_studies, grid_cells, grid_seeds, present_benchmarks, published_figures
-from hyplib.store import copies
 from hyplib.store.folder import ENVIRONMENT, PARAMS, REPORT, RESULTS
 from hyplib.store.jobs import Job, row_job
 from hyplib.store.stored import RECORD
@@ -165,7 +164,7 @@ def check_folder(run: Run, with_models: bool = True) -> None:
     for job in needs(run)[0] if with_models else ():
         run.check(job)
         if job.is_main:
-            copies.require_replaceable(run.folder / job.recipe)
+            run.store.require_replaceable(job.recipe)
 
 
 def check_inputs(run: Run) -> None:

@@ -8,7 +8,7 @@ import plotly.io
 from plotly.offline import get_plotlyjs
 
 from hyplib.config import Config
-from hyplib.files import read_json
+from hyplib.files import read_json, without_home
 from hyplib.parameters import load_config
 from hyplib.plots.pages import render
 from hyplib.runs import tables
@@ -64,5 +64,5 @@ def write_report(folder: Path, only_if_there: bool = False) -> Path:
         parameters=(folder / PARAMS).read_text("utf-8"),
         environment=read_json(folder / ENVIRONMENT),
     )
-    data.folder.write(REPORT, page)
+    data.folder.write(REPORT, without_home(page))
     return folder / REPORT

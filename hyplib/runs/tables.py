@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from hyplib.evaluation.names import benchmark_name, direction, metric_name, score_name
+from hyplib.files import without_home
 
 # The special characters that a backslash does not escape.
 _LATEX_COMMANDS = {
@@ -103,7 +104,7 @@ def _with_full_headings(table: pd.DataFrame, lines: pd.DataFrame) -> pd.DataFram
 
 def setting_text(name: str, value: Any) -> str:
     """A setting as the text name=value."""
-    return f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+    return without_home(f"{name}={value if isinstance(value, str) else json.dumps(value)}")
 
 
 def _settings_note(lines: pd.DataFrame) -> str:

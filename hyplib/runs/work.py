@@ -177,7 +177,7 @@ class Work:
         """As `find_or_train`. Unless the job is a variant, RUN/RECIPE then becomes a copy of its model."""
         copied = job.lineage if job.is_main else []
         for ancestor in copied:
-            copies.require_replaceable(self.folder / ancestor.recipe)
+            self.store.require_replaceable(ancestor.recipe)
         folders = self._find_or_train_lineage(job)
         if make_accelerator(self.device).is_main_process:
             replaced = [self.store.copy_to_latest(folder) for folder in folders[: len(copied)]]

@@ -68,8 +68,18 @@ class Store:
     def latest(self, recipe: str) -> StoredModel | None:
         """The model that RUN/RECIPE stands for."""
         copy = self.folder.path / recipe
-        folder = copy if copies.is_only_here(copy) else copies.original_of(copy)
-        return StoredModel.read(folder, self.folder.path) if folder else None
+        with suppress(FileNotFoundError):  # another job is replacing it
+            if folder := copy if copies.is_only_here(copy) else copies.original_of(copy):
+                return StoredModel.read(folder, self.folder.path)
+        return None
+
+    def require_replaceable(self, recipe: str) -> None:
+        """Refuse if RUN/RECIPE holds something of the user's."""
+        try:
+            copies.require_replaceable(self.folder.path / recipe)
+        except (HyplibError, FileNotFoundError):  # another job may be halfway through replacing it
+            with self.folder.lock("store"):
+                copies.require_replaceable(self.folder.path / recipe)
 
     def _candidates(self, wanted: Wanted) -> list[StoredModel]:
         models = self.models(wanted.record.recipe)
