@@ -6,13 +6,13 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import product, zip_longest
-from pathlib import Path
+from itertools import permutations, product, zip_longest
+from pathlib import Path, PureWindowsPath
 from typing import Protocol
 
 from hyplib.data.images import is_image, is_system_file
 from hyplib.data.sides import side_of
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, file_error
 
 _SEARCH_DEPTH = 3
 _ANNOTATION_FOLDERS = ("annotations", "captions", "image_splits", "zeroshot")
@@ -101,7 +101,7 @@ def _is_absolute(path: str) -> bool:
     return bool(re.match("[/~]|[a-zA-Z]+:", path))
 
 
-def _common_prefix(folders: Iterable[Parts]) -> list[str]:
+def common_prefix(folders: Iterable[Parts]) -> Parts:
     """The leading components that all folders share, case-folded."""
     prefix = []
     for names in zip(*folders, strict=False):
@@ -109,7 +109,7 @@ def _common_prefix(folders: Iterable[Parts]) -> list[str]:
         if len(distinct) > 1:
             break
         prefix.append(distinct.pop())
-    return prefix
+    return tuple(prefix)
 
 
 class ImageFinder:
@@ -123,6 +123,8 @@ class ImageFinder:
     def __init__(self, file: Path, images: str | Path | None, file_folder: Path | None = None) -> None:
         self.file = file
         self.missing: dict[str, str] = {}  # why each image was not found, by its best-guess path
+        self.dropped: Parts = ()  # the leading folders of all paths that were ignored to find the images
+        self.shortened: dict[str, str] = {}  # each image that was found in that way, with its path as written
         self._root_is_explicit = bool(images)
         file_folder = file_folder or absolute(file).parent
         if images:
@@ -155,13 +157,15 @@ class ImageFinder:
             folder, slash, name = path.replace("\\", "/").rpartition("/")
             images[path, split] = folder_parts(folder + slash), name, side_of_split(split)
         with_names = [(parts, name, side) for parts, name, side in images.values() if name]
-        lookup = self._choose_lookup(with_names, suffixes)
+        self.dropped, lookup = self._choose_lookup(with_names, suffixes)
         resolved: dict[tuple[str, str | None], str] = {}
         for (path, split), (parts, name, side) in images.items():
             if not path:  # a row may hold a chain and no image
                 resolved[path, split] = ""
                 continue
             file = _find_file(lookup(parts, side), name, suffixes)
+            if file and self.dropped:
+                self.shortened[file] = path
             resolved[path, split] = file or self._record_missing(path, suffixes[0], ambiguous=file == "")
         return [resolved[row] for row in zip_longest(written, splits)]
 
@@ -184,32 +188,32 @@ class ImageFinder:
             return lambda parts, side: self._files_in_subfolders(parts[dropped:], side)
         return lambda parts, side: self._files_in_bases(parts[dropped:])
 
-    def _choose_lookup(self, images: list[WrittenImage], suffixes: Sequence[str]) -> Lookup:
-        """Choose the one rule for all of a manifest's paths.
+    def _choose_lookup(self, images: list[WrittenImage], suffixes: Sequence[str]) -> tuple[Parts, Lookup]:
+        """Choose the one rule for all of a manifest's paths. Return the components that it drops, and the rule.
 
         Only leading components that all paths share may be dropped, and as few as possible are.
         """
         folders = {(parts, side) for parts, _, side in images}
-        prefix = _common_prefix(parts for parts, _ in folders)
+        prefix = common_prefix(parts for parts, _ in folders)
         has_local_paths = any(parts and Path(parts[0]).is_absolute() for parts, _ in folders)
         max_dropped = 0 if has_local_paths else len(prefix)
 
         for dropped, search_subfolders in product(range(max_dropped + 1), (False, True)):
             lookup = self._lookup(dropped, search_subfolders)
             if any(parts[dropped:] and lookup(parts, side) for parts, side in folders):
-                return lookup
+                return prefix[:dropped], lookup
             if dropped and search_subfolders:
                 continue
             # No folder name confirms this rule, so the file names have to.
             distinct = set(images)
             hits = sum(_find_file(lookup(parts, side), name, suffixes) is not None for parts, name, side in distinct)
             if hits and not dropped:
-                return lookup
+                return (), lookup
             # One hit for a relative path, under no explicit root, may be an unrelated file with the same name.
             may_drop = self._root_is_explicit or hits > 1 or "" in prefix
             if may_drop and 2 * hits > len(distinct):
-                return lookup
-        return self._lookup(0, search_subfolders=False)
+                return prefix[:dropped], lookup
+        return (), self._lookup(0, search_subfolders=False)
 
     def _record_missing(self, written: str, suffix: str, ambiguous: bool) -> str:
         """Add an image to `missing`, and return its best-guess path."""
@@ -282,6 +286,24 @@ class ImageFinder:
             for name, path in self._files(folder, parts).items():
                 merged[name] = path if merged.get(name, path) == path else ""
         return merged
+
+
+def require_no_namesakes(files: Sequence[tuple[ImageFinder, Sequence[ImageRow]]]) -> None:
+    """Raise if paths of two manifests lead to one image only because the folders in which they differ were dropped."""
+    for (finder, rows), (other, other_rows) in permutations(files, 2):
+        if not finder.dropped or finder.dropped == other.dropped:
+            continue
+        other_images = {row.image for row in other_rows}
+        for row in rows:
+            if row.image not in other_images or row.image not in finder.shortened:
+                continue
+            written = finder.shortened[row.image]
+            # A benchmark's data/coco/val2017/1.jpg may join a plain 1.jpg, if that does lie in val2017.
+            written_folder = PureWindowsPath(written).parent.name  # which takes either kind of slash
+            if other.dropped or _fold_case(written_folder) != _fold_case(Path(row.image).parent.name):
+                cause = f"the image {written} is not in {finder.root}, and {row.image} is an image of {other.file}."
+                fix = "Put the images where the paths say or, if they are the same, write the paths alike in both."
+                raise file_error(finder.file, row.row, f"{cause} {fix}")
 
 
 def _find_file(listing: Listing, stem: str, suffixes: Sequence[str]) -> str | None:

@@ -1,8 +1,7 @@
 """Reads a data set in any supported format into records, one per image."""
 
 import gc
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -13,18 +12,27 @@ from typing import Any
 from hyplib.config import DataSource
 from hyplib.data.images import is_system_file
 from hyplib.data.parsers.chains import HIERARCAPS, split_chains
+from hyplib.data.parsers.folder_names import FolderSplit, folder_splits, folders_below, split_by_paths, unclear_level
 from hyplib.data.parsers.folders import files_in, metadata_in, read_folder
-from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE, open_file, unread_columns
+from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE, has_signature, open_file, unread_columns
 from hyplib.data.parsers.parquet import shards_in
 from hyplib.data.parsers.rows import Table, as_file, open_text, tables_folder, texts
-from hyplib.data.paths import ImageFinder, scan_folder
+from hyplib.data.paths import ImageFinder, require_no_namesakes, scan_folder
 from hyplib.data.protocols import PROTOCOLS, Protocol
-from hyplib.data.records import Record
-from hyplib.data.sides import AMBIGUOUS_SPLITS, SIDES, require_groups_apart, select_split, split_names
+from hyplib.data.records import Record, group_key
+from hyplib.data.sides import is_split_name, require_groups_apart, select_split, side_of, split_names
 from hyplib.errors import HyplibError, file_error, quoted_names, unknown
 from hyplib.files import say
+from hyplib.text.captions import normalised
 
 FileRecords = tuple[ImageFinder, list[Record]]
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".jsonlines", ".ndjson", ".parquet")
+# The fields of which an image has one value, each with the form in which two spellings are compared.
+_SINGLE_FIELDS: dict[str, Callable[[str], str]] = {
+    "label": normalised,
+    "split": lambda split: side_of(split) or split,
+    "group": group_key,
+}
 
 
 def read_records(
@@ -43,7 +51,7 @@ def read_records(
 
     `images` is the images' folder or a parent of it.
     `split` is a split's name, or several joined by commas.
-    `use` is train, validation or test. If no `split` is named, it selects the rows that are marked for it.
+    `use` is train, validation, test or calibration. If no `split` is named, it selects the rows that are marked for it.
     `also` lists more files, whose rows are merged in by image.
     `held_back` is the number of test rows in ShareGPT4V or CC-Neg.
     `need_images=False` gives a missing image a best-guess path instead of raising.
@@ -71,6 +79,7 @@ def read_records(
                 file, imageless.row, "the row names no image. Chains without photos can only train `hierarchy`."
             )
         files.append((finder, merge_rows(file, rows)))
+    require_no_namesakes(files)
     records = []
     for finder, selected in _select_in_files(paths[0], files, split, use):
         if need_images:
@@ -105,7 +114,7 @@ def _select_in_files(path: Path, files: list[FileRecords], split: str | None, us
 
     def is_wanted(record: Record) -> bool:
         return (
-            (record.split is None or record.split in wanted_splits)
+            (record.split is None or split_by_image.get(record.image, record.split) in wanted_splits)
             and record.image not in excluded_images
             and record.known_group not in excluded_groups
         )
@@ -175,7 +184,9 @@ def is_text_only_hierarcaps(
 
 def is_plain_text(path: Path) -> bool:
     """Whether a path is read as one text per line, rather than as a manifest or a folder."""
-    return path.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz") and not path.is_dir()
+    if path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".gz"):
+        return False
+    return not (path.is_file() and has_signature(path))  # a pipe can be read only once
 
 
 def read_texts(path: str | Path) -> list[str]:
@@ -224,6 +235,8 @@ def read_rows(
     if not rows:
         raise file_error(path, 0, "the file has no rows.")
     resolved = finder.find_all([row.image for row in rows], splits=[row.split for row in rows])
+    if not any(row.split for row in rows):
+        split_by_paths(rows)
     for row, image in zip(rows, resolved, strict=True):
         row.image = image
     if any(row.chains for row in rows):
@@ -244,15 +257,20 @@ def _read_imagefolder(
 ) -> tuple[str, list[Record], ImageFinder]:
     """Read Hugging Face's imagefolder layout: one table beside the images, or one in each split's folder."""
     finder = ImageFinder(folder, images)
+    files = []
     rows = []
     for table in tables:
         _, table_rows, table_finder = read_rows(table, images)
         finder.missing |= table_finder.missing
-        for row in table_rows:
-            if not row.split:
-                parents = os.path.relpath(Path(row.image).parent, folder).lower().split(os.sep)  # noqa: PTH206
-                row.split = next((name for name in parents[:2] if name in SIDES or name in AMBIGUOUS_SPLITS), None)
+        files.append((table_finder, table_rows))
         rows += table_rows
+    require_no_namesakes(files)
+    subfolders = folders_below(folder, (row.image for row in rows))
+    splits = folder_splits(set(subfolders))
+    for row, names in zip(rows, subfolders, strict=True):
+        split = splits.get(names)
+        if is_split_name(split) and (not row.split or isinstance(row.split, FolderSplit)):
+            row.split = split
     return "imagefolder", rows, finder
 
 
@@ -263,14 +281,15 @@ def ignored_data_hint(path: str | Path) -> str:
         return unread_columns(path)
     if tables := metadata_in(path):
         return unread_columns(tables[0])
-    _, skipped, _ = scan_folder(path)
+    images, skipped, _ = scan_folder(path)
     ignored = [Path(file) for file in skipped if not is_system_file(Path(file).name)]
-    tables = [file for file in ignored if file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl"))]
+    tables = [file for file in ignored if file.name.lower().endswith(_TABLE_SUFFIXES)]
     fix = "Unpack any archive. A caption is a .txt file of words that is named like its photo."
     if tables:
         fix = f"If {tables[0].name} lists the photos, give that file in place of the folder."
     names = dict.fromkeys(file.name for file in tables + ignored)
-    return f"These files were passed over: {quoted_names(names)}. {fix}" if names else ""
+    passed_over = f"These files were passed over: {quoted_names(names)}. {fix}" if names else None
+    return " ".join(filter(None, [unclear_level(set(folders_below(path, images))), passed_over]))
 
 
 @contextmanager
@@ -302,13 +321,14 @@ def merge_rows(path: Path, rows: Iterable[Record]) -> list[Record]:
         for field in ("captions", "long_captions", "negative_captions", "objects", "absent_objects", "chains"):
             values = [value for row in image_rows for value in getattr(row, field)]
             setattr(record, field, tuple(dict.fromkeys(values) if field.endswith("objects") else values))
-        for field in ("label", "split", "group"):
+        for field, key in _SINGLE_FIELDS.items():
             filled = [row for row in image_rows if getattr(row, field)]
+            filled = [row for row in filled if not isinstance(getattr(row, field), FolderSplit)] or filled
             if not filled:
                 continue
             first_value = getattr(filled[0], field)
             for row in filled:
-                if (value := getattr(row, field)) != first_value:
+                if (value := getattr(row, field)) != first_value and key(value) != key(first_value):
                     cause = f"{Path(image).name} has the {field} {value!r}, but {first_value!r} in row {filled[0].row}."
                     raise file_error(path, row.row, f"{cause} Keep one.")
             setattr(record, field, first_value)

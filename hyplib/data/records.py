@@ -4,6 +4,8 @@ Paths are plain strings, which keeps a million rows cheap.
 """
 
 import math
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,19 @@ from typing import Any
 
 from hyplib.files import say
 from hyplib.text.captions import is_blank, is_placeholder, normalised
+
+_WHOLE_NUMBER = re.compile(r"([0-9]+)(?:\.0+)?")
+
+
+def group_key(group: str) -> str:
+    """The form in which two groups count as equal: without case, spacing or the Unicode form of accents.
+
+    A whole number loses its padding, since a spreadsheet turns 007 into 7, and pandas turns 7 into 7.0.
+    """
+    key = normalised(unicodedata.normalize("NFC", group))
+    if number := _WHOLE_NUMBER.fullmatch(key):
+        return number[1].lstrip("0") or "0"
+    return key
 
 
 @dataclass(slots=True)
@@ -32,8 +47,8 @@ class Record:
 
     @property
     def known_group(self) -> str | None:
-        """The group, or None if it is a blank such as `N/A`."""
-        return None if self.group is None or is_blank(self.group) else self.group
+        """The group as `group_key` spells it, or None if it is a blank such as `N/A`."""
+        return None if self.group is None or is_blank(self.group) else group_key(self.group)
 
 
 @dataclass(slots=True)

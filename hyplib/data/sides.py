@@ -1,7 +1,7 @@
 """Selects the rows of a data set for training, validation or testing.
 
 A *split* is the name that the data gives a row, such as `restval` or `test2017`. Its *side* is what that name means:
-train, validation or test. A *use* is the side that the caller wants rows for.
+train, validation or test. A *use* is what the caller wants rows for: a side, or the calibration of a confidence.
 """
 
 import random
@@ -19,6 +19,7 @@ SIDES |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 # Split names that could mean either validation or test.
 AMBIGUOUS_SPLITS = {"holdout", "heldout", "hold_out", "held_out", "hold-out", "held-out", "eval", "evaluation"}
 _USE_IN_MESSAGES = {"train": "training", "validation": "validation", "test": "testing"}
+_HELD_OUT_SIDES = {"test": ("test", "validation"), "calibration": ("validation", "test")}  # by use, the best first
 
 
 def side_of(split: str | None) -> str | None:
@@ -26,6 +27,11 @@ def side_of(split: str | None) -> str | None:
     words = re.findall("[a-z]+", (split or "").lower().replace("trainval", "train"))
     sides = {SIDES.get(word) for word in words}
     return next((side for side in ("test", "validation", "train") if side in sides), None)
+
+
+def is_split_name(name: str | None) -> bool:
+    """Whether a name means a split, even one whose side is unknown."""
+    return side_of(name) is not None or name in AMBIGUOUS_SPLITS
 
 
 def require_known_splits(path: Path, records: Sequence[Record]) -> None:
@@ -52,7 +58,7 @@ def require_groups_apart(path: Path, records: Sequence[Record]) -> None:
             continue
         first = first_of_group.setdefault(group, record)
         if first.split != record.split and (side_of(first.split) or first.split) != side_of(record.split):
-            cause = f"the group {group!r} is in {record.split}, and in {first.split} (row {first.row})."
+            cause = f"the group {record.group!r} is in {record.split}, and in {first.split} (row {first.row})."
             raise file_error(path, record.row, f"{cause} That would flatter its scores: keep it on one side.")
 
 
@@ -62,15 +68,15 @@ def _first_without_split(records: Sequence[Record]) -> Record | None:
 
 
 def rows_for(use: str, path: Path, records: list[Record]) -> list[Record]:
-    """The records for one `use`: train, validation or test. A file without splits gives all its records to each."""
+    """The records for one `use`. A file without splits gives all its records to each."""
     require_known_splits(path, records)
     splits = {record.split for record in records}
     side_by_split = {split: side_of(split) for split in splits if split}
     sides = set(side_by_split.values())
     if not sides or (sides == {"train"} and (use == "train" or None not in splits)):
         return records
-    if use == "test" and "test" not in sides and "validation" in sides:
-        use = "validation"
+    if choices := _HELD_OUT_SIDES.get(use):
+        use = next((side for side in choices if side in sides), choices[0])
     wanted: set[str | None] = {split for split, side in side_by_split.items() if side == use}
     if use == "train" and not wanted:  # only the held-out rows are marked, so the unmarked ones train
         wanted = {None}

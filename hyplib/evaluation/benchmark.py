@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from hyplib.config import Benchmark
 from hyplib.custom_code import load_custom, with_line
 from hyplib.data.hashes import image_hashes
 from hyplib.data.images import check_images, file_sizes, image_paths
+from hyplib.data.parsers.folder_names import folders_below, is_unlabelled
 from hyplib.data.parsers.guided import read_guided
 from hyplib.data.questions import read_questions
 from hyplib.data.readers import protocol_of, read_records, read_source, require_count, require_paths, row_selection
-from hyplib.data.records import GuidedSet, say_placeholders
+from hyplib.data.records import GuidedSet, Record, say_placeholders
 from hyplib.errors import HyplibError
 from hyplib.evaluation import tasks
 from hyplib.evaluation.catalogue import TASKS, task_named
@@ -23,6 +25,7 @@ from hyplib.evaluation.ratios import Ratios
 from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import Result, by_image
 from hyplib.evaluation.tasks import check_records
+from hyplib.files import say
 from hyplib.models.model import Model
 
 
@@ -32,7 +35,8 @@ def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
     if benchmark.partial and item_kind != "guided":
         return _items_with_images(benchmark, use)
     if item_kind == "records":
-        return read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
+        records = read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
+        return _without_unlabelled(benchmark, records)
     require_paths(benchmark)
     if benchmark.also:
         raise HyplibError(f"{benchmark.path}: `also` joins manifests, not questions or queries. Leave it out.")
@@ -45,12 +49,29 @@ def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
     return questions[: benchmark.limit]
 
 
+def _without_unlabelled(benchmark: Benchmark, records: list[Record]) -> list[Record]:
+    """For a task that scores classes, the records outside folders such as _unlabeled/, which hold no answers."""
+    if benchmark.task not in ("classification", "taxonomy"):
+        return records
+    folders = folders_below(Path(benchmark.path), (record.image for record in records))
+    kept = [
+        record
+        for record, folder in zip(records, folders, strict=True)
+        if record.label or record.chains or not is_unlabelled(folder)
+    ]
+    if 0 < len(kept) < len(records):
+        left_out = len(records) - len(kept)
+        say(f"{benchmark.path}: {left_out:,} of {len(records):,} images are filed as unlabelled, and are left out.")
+    return kept or records  # if none has a label, the task's own check says so
+
+
 def _items_with_images(benchmark: Benchmark, use: str) -> list[Any]:
     """The items of a `partial` benchmark whose image files exist."""
     require_paths(benchmark)
     options: dict[str, Any] = row_selection(benchmark, use) | {"need_images": False}
     if task_named(benchmark.task).reads == "records":
         items: list[Any] = read_records(benchmark.path, benchmark.images, also=benchmark.also or (), **options)
+        items = _without_unlabelled(benchmark, items)
     else:
         items = read_questions(benchmark.path, benchmark.images, **options)
     expected_count = benchmark.count or protocol_of(benchmark).count

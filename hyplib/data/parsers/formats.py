@@ -15,6 +15,7 @@ from hyplib.data.parsers.chains import HIERARCAPS, hierarcaps_row, parse_chains
 from hyplib.data.parsers.parquet import parquet_rows
 from hyplib.data.parsers.rows import (
     Rows,
+    class_name,
     column_key,
     csv_rows,
     expecting,
@@ -49,7 +50,7 @@ _COLUMNS: dict[str, tuple[CellParser, tuple[str, ...]]] = {
     "negative_captions": (texts, ("negativecaption", "negativecaptions")),
     "objects": (names, ("objects", "positiveobjects")),
     "absent_objects": (names, ("absentobjects", "negativeobjects")),
-    "label": (text, ("label",)),
+    "label": (class_name, ("label",)),
     "split": (lambda cell: text(cell).lower(), ("split",)),
     "group": (text, ("group",)),
     "chains": (parse_chains, _CHAIN_COLUMNS),
@@ -68,6 +69,23 @@ _EXPECTED = (
 )
 
 
+def _head(path: Path) -> bytes:
+    with open_text(path) as file:
+        return file.buffer.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+
+
+def _starts_as_flickr(head: bytes) -> bool:
+    return bool(head and _FLICKR_LINE.match(head.splitlines()[0].decode(errors="replace")))
+
+
+def has_signature(path: Path) -> bool:
+    """Whether a file starts as one of the formats that `open_file` knows under any name."""
+    head = _head(path)
+    is_json = re.match(rb'(?:\[\s*)?\{\s*"', head)
+    is_binary = head.startswith((b"PAR1", *_ARCHIVE_MAGIC))
+    return bool(is_json or is_binary or _starts_as_flickr(head) or _KAGGLE_HEADER.match(head))
+
+
 def open_file(path: Path, held_back: int | None = None, only_test: bool = False) -> ParsedFile:
     """Detect a file's format from its content, and start reading it.
 
@@ -75,8 +93,7 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
     """
     if held_back is not None and held_back < 0:
         raise HyplibError(f"held_back is {held_back}; give a number of rows, 0 or more.")
-    with open_text(path) as file:
-        head = file.buffer.read(4096).removeprefix(codecs.BOM_UTF8).lstrip()
+    head = _head(path)
     if not head:
         raise file_error(path, 0, f"the file is empty; {_EXPECTED}")
     if head.startswith(b"PAR1"):
@@ -93,7 +110,7 @@ def open_file(path: Path, held_back: int | None = None, only_test: bool = False)
         return "ShareGPT4V", islice(_sharegpt4v(path, held_back), stop)
     if re.match(rb'\{\s*["}]|\[\s*[{\]]', head) or path.suffix.lower().startswith(".json"):
         return _json(path)
-    if _FLICKR_LINE.match(head.splitlines()[0].decode(errors="replace")):
+    if _starts_as_flickr(head):
         return "Flickr captions", _flickr(path, _FLICKR_LINE, "NAME.jpg#N, a tab and the caption")
     if header := _KAGGLE_HEADER.search(b"\n".join(head.splitlines()[:30])):
         return "Flickr captions", _flickr(path, _KAGGLE_LINE, "NAME.jpg| N| caption", header=header[0].decode())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.data.images import is_image, is_system_file
+from hyplib.data.parsers.folder_names import folder_splits
 from hyplib.data.parsers.rows import Rows, column_key, expecting
 from hyplib.errors import file_error
 from hyplib.files import cache_folder, writing
@@ -18,12 +19,17 @@ _LABEL_COLUMNS = ("label", "labels", "finelabel")  # CIFAR-100 has a coarse labe
 
 
 def shards_in(folder: Path) -> dict[Path, str | None]:
-    """The Parquet files under a folder, each with the split in its name, as in data/test-00000-of-00002.parquet."""
+    """The Parquet files under a folder, each with its split.
+
+    The hub writes that as in data/test-00000-of-00002.parquet or test/0000.parquet, and people as in test.parquet.
+    """
+    paths = {file: file.relative_to(folder).parts for file in sorted(folder.rglob("*.parquet"))}
+    paths = {file: (*parts[:-1], file.stem) for file, parts in paths.items() if not any(map(is_system_file, parts))}
+    splits = folder_splits(paths.values())
     split_by_shard = {}
-    for file in sorted(folder.rglob("*.parquet")):
-        if not any(map(is_system_file, file.relative_to(folder).parts)):
-            match = re.match(r"(\w+)-\d+-of-\d+", file.name)
-            split_by_shard[file] = match[1].lower() if match else None
+    for file, parts in paths.items():
+        match = re.match(r"(\w+)-\d+-of-\d+", file.name)
+        split_by_shard[file] = match[1].lower() if match else splits.get(parts)
     return split_by_shard
 
 

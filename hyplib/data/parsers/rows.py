@@ -8,7 +8,7 @@ import os
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
@@ -18,7 +18,7 @@ from PIL import Image
 
 from hyplib.data.images import is_image
 from hyplib.data.records import Record
-from hyplib.errors import HyplibError, file_error
+from hyplib.errors import HyplibError, file_error, quoted_names
 from hyplib.files import cache_folder, json_hash, write_text
 from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
@@ -28,6 +28,9 @@ Table = Any  # a file or a folder, a DataFrame, or a list of rows
 _HEADER_LINES = 30  # a CSV header is looked for in this many lines
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
+# The start of an object with named fields, alone or in a list, up to its first colon.
+_OBJECT_START = re.compile(rf"(?:\[\s*+(?:(?:{_QUOTED})\s*+,\s*+)*+)?\{{\s*+(?:{_QUOTED})\s*+:")
+_LABEL_STUDIO_FIELD = re.compile("text|choices|[a-z]*labels")
 
 
 def tables_folder() -> Path:
@@ -108,13 +111,34 @@ def file_name(cell: Any) -> str:
 
 
 def texts(cell: Any) -> tuple[str, ...]:
-    """Parse a cell that holds a text, a list of texts, or such a list written as JSON or Python."""
-    if isinstance(cell, str) or not isinstance(cell, list | tuple):
+    """Parse a cell that holds a text, a list of texts, or Label Studio's answers, also written as JSON or Python."""
+    if not isinstance(cell, list | tuple | dict):
         cell = text(cell)
-        if not (cell[:1] == "[" and _LIST.fullmatch(cell)):
+        if cell[:1] == "[" and _LIST.fullmatch(cell):
+            cell = _parse_list(cell)
+        elif cell[:1] in "[{" and _OBJECT_START.match(cell):
+            cell = _parse_objects(cell)
+        else:
             return (cell,) if cell else ()
-        cell = _parse_list(cell)
-    return tuple(filter(None, map(text, cell)))
+    items = []
+    for item in cell if isinstance(cell, list | tuple) else [cell]:
+        items += _label_studio_answers(item) if isinstance(item, dict) else [item]
+    return tuple(filter(None, map(text, items)))
+
+
+def _label_studio_answers(result: dict[Any, Any]) -> list[Any]:
+    """The answers in one of Label Studio's results, such as {"text": [...]}. Any other object is refused."""
+    for field, answers in result.items():
+        if _LABEL_STUDIO_FIELD.fullmatch(str(field)):
+            return answers if isinstance(answers, list) else [answers]
+    raise HyplibError(f"expected a text or a list of texts, not {str(result)[:60]}. Put only the texts into the cell.")
+
+
+def _parse_objects(cell: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    raise HyplibError(f"the cell {cell[:60]} starts as JSON and is not valid. Put only the texts into it.")
 
 
 def _parse_list(cell: str) -> list[str]:
@@ -131,9 +155,17 @@ def _parse_list(cell: str) -> list[str]:
 
 def names(cell: Any) -> tuple[str, ...]:
     """Like `texts`, for object names, which people also type as `dog, leash`."""
-    if isinstance(cell, str) and not _LIST.fullmatch(cell.strip()):
+    if isinstance(cell, str) and not (_LIST.fullmatch(cell.strip()) or _OBJECT_START.match(cell.strip())):
         cell = re.split("[,;|]", cell.strip("[] "))
     return texts(cell)
+
+
+def class_name(cell: Any) -> str:
+    """Parse a cell that holds one class name. Annotation tools write even one as a list."""
+    labels = tuple(dict.fromkeys(texts(cell)))
+    if len(labels) > 1:
+        raise HyplibError(f"the label holds {quoted_names(labels, 3)}. Keep one, or rename the column to `objects`.")
+    return "".join(labels)
 
 
 class _CsvReader:
