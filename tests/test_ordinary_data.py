@@ -10,7 +10,7 @@ from photos import album, table
 
 import hyplib
 from hyplib import HyplibError
-from hyplib.data.readers import read_records
+from hyplib.data.readers import read_records, read_texts
 
 
 @pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
@@ -88,3 +88,62 @@ def test_boxes_are_no_captions_and_their_folders_no_classes(tmp_path, boxes):
     records = read_records(tmp_path)
     assert [record.captions for record in records if record.captions] == [("Route 66 at 5 pm",)]
     assert {(record.label, record.split) for record in records} == {(None, "train"), (None, "val")}
+
+
+BOTH = ("a boat", "a pier")
+BOXES = [{"x": 1.5, "y": 2, "rectanglelabels": [name]} for name in ("boat", "pier", "boat")]
+
+
+def saved_cell(folder, column, cell, form):
+    """A manifest with one cell, as Label Studio exports it in CSV or JSON-MIN, or as pandas then saves that."""
+    if form == "json":
+        (folder / "m.json").write_text(json.dumps([{"image": "0.png", column: cell}]))
+        return folder / "m.json"
+    return table(folder / "m.csv", [{"image": "0.png", column: json.dumps(cell) if form == "csv" else repr(cell)}])
+
+
+@pytest.mark.parametrize("form", ["csv", "json", "pandas"])
+@pytest.mark.parametrize(
+    ("column", "cell", "field", "expected"),
+    [
+        ("caption", {"text": list(BOTH)}, "captions", BOTH),
+        ("caption", ["a boat", {"text": ["a pier", "a gull"]}], "captions", (*BOTH, "a gull")),
+        ("long_caption", [{"x": 1, "text": [text]} for text in BOTH], "long_captions", BOTH),
+        ("objects", {"choices": ["boat", "pier"]}, "objects", ("boat", "pier")),
+        ("label", BOXES[::2], "label", "boat"),
+        ("label", ["boat"], "label", "boat"),
+    ],
+)
+def test_label_studios_cells_are_read(tmp_path, form, column, cell, field, expected):
+    (record,) = read_records(saved_cell(tmp_path, column, cell, form), need_images=False)
+    assert getattr(record, field) == expected
+
+
+@pytest.mark.parametrize("form", ["csv", "json", "pandas"])
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("caption", {"en": "a boat", "de": "ein Boot"}, "expected a text"),
+        ("caption", [{"raw": "a boat"}], "expected a text"),
+        ("label", BOXES, "the label holds 'boat', 'pier'.*`objects`"),
+    ],
+)
+def test_other_structures_never_become_a_text(tmp_path, form, column, cell, message):
+    with pytest.raises(HyplibError, match=rf"row \d: {message}"):
+        read_records(saved_cell(tmp_path, column, cell, form), need_images=False)
+
+
+DOCCI = "".join(json.dumps({"image_file": "0.png", "description": text}) + "\n" for text in BOTH)
+TEXTS = {
+    "docci.jsonlines": DOCCI,
+    "docci.ndjson": DOCCI,
+    "docci.txt": DOCCI,
+    "Flickr8k.token.txt": "0.png#0\ta boat\n0.png#1\ta pier\n",
+    "plain.txt": "a boat\na pier\n",
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_manifest_gives_its_texts_under_any_name(tmp_path, name):
+    (tmp_path / name).write_text(TEXTS[name])
+    assert read_texts(tmp_path / name) == list(BOTH)

@@ -200,3 +200,35 @@ def test_an_export_holds_no_local_path(command, backbone, scenes, tmp_path):
     command("export", tmp_path / "run/contrastive", "out")
     written = [file.read_bytes() for file in (tmp_path / "out").iterdir()]
     assert b"loss.py:pull" in b"".join(written) and str(tmp_path.parent).encode() not in b"".join(written)
+
+
+def joined(folder, *written):
+    first, *others = (
+        table(folder / f"{number}.csv", {"image": [path.format(i) for i in range(3)], "caption": f"from {number}"})
+        for number, path in enumerate(written)
+    )
+    return read_records(first, also=others)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("there", "written"),
+    [
+        ("", ["2023/{}.png", "2024/{}.png"]),
+        ("", ["{}.png", "2024/{}.png"]),
+        ("", ["D:\\2023\\{}.png", "/home/me/2024/{}.png"]),
+        ("cats", ["2023/cats/{}.png", "2024/cats/{}.png"]),
+    ],
+)
+def test_joined_manifests_do_not_take_two_photos_for_one(tmp_path, there, written, order):
+    album(tmp_path / there, 3)
+    with pytest.raises(HyplibError, match=r"\.csv, row 2: the image .*0\.png is not in .* is an image of .*\.csv"):
+        joined(tmp_path, *written[::order])
+
+
+@pytest.mark.parametrize(
+    "written", [["theirs/val2017/{}.png"] * 2, ["{}.png", "val2017/{}.png", "data/coco/val2017/{}.png"]]
+)
+def test_joined_manifests_may_name_one_photo_by_a_longer_path(tmp_path, written):
+    album(tmp_path / "val2017", 3)
+    assert [len(record.captions) for record in joined(tmp_path, *written)] == [len(written)] * 3

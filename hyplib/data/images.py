@@ -76,6 +76,17 @@ def open_unconverted(
     return transform.apply(image) if transform else image.convert("RGB"), None
 
 
+def as_stored(upright: Image.Image, path: str | Path) -> Image.Image:
+    """Undo the turn that `open_image` gave the image of this file for its EXIF orientation."""
+    orientation = 1
+    with image_file(path) as file, _lenient_pillow(), suppress(Exception):
+        # Not the method of the file's format, since PNG's decodes the image again.
+        orientation = Image.Image.getexif(_open_header(file)).get(ExifTags.Base.Orientation, 1)
+    inverse = {6: 8, 8: 6}.get(orientation, orientation)  # each of the others undoes itself
+    transpose = _TRANSPOSE_BY_EXIF_ORIENTATION.get(inverse)
+    return upright if transpose is None else upright.transpose(transpose)
+
+
 @lru_cache(maxsize=128)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """The transform from an ICC profile to sRGB.

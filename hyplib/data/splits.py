@@ -4,15 +4,15 @@ import json
 import os
 import random
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import compress
 from pathlib import Path
 from typing import Protocol
 
-from hyplib.data.hashes import hash_files, hash_image
-from hyplib.data.images import file_sizes
+from hyplib.data.fingerprints import copy_keys, hashes_to_remember, is_remembered
+from hyplib.data.hashes import fingerprint_files
 from hyplib.data.paths import absolute
 from hyplib.data.records import Record, placeholder_keys
 from hyplib.data.sides import require_groups_apart, side_of
@@ -25,27 +25,14 @@ class HasImage(Protocol):
     image: str
 
 
-def duplicate_files(paths: Iterable[str]) -> dict[str, str]:
-    """Map each duplicate file to the first file with the same bytes. Only files of equal size are read."""
-    sizes = file_sizes(paths)
-    size_counts = Counter(sizes.values())
-    first_by_hash: dict[str, str] = {}
-    originals = {}
-    for path, size in sizes.items():
-        if size_counts[size] > 1:
-            original = first_by_hash.setdefault(hash_image(path), path)
-            if original != path:
-                originals[path] = original
-    return originals
-
-
 def shared_images(train: Iterable[HasImage], test: Iterable[HasImage]) -> list[str]:
-    """The test images that are also in training, by path or by content."""
+    """The test images that are also in training, by path or as a copy."""
     train_paths = {item.image for item in train}
     test_paths = dict.fromkeys(item.image for item in test)
-    hashes = hash_files(file_sizes([*train_paths, *test_paths]))
-    train_hashes = {hashes.get(path, path) for path in train_paths}  # a missing file is compared by its path
-    return [path for path in test_paths if hashes.get(path, path) in train_hashes]
+    _, train_fingerprints = fingerprint_files(train_paths)
+    existing, test_fingerprints = fingerprint_files(test_paths)
+    copies = set(compress(existing, is_remembered(test_fingerprints, hashes_to_remember(train_fingerprints))))
+    return [path for path in test_paths if path in train_paths or path in copies]
 
 
 def split_records(
@@ -53,7 +40,7 @@ def split_records(
 ) -> tuple[list[Record], list[Record]]:
     """Split into training and test records: by the `split` column if it holds rows out, and otherwise at random.
 
-    A random split keeps together the images of one group, images with an equal caption, and copies of one file.
+    A random split keeps together the images of one group, images with an equal caption, and copies of one image.
     """
     if not 0 < test_share < 1:
         raise HyplibError(f"test_share is {test_share}; give a share between 0 and 1, such as 0.2.")
@@ -104,12 +91,13 @@ def _clusters(records: Sequence[Record]) -> list[list[int]]:
             position = parent[position]
         return position
 
-    originals = duplicate_files(record.image for record in records)
+    existing, fingerprints = fingerprint_files(record.image for record in records if record.image)
+    keys_by_image = dict(zip(existing, copy_keys(fingerprints), strict=True))
     placeholders = placeholder_keys(records)
-    first_with_key: dict[tuple[str, str], int] = {}
+    first_with_key: dict[Hashable, int] = {}
     for position, record in enumerate(records):
         captions = set(map(normalised, record.captions + record.long_captions)) - placeholders
-        keys = [("image", originals.get(record.image, record.image))]
+        keys: list[Hashable] = [("image", record.image), *keys_by_image.get(record.image, ())]
         keys += [("caption", caption) for caption in captions]
         if record.known_group:
             keys.append(("group", record.known_group))

@@ -11,7 +11,7 @@ import torch
 
 from hyplib.config import Benchmark
 from hyplib.custom_code import load_custom, with_line
-from hyplib.data.hashes import image_hashes
+from hyplib.data.hashes import remembered_images
 from hyplib.data.images import check_images, file_sizes, image_paths
 from hyplib.data.parsers.folder_names import folders_below, is_unlabelled
 from hyplib.data.parsers.guided import read_guided
@@ -114,14 +114,12 @@ def check_training_overlap(trained_on: np.ndarray, benchmark: Benchmark, items: 
     """
     if not len(trained_on):
         return None
-    hashes_by_image = image_hashes(items)
-    test_hashes = np.fromiter(set().union(*hashes_by_image.values()), np.uint64)
-    shared_hashes = set(test_hashes[np.isin(test_hashes, trained_on)].tolist())
-    leaked = [image for image, hashes in hashes_by_image.items() if hashes & shared_hashes]
+    is_leaked = remembered_images(items, trained_on)
+    leaked = [image for image in is_leaked if is_leaked[image]]
     if leaked and not (benchmark.allow_trained or benchmark.protocol):
         raise HyplibError(
-            f"{benchmark.path}: the model has trained on {len(leaked):,} of its {len(hashes_by_image):,} photos or on "
-            f"their groups, such as {leaked[0]}. Score others. "
+            f"{benchmark.path}: the model has trained on {len(leaked):,} of its {len(is_leaked):,} photos, on copies "
+            f"of them at any size, or on their groups, such as {leaked[0]}. Score others. "
             "To allow it, set allow_trained=true (in Python, allow_trained=True)."
         )
     return len(leaked)

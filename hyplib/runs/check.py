@@ -5,17 +5,19 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from hyplib.data.fingerprints import copy_keys
+from hyplib.data.hashes import fingerprint_files
 from hyplib.data.images import image_problem
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE
 from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.readers import ignored_data_hint, is_text_only_hierarcaps, merge_rows, read_rows
 from hyplib.data.records import Record, placeholders
 from hyplib.data.sides import require_groups_apart, require_known_splits, select_split
-from hyplib.data.splits import duplicate_files
 from hyplib.errors import HyplibError
 from hyplib.runs.data import training_rows
 from hyplib.training.recipes import RECIPES
@@ -29,17 +31,14 @@ _SHOWN = 10
 def check(
     path: Table, images: str | Path | None = None, token_lengths: TokenLengths | None = None, context: int = 77
 ) -> dict[str, Any]:
-    """A report that is ready for JSON. Every photo is decoded. In a multiple-choice file, a record is a question."""
+    """A report that is ready for JSON. In a multiple-choice file, a record is a question."""
     path = as_file(path)
     name, rows, finder = read_rows(path, images)
     records = rows if name == MULTIPLE_CHOICE else merge_rows(path, rows)
     first_rows = {record.image: record.row for record in reversed(records)}
     photos = list(dict.fromkeys(record.image for record in records if record.image))
 
-    present = (photo for photo in photos if photo not in finder.missing)
-    unreadable = {photo: cause for photo in present if (cause := image_problem(photo, decode=True))}
-    copies = duplicate_files(photo for photo in photos if photo not in unreadable)
-    repeated = {photo: f"{photo} has the same bytes as {original}" for photo, original in copies.items()}
+    unreadable, repeated = _unreadable_and_repeated([photo for photo in photos if photo not in finder.missing])
     problems = {"missing": finder.missing, "unreadable": unreadable, "repeated": repeated}
     texts = {field: [text for record in records for text in getattr(record, field)] for field in _TEXTS}
     readable = [record for record in records if record.image not in finder.missing and record.image not in unreadable]
@@ -69,6 +68,20 @@ def check(
         "recipes": [recipe for recipe, refusal in refusals.items() if not refusal],
         "refusals": {recipe: refusal for recipe, refusal in refusals.items() if refusal},
     }
+
+
+def _unreadable_and_repeated(photos: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """A message for each image that cannot be decoded, and one for each copy of an earlier image."""
+    causes = {photo: image_problem(photo) for photo in photos}
+    opened, fingerprints = fingerprint_files(photo for photo in photos if not causes[photo])
+    decoded = fingerprints["decoded"]
+    causes |= {photo: image_problem(photo, decode=True) for photo in compress(opened, ~decoded)}
+    repeated = {}
+    first_with_key: dict[int, str] = {}
+    for photo, keys in zip(compress(opened, decoded), copy_keys(fingerprints[decoded]), strict=True):
+        if originals := {first_with_key.setdefault(key, photo) for key in keys} - {photo}:
+            repeated[photo] = f"{photo} is a copy of {min(originals)}"
+    return {photo: cause for photo, cause in causes.items() if cause}, repeated
 
 
 def _refusal(recipe: str, path: Path, records: list[Record]) -> str | None:
