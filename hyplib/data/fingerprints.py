@@ -2,7 +2,7 @@
 
 A resized copy is found by a perceptual hash. An image's *look* is a point: the low frequencies of its thumbnail.
 The hash names the cell of a grid in which that point lies. Resizing moves the point a little, perhaps across a
-border, so a search probes the nearest cells too. That takes linear time, and a stored hash shows nothing of its image.
+border, so a search probes the nearest cells too. So no two images are ever compared, and 64 bits are stored for a look.
 
 Looks are compared only between images of different sizes. Among images of one size, products that share a template
 and differ in a detail would pass for copies.
@@ -120,7 +120,7 @@ def hashes_to_remember(fingerprints: np.ndarray) -> np.ndarray:
 def is_remembered(fingerprints: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     """Whether each image is a copy of one that gave some of the `hashes`."""
     hashes = np.sort(hashes)
-    found = _count(fingerprints["exact"], hashes).any(axis=1)
+    found = _count(fingerprints["exact"], hashes).sum(axis=1) > 0
     for positions, probes in _probes(fingerprints):
         hits = _count(probes, hashes) > 0
         same_size = _count(probes[hits] + fingerprints["size"][positions[hits]], hashes) > 0

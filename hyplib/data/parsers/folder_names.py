@@ -115,14 +115,14 @@ def _class_paths(folders: Collection[Parts]) -> dict[Parts, Parts]:
     paths = {}
     for folder, splits in _splits_on_paths(folders).items():
         names = tuple(name for depth, name in enumerate(folder) if not (depth in splits or _STORAGE.fullmatch(name)))
-        if names and not is_unlabelled(folder):
+        if names:
             paths[folder] = names
     # SUN397 and Places365 file their classes under the first letter, and a/arena/hockey is the class "arena hockey".
-    letters = {names[0] for names in paths.values() if len(names[0]) == 1}
-    for top, *below in paths.values():
-        if not (below and below[0].lower().startswith(top.lower())):
-            letters.discard(top)
-    return {folder: (" ".join(names[1:]),) if names[0] in letters else names for folder, names in paths.items()}
+    under_letters = {folder: names for folder, names in paths.items() if len(names[0]) == 1}
+    matches = sum(" ".join(below).lower().startswith(letter.lower()) for letter, *below in under_letters.values())
+    if 2 * matches > len(under_letters):  # or else the letters are the classes, as in a set of handwriting
+        paths |= {folder: (" ".join(names[1:]),) for folder, names in under_letters.items()}
+    return {folder: names for folder, names in paths.items() if names[0] and not is_unlabelled(names[:1])}
 
 
 def unclear_level(folders: Collection[Parts]) -> str | None:
