@@ -44,7 +44,7 @@ Weight = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
 Perturbation = Annotated[str, AfterValidator(_known_perturbation)]
 Code = Annotated[str, Field(pattern=_CUSTOM_CODE), _OR_CALLABLE, _AS_TEXT]
-LiftName = Annotated[Literal["lossless", "paper", "fixed"], _OR_CUSTOM, _AS_TEXT]
+LiftName = Annotated[Literal["lossless", "scaled", "paper", "fixed", "clipped", "raw"], _OR_CUSTOM, _AS_TEXT]
 ScorerName = Literal["plain", "clauses", "entailment", "words", "gromov"]
 
 
@@ -156,6 +156,7 @@ class RecipeSettings(Section):
     dimension: Annotated[int, Field(ge=2)] | None = None  # of a trained projection; None for none
     radius: Annotated[float, Field(gt=0, le=20)] = 1.2
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 1.0
+    learn_curvature: bool = True  # if the lift learns anything
     stretch: Annotated[int, Field(ge=1, le=16)] = 1
     towers: Literal["text", "vision", "both", "none"] = "text"
     tuning: Literal["lora", "full"] = "full"
@@ -216,6 +217,14 @@ class HANCLIPSettings(RecipeSettings):
     image_to_text_weight: Weight = 1.0
     text_to_text_weight: Weight = 1.0
     alpha: Weight = 1.0
+    negative_commas: bool = True  # CC-Neg's loader strips them from N
+
+    @field_validator("lift")
+    @classmethod
+    def _is_not_hyfls(cls, lift: Any) -> Any:
+        if lift == "paper":
+            raise ValueError("that is HyFL's lift, so write scaled. HANCLIP's paper may mean fixed, clipped or raw")
+        return lift
 
 
 class AbsenceSettings(RecipeSettings):

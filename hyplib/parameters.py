@@ -89,15 +89,30 @@ def find_file(name: str, beside: Path) -> Path:
     raise unknown("parameter file", name, sorted(names))
 
 
+def _settings_of(recipe: str, values: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every place in a run folder's params.yaml that holds settings of a recipe."""
+    sections = [values.get(recipe, {})]
+    for study in values.get("ablations", {}).get("studies", {}).values():
+        sections += [study["set"], study["sweep"]] if study["recipe"] == recipe else []
+        sections += [row for row in study["cells"].values() if (row["recipe"] or study["recipe"]) == recipe]
+    return sections
+
+
+def _rename_hanclips_lift(values: dict[str, Any]) -> None:
+    """In formats 1 and 2, HANCLIP's lift `paper` was what is now `scaled`."""
+    for section in _settings_of("hanclip", values):
+        lift = section.get("lift")
+        if isinstance(lift, list):  # a sweep
+            section["lift"] = ["scaled" if name == "paper" else name for name in lift]
+        elif lift == "paper":
+            section["lift"] = "scaled"
+
+
 def _drop_retired(values: dict[str, Any]) -> None:
     """A run folder of format 1 spells out every parameter, also those that no longer exist."""
     for benchmark in values.get("benchmarks", {}).values():
         benchmark.pop("calibration", None)
-    sections = [values.get("absence", {}), values.get("one_model", {})]
-    for study in values.get("ablations", {}).get("studies", {}).values():
-        sections += [study["set"], study["sweep"]] if study["recipe"] == "absence" else []
-        sections += [cell for cell in study["cells"].values() if (cell["recipe"] or study["recipe"]) == "absence"]
-    for section in sections:
+    for section in [*_settings_of("absence", values), values.get("one_model", {})]:
         for name in ("choice_temperature", *HANCLIPSettings.model_fields.keys() - AbsenceSettings.model_fields.keys()):
             section.pop(name, None)
 
@@ -114,6 +129,8 @@ def _read(path: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
         raise HyplibError(f"{path} must hold `key: value` lines, such as `seed: 1`.")
     if text.startswith("# hyplib parameters, format 1"):
         _drop_retired(contents)
+    if text.startswith(("# hyplib parameters, format 1", "# hyplib parameters, format 2")):
+        _rename_hanclips_lift(contents)
     return extended(contents, path.parent, (*chain, path.resolve()))
 
 

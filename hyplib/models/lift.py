@@ -15,6 +15,7 @@ Modality = Literal["image", "text"]
 MODALITY_INDEX = {"image": 0, "text": 1}  # into the parameters that have a value for each modality
 CURVATURE_RANGE = (0.01, 10.0)
 DEPTH_UNITS = 128  # the hidden width of the network that predicts a text's depth
+CLIP_NORM = 2.3  # where Ermolov et al. (2022) clip features before the exponential map
 DEPTH_LEAK = 0.05  # the slope of the radius beyond the deepest level, so that very specific texts keep their order
 
 
@@ -50,6 +51,8 @@ class Lift(nn.Module):
     paper      s |f|, with s learned for each modality, starting at 1 / sqrt(d)
     lossless   r0 (|f| / typical_norm)^g, with r0 and g learned for each modality, starting at `radius` and 0
     fixed      `radius`, with the curvature fixed too
+    raw        `radius` |f|, likewise. At radius 2 this is the Poincare ball's exponential map of f
+    clipped    `radius` min(|f|, CLIP_NORM), likewise
     euclidean  |f|, so the feature is unchanged. Scores are cosines
     depth      `radius` for an image; for a text, a small network predicts it from f. Scores are Gromov products
     own        a custom lift, whose output is the embedding
@@ -78,7 +81,7 @@ class Lift(nn.Module):
         self.own: nn.Module | None = None if own is None else own(dimension or width)
         scale = width**-0.5 if kind == "paper" and not dimension else radius
         self.log_scale = nn.Parameter(torch.full((2,), math.log(scale)))
-        self.exponent = nn.Parameter(torch.full((2,), 1.0 if kind == "paper" else 0.0))
+        self.exponent = nn.Parameter(torch.full((2,), 1.0 if kind in ("paper", "raw", "clipped") else 0.0))
         self.log_curvature = nn.Parameter(torch.tensor(math.log(curvature or FLAT)))
         self.register_buffer("typical_norm", torch.ones(2))
         # A Euclidean control divides its temperature by this: the slope of distance on cosine in its hyperbolic twin.
@@ -106,12 +109,12 @@ class Lift(nn.Module):
             self.depth = self.cone_constant = self.text_radii = None  # type: ignore[assignment]
         self.kind = "euclidean"
 
-    def unfreeze(self, radii: bool = True) -> None:
-        """Make the layers trainable and, with `radii`, the scale, exponent and curvature, if this kind learns them."""
+    def unfreeze(self, radii: bool = True, curvature: bool = True) -> None:
+        """Make the layers trainable and, where this kind learns them and it is allowed, the radii and the curvature."""
         for module in self.children():
             module.requires_grad_(True)
         self.log_scale.requires_grad_(radii and self.kind in ("paper", "lossless"))
-        self.log_curvature.requires_grad_(radii and self.kind in ("paper", "lossless", "own"))
+        self.log_curvature.requires_grad_(radii and curvature and self.kind in ("paper", "lossless", "own"))
         self.exponent.requires_grad_(radii and self.kind == "lossless")
 
     @torch.no_grad()
@@ -119,6 +122,7 @@ class Lift(nn.Module):
         """Clamp the learned curvature, scale and exponent to safe ranges, in place."""
         if self.log_curvature.requires_grad:
             self.log_curvature.clamp_(*map(math.log, CURVATURE_RANGE))
+        if self.log_scale.requires_grad:
             self.log_scale.clamp_(math.log(1e-3), math.log(20.0))
             self.exponent.clamp_(-4.0, 4.0)
 
@@ -153,7 +157,8 @@ class Lift(nn.Module):
         if self.kind in ("euclidean", "own"):
             return projected
         norm = projected.norm(dim=-1, keepdim=True).clamp_min(1e-12)
-        radius = self.log_scale[index].exp() * (norm / self.typical_norm[index]) ** self.exponent[index]
+        length = norm.clamp_max(CLIP_NORM) if self.kind == "clipped" else norm
+        radius = self.log_scale[index].exp() * (length / self.typical_norm[index]) ** self.exponent[index]
         return projected * (radius / norm)
 
     def ranking_vectors(self, embeddings: Tensor, query: bool) -> Tensor:

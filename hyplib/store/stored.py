@@ -31,6 +31,8 @@ class StoredModel:
         contents = read_json(folder / RECORD)
         if contents["format"] == 1:
             contents = format1.migrated(contents, run_folder)
+        if contents.get("settings", {}).get("hanclip.lift") == "paper":  # its name in formats 1 and 2
+            contents["settings"]["hanclip.lift"] = "scaled"
         if "steps" not in contents and is_finished(folder):
             contents["steps"] = read_json(folder / DESCRIPTION)["history"].get("step")
         known = {field.name for field in fields(TrainingRecord)}

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from hyplib.losses.balance import gradient_norms
 from hyplib.models.encoder import DualEncoder
 from hyplib.training import loop
 from hyplib.training.batches import Batches
@@ -64,12 +65,5 @@ def first_step_terms(model: DualEncoder, recipe: Contrastive, seed: int) -> dict
         batch = _first_batch(model, recipe, seed)
         embeddings = [tensor.requires_grad_() for tensor in batch.values() if tensor.is_floating_point()]
         terms, weights = loop.loss_terms(recipe, batch, model.lift)
-    numbers = {}
-    for name, term in terms.items():
-        weighted = weights[name] * term
-        gradient_norm = 0.0
-        if weighted.requires_grad:
-            gradients = torch.autograd.grad(weighted, embeddings, retain_graph=True, materialize_grads=True)
-            gradient_norm = torch.nn.utils.get_total_norm(gradients).item()
-        numbers[name] = [weighted.item(), gradient_norm]
-    return numbers
+    norms = gradient_norms(terms, embeddings, weights)
+    return {name: [weights[name] * term.item(), norms[name]] for name, term in terms.items()}

@@ -61,7 +61,8 @@ def prepare_lift(model: DualEncoder, batches: Batches) -> None:
     if recipe.twin and not is_new:  # the twin gave the slope, but the head is that of the control's parent
         lift.projection = model.lift.projection
         lift.own = model.lift.own
-    lift.unfreeze(radii=recipe.settings.lift != "fixed")
+    learns_radii = recipe.settings.lift not in ("fixed", "raw", "clipped")
+    lift.unfreeze(learns_radii, recipe.settings.learn_curvature)
     model.lift = lift
 
 

@@ -98,6 +98,8 @@ class Contrastive:
         settings = self.settings
         custom = load_custom_lift(settings.lift) if is_custom(settings.lift) else None
         kind = "own" if custom else settings.lift
+        if kind == "scaled":  # checkpoints know it by its first name
+            kind = "paper"
         return Lift(kind, width, settings.radius, settings.curvature, settings.dimension, custom)
 
     def embed_texts(self, model: DualEncoder, texts: dict[str, list[TextInput]]) -> Outputs:

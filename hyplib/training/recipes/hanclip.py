@@ -31,7 +31,10 @@ class HANCLIP(Contrastive):
     def texts(self, record: Record, variant: int, rng: random.Random) -> dict[str, str]:
         caption = record.captions[variant % len(record.captions)]
         wrapped = negation.negated_positive(caption, rng, self.templates)
-        return {"positive": caption, "wrapped": wrapped, "negative": negative_caption(record, caption, rng)}
+        negative = negative_caption(record, caption, rng)
+        if not self.settings.negative_commas:
+            negative = negative.replace(",", "")
+        return {"positive": caption, "wrapped": wrapped, "negative": negative}
 
     def weights(self) -> dict[str, float]:
         names = ("text_to_image", "image_to_text", "text_to_text")
