@@ -63,6 +63,9 @@ def train(
     prepare_lift(model, batches)
     if batches.batch_size < settings.batch_size:
         say(f"There are only {batches.samples} rows, so a batch holds {batches.batch_size}, not {settings.batch_size}.")
+    trained_on = model.trained_on
+    if main and batches.steps:  # now, since this may read every image, and nothing should delay the last save
+        trained_on = np.union1d(trained_on, all_image_hashes(recipe.all_records))
 
     # 2. The optimiser. Gains, biases and the lift's few numbers do not decay.
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -124,8 +127,7 @@ def train(
     machine = {"device": device_name(model.device), "processes": accelerator.num_processes, "bf16": bf16}
     earlier = {"started_from": model.history} if model.history else {}
     model.history = description | progress.summary(recipe, model.context_length) | machine | earlier
-    if main and batches.steps:
-        model.trained_on = np.union1d(model.trained_on, all_image_hashes(recipe.all_records))
+    model.trained_on = trained_on
     if main and folder:
         checkpoint.save(model, folder)
     barrier()
