@@ -4,7 +4,9 @@ import hashlib
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
 from threading import Thread
 from types import SimpleNamespace
@@ -17,12 +19,14 @@ from layouts import write_layouts
 from PIL import Image
 from test_published_files import cells, write_parquet
 
+from hyplib import HyplibError
 from hyplib.data.downloads import public_sets, subsets
 from hyplib.data.readers import read_records
 from hyplib.evaluation.benchmark import read_benchmark
 from hyplib.parameters import load_config
 
 SHARD = "test-00000-of-00001.parquet"
+LOGIN_PAGE = b"<!DOCTYPE html><html><body>Please sign in, and accept the terms.</body></html>"
 
 
 def archive(kind, folder, name):
@@ -53,15 +57,25 @@ def publishers(tmp_path, monkeypatch):
     shard = write_parquet(theirs / SHARD, {"img": cells(0, 90, 250), "label": [0, 1, 0]}, label=["cat", "cra"])
     for name, folder in (("cifar10", "plain_text"), ("cifar100", "cifar100")):
         files[f"/datasets/uoft-cs/{name}/resolve/main/{folder}/{SHARD}"] = shard.read_bytes()
-    state = SimpleNamespace(files=files, asked=[])
+    state = SimpleNamespace(files=files, asked=[], faults={})  # faults: for (method, path), its next answers
 
     class Server(BaseHTTPRequestHandler):
         def answer(self):
             start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
             state.asked.append((self.command, self.path, start))
-            body = files.get(self.path, b"")[start:]
-            self.send_response(404 if self.path not in files else 206 if start else 200)
+            faults = state.faults.get((self.command, self.path))
+            fault = faults.pop(0) if faults else None
+            if fault == "hang up":
+                return
+            if isinstance(fault, int):
+                return self.send_error(fault)
+            body = files.get(self.path, b"")[start:] if fault is None else fault
+            self.send_response(404 if self.path not in files else 206 if start and fault is None else 200)
             self.send_header("Content-Length", len(body))
+            if fault == LOGIN_PAGE:
+                self.send_header("Content-Type", "text/html")
+            if start and fault is None:
+                self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{start + len(body)}")
             self.end_headers()
             self.wfile.write(body * (self.command == "GET"))
 
@@ -70,7 +84,8 @@ def publishers(tmp_path, monkeypatch):
     drive = [SimpleNamespace(id=file, path=f"csvs/{file.name}") for file in (theirs / "negbench").iterdir()]
     drive.append(SimpleNamespace(id=None, path="models/large.pt"))
     monkeypatch.setattr(public_sets.gdown, "download_folder", lambda **_: drive)
-    monkeypatch.setattr(public_sets.gdown, "download", lambda id, output, **_: shutil.copy(id, output))
+    monkeypatch.setattr(public_sets.gdown, "download", lambda id, output, **_: output.write(id.read_bytes()))
+    monkeypatch.setattr("tenacity.nap.time.sleep", lambda _: None)
     monkeypatch.setattr("hyplib.runs.fetch.load", lambda *_: None)
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
         Thread(target=server.serve_forever, args=[0.01]).start()
@@ -99,7 +114,9 @@ def test_what_is_fetched_can_be_scored_and_the_rest_is_named(command, publishers
     for name, benchmark in load_config("published").benchmarks.items():
         assert benchmark.path.split("/")[0] in by_hand or len(read_benchmark(benchmark.under(Path("data")))) == 3, name
     publishers.asked.clear()
-    assert command("fetch", "published")[0] == 0 and not publishers.asked and not any(Path("data/.downloads").iterdir())
+    assert (
+        command("fetch", "published")[0] == 0 and not publishers.asked and not any(Path("data/.downloads").glob("*/"))
+    )
 
 
 def test_the_papers_files_get_their_sets_and_are_told_of_their_weights(command, publishers):
@@ -181,3 +198,84 @@ def test_one_that_fails_is_named_and_can_be_tried_again(command, publishers, add
     assert Path("data/Urban1k").is_dir() and not Path("data", path).exists()
     publishers.files[address] = whole
     assert command("fetch", "published")[0] == 0 and len(snapshot(Path("data", path))) == 3
+
+
+def address_of(publishers, ending):
+    return next(address for address in publishers.files if address.endswith(ending))
+
+
+def fetch_only(ending, root):
+    """Fetch the downloads whose first output ends so."""
+    public_sets.fetch(root, [x for x in public_sets.downloads() if x.outputs[0].endswith(ending)])
+
+
+@pytest.mark.parametrize("fault", [503, 429, "hang up"])
+def test_passing_faults_are_retried(command, publishers, fault):
+    publishers.faults = {(method, address): [fault] * 2 for method in ("HEAD", "GET") for address in publishers.files}
+    assert command("fetch", "published")[0] == 0 and command("fetch", "coco")[0] == 0
+    assert len(read_records("data/coco_captioned/train.jsonl")) == len(snapshot(Path("data/hierarcaps/test_imgs"))) == 3
+
+
+def test_google_drive_is_asked_again(publishers, tmp_path, monkeypatch):
+    faults, download = [ConnectionError("reset")], public_sets.gdown.download
+
+    def flaky(**options):
+        if faults:
+            raise faults.pop()
+        download(**options)
+
+    monkeypatch.setattr(public_sets.gdown, "download", flaky)
+    fetch_only("rephrased.csv", tmp_path / "data")
+    assert len(snapshot(tmp_path / "data/negbench")) == 4
+
+
+@pytest.mark.parametrize(("status", "requests"), [(503, 6), (404, 1)])
+def test_a_lasting_fault_is_reported(publishers, tmp_path, status, requests):
+    publishers.faults["GET", "/zips/val2017.zip"] = [status] * 100
+    with pytest.raises(HyplibError, match=str(status)):
+        fetch_only("coco/val2017", tmp_path / "data")
+    assert publishers.asked.count(("GET", "/zips/val2017.zip", 0)) == requests
+
+
+@pytest.mark.parametrize(
+    ("ending", "output"),
+    [
+        (f"plain_text/{SHARD}", f"cifar10/test/{SHARD}"),
+        ("ccneg_preprocessed.pt", "ccneg/ccneg_preprocessed.pt"),
+        ("replace_att.json", "sugarcrepe/replace_att.json"),
+        ("hierarcaps_test.csv", "hierarcaps/test_imgs"),
+        (".jpg", "hierarcaps/test_imgs"),
+    ],
+)
+def test_what_is_not_the_file_is_never_kept(publishers, tmp_path, ending, output):
+    fetch_only(output, tmp_path / "expected")
+    address = address_of(publishers, ending)
+    answers = [LOGIN_PAGE, b'{"error": "sign in"}', b"Access denied, sorry", b""]
+    for answer, methods in product(answers, [["HEAD", "GET"], ["GET"]]):
+        publishers.faults = {(method, address): [answer] for method in methods}
+        with pytest.raises(HyplibError, match="login page"):
+            fetch_only(output, tmp_path / "data")
+        assert not (tmp_path / "data" / output).exists()
+    fetch_only(output, tmp_path / "data")
+    assert sorted(snapshot(tmp_path / "data").values()) == sorted(snapshot(tmp_path / "expected").values())
+
+
+def test_a_file_is_not_appended_to_a_login_page_or_mixed_with_a_killed_jobs_files(publishers, tmp_path):
+    work = tmp_path / "data/.downloads"
+    for file in (
+        "ccneg-ccneg_preprocessed.pt/ccneg_preprocessed.pt",
+        "hierarcaps-test_imgs/arrived/test_imgs/.a.partial/a",
+    ):
+        (work / file).parent.mkdir(parents=True)
+        (work / file).write_bytes(LOGIN_PAGE)
+    fetch_only((".pt", "test_imgs"), tmp_path / "data")
+    expected = publishers.files[address_of(publishers, ".pt")]
+    assert (tmp_path / "data/ccneg/ccneg_preprocessed.pt").read_bytes() == expected
+    assert len(snapshot(tmp_path / "data/hierarcaps/test_imgs")) == 3
+
+
+def test_two_fetches_take_turns(publishers, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fetch_only, [("Urban1k", "val2017", "test_imgs", ".pt")] * 2, [tmp_path / "data"] * 2))
+    downloaded = [address for method, address, _ in publishers.asked if method == "GET"]
+    assert len(downloaded) == len(set(downloaded)) and len(snapshot(tmp_path / "data/coco/val2017")) == 3

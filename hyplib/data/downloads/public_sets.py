@@ -3,19 +3,22 @@
 Files are assembled under ROOT/.downloads and then moved into place, so anything in the layout is complete.
 """
 
+import io
 import shutil
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import gdown
-from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
-from huggingface_hub.file_download import http_get
+from huggingface_hub import hf_hub_url
 from torchvision.datasets.utils import check_integrity, extract_archive
 from torchvision.datasets.voc import DATASET_YEAR_DICT
 
 from hyplib.data.downloads import subsets
+from hyplib.data.downloads.transfer import download_file, remote_size, retrying
 from hyplib.errors import HyplibError
+from hyplib.files import atomic, locked, scratch_folder
 
 GITHUB = "https://raw.githubusercontent.com"
 GOOGLE = "https://storage.googleapis.com"
@@ -36,61 +39,73 @@ class Download:
     outputs: tuple[str, ...]  # paths under the root. Each is found by its base name among the downloaded files
     url: str | None = None
     md5: str | None = None
+    column: str = ""  # one that the table at `url` has, and that a proxy's answer would not
     build: Callable[[Path, Path], None] | None = None  # build(staging folder, root) adds files that have no single URL
     build_size: str = ""  # what `build` downloads, in words
     needs: tuple[str, ...] = ()  # the outputs of other downloads that must come first
 
     def size(self) -> int:
         """The size in bytes of the file at `url`, or 0 if the server does not say."""
-        if self.url is None:
-            return 0
-        response = get_session().head(
-            self.url, headers={"Accept-Encoding": "identity"}, follow_redirects=True, timeout=30
-        )
-        hf_raise_for_status(response)
-        return int(response.headers.get("Content-Length", 0))
+        return remote_size(self.url) if self.url else 0
 
     def run(self, root: Path, size: int) -> None:
-        """Download, unpack and move the outputs under `root`. After an interruption it resumes at the last byte."""
+        """Download, unpack and move the outputs under `root`. Another job that wants them waits, and then has them."""
         work = root / ".downloads" / self.outputs[0].replace("/", "-")
-        staging = work / "arrived"
-        staging.mkdir(parents=True, exist_ok=True)
-        if self.url:
-            file = work / self.url.rpartition("/")[2]
-            with file.open("ab") as partial:
-                http_get(self.url, partial, resume_size=partial.tell(), expected_size=size or None)
-            try:
-                if not check_integrity(file, self.md5):
-                    raise ValueError("its checksum is not the publisher's")
-                if file.suffix in _ARCHIVES:
-                    extract_archive(file, staging)
-                else:
-                    shutil.copy(file, staging)
-            except OSError:
-                raise
-            except Exception:  # the next attempt must not resume a damaged file
-                file.unlink()
-                raise
-        if self.build:
-            self.build(staging, root)
-        for output in self.outputs:
-            target = root / output
-            if target.exists():
-                continue
-            matches = list(staging.rglob(target.name))
-            if not matches:
-                raise ValueError(f"it holds no {target.name}")
-            shallowest = min(matches, key=lambda match: (len(match.parts), match))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(shallowest, target)
-        shutil.rmtree(work)
+        with locked(work.with_name(f"{work.name}.lock")):
+            absent = [root / output for output in self.outputs if not (root / output).exists()]
+            if not absent:
+                return
+            staging = work / "arrived"
+            staging.mkdir(parents=True, exist_ok=True)
+            for leftover in list(staging.rglob(".*.partial")):  # of a job that was killed
+                shutil.rmtree(leftover)
+            if self.url:
+                file = work / self.url.rpartition("/")[2]
+                download_file(self.url, file, size, self.column)
+                self._unpack(file, staging)
+            if self.build:
+                self.build(staging, root)
+            for target in absent:
+                _move_into_place(staging, target)
+            shutil.rmtree(work)
+
+    def _unpack(self, file: Path, staging: Path) -> None:
+        try:
+            if not check_integrity(file, self.md5):
+                raise ValueError("its checksum is not the publisher's")
+            if file.suffix in _ARCHIVES:
+                extract_archive(file, staging)
+            else:
+                shutil.copy(file, staging)
+        except OSError:
+            raise
+        except Exception:  # the next attempt must not resume a damaged file
+            file.unlink()
+            raise
 
 
+def _move_into_place(staging: Path, target: Path) -> None:
+    """Move the shallowest file or folder in `staging` that has the name of `target`."""
+    matches = list(staging.rglob(target.name))
+    if not matches:
+        raise ValueError(f"it holds no {target.name}")
+    shallowest = min(matches, key=lambda match: (len(match.parts), match))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # A move to another disk is a copy, which must not look complete if it is stopped.
+    with scratch_folder(target) as scratch:
+        Path(shutil.move(shallowest, scratch)).rename(target)
+
+
+@retrying()
 def _negbench(folder: Path, root: Path) -> None:
     """Download NegBench's tables one by one, because its Google Drive folder also holds gigabytes of models."""
     for file in gdown.download_folder(id=NEGBENCH_DRIVE, skip_download=True, quiet=True, use_cookies=False):
-        if (name := Path(file.path).name) in _NEGBENCH_FILES:
-            gdown.download(id=file.id, output=str(folder / name), quiet=True, use_cookies=False, resume=True)
+        name = Path(file.path).name
+        if name in _NEGBENCH_FILES and not (folder / name).exists():
+            table = io.BytesIO()
+            gdown.download(id=file.id, output=table, quiet=True, use_cookies=False)
+            with atomic(folder / name) as partial:
+                partial.write_bytes(table.getvalue())
 
 
 def downloads() -> list[Download]:
@@ -140,10 +155,16 @@ def downloads() -> list[Download]:
         Download(
             ("hierarcaps/test_imgs", "hierarcaps/hierarcaps_test.csv"),
             f"{GITHUB}/TAU-VAILab/hierarcaps/HEAD/data/hierarcaps_test.csv",
+            column="image_url",
             build=subsets.hierarcaps,
             build_size="1,000 photos of COCO",
         ),
-        *(Download((f"sugarcrepe/{name}",), f"{GITHUB}/RAIVNLab/sugar-crepe/HEAD/data/{name}") for name in sugarcrepe),
+        *(
+            Download(
+                (f"sugarcrepe/{name}",), f"{GITHUB}/RAIVNLab/sugar-crepe/HEAD/data/{name}", column="negative_caption"
+            )
+            for name in sugarcrepe
+        ),
     ]
 
 
@@ -171,9 +192,12 @@ def fetch(root: Path, chosen: list[Download], sizes_only: bool = False) -> None:
     """Print the sizes, and then download. A failure does not stop the others; all are reported at the end."""
     sizes = {}
     failures = []
-    for download in chosen:
+    # Asked all at once, so that a machine without a network waits through the retries only once.
+    with ThreadPoolExecutor(max(len(chosen), 1)) as pool:
+        answers = {download: pool.submit(download.size) for download in chosen}
+    for download, answer in answers.items():
         try:
-            size = download.size()
+            size = answer.result()
         except Exception as error:  # three libraries make the requests, each with errors of its own
             failures.append(_failure(download, error))
             continue

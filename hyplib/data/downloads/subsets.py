@@ -4,7 +4,6 @@ Each builder takes a staging folder, which holds the publisher's file and gets t
 """
 
 import csv
-import io
 import json
 import random
 import re
@@ -13,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 
-from huggingface_hub import get_session, hf_raise_for_status
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from hyplib.data.downloads.transfer import download_image
 from hyplib.data.readers import read_records
 from hyplib.data.records import Record
 from hyplib.data.splits import write_manifest
@@ -35,14 +34,12 @@ def _download_images(remote_paths: dict[Path, str], resize: Resize | None = None
     """Download each file that does not exist yet. `remote_paths` maps it to its path on COCO's server."""
 
     def download(path: Path) -> None:
-        response = get_session().get(f"{COCO}/{remote_paths[path]}", follow_redirects=True, timeout=60)
-        hf_raise_for_status(response)
+        contents, image = download_image(f"{COCO}/{remote_paths[path]}")
         with atomic(path) as partial:
             if resize:
-                image = Image.open(io.BytesIO(response.content)).convert("RGB")
                 resize(image).save(partial, "JPEG", quality=90)
             else:
-                partial.write_bytes(response.content)
+                partial.write_bytes(contents)
 
     absent = [path for path in remote_paths if not path.exists()]
     with ThreadPoolExecutor(8) as pool:
