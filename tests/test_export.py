@@ -122,12 +122,41 @@ def test_wrong_folders_and_formats(tmp_path):
 
 def test_history_stays_text_in_the_card(tmp_path):
     model = hyplib.load(tiny_clip(tmp_path))
-    model.history = {"data": "Zoë's {photos}\n```\n# <b>bold</b>", "log": list(range(500))}
+    model.history = {"recipe": "Zoë's {photos}\n```\n# <b>bold", "log": list(range(500))}
     export(model, tmp_path / "export", "open_clip")
     card = (tmp_path / "export" / "README.md").read_text(encoding="utf-8")
     block = re.search(r"\n\n((?:    .*\n)+)\n", card)[1]
     assert json.loads(block)["training"] == model.history | {"log": "500 entries"}
     assert "<b>" not in card.replace(block, "")
+
+
+@pytest.mark.parametrize("format", ["transformers", "open_clip"])
+@pytest.mark.parametrize("make", [tiny_clip, tiny_siglip, tiny_open_clip_siglip])
+def test_an_export_holds_nothing_private(tmp_path, make, format):
+    name = make(tmp_path / "hush42/backbone")
+    for file in tmp_path.rglob("tokenizer_config.json"):  # as transformers 4 wrote it
+        paths = dict.fromkeys(["name_or_path", "special_tokens_map_file", "tokenizer_file"], "/home/hush42/x.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | paths))
+    model = hyplib.load(name)
+    custom_settings = {
+        "token": "hush42",
+        "table": Path("/home/hush42/table.csv"),
+        "address": "https://example.org/labels?key=hush42",
+        "notes": "one\n/home/hush42/two",
+        "images": ["hush42.jpg"],
+        "weights": {"hush42.jpg": 2.0},
+        "margin": 0.25,
+    }
+    settings = {
+        "templates": "/home/me/hush42.txt",
+        "losses": {"pull": {"function": "C:\\Users\\hush42\\loss.py:pull", "settings": custom_settings}},
+    }
+    parent = {"recipe": "hanclip", "settings": settings, "skipped_images": ["/photos/hush42.jpg"]}
+    model.history = parent | {"started_from": parent}
+    export(model, tmp_path / "out", format)
+    texts = {file.name: file.read_text("utf-8", "ignore") for file in (tmp_path / "out").iterdir()}
+    assert not [name for name, text in texts.items() if "hush42" in text]
+    assert all(fact in texts["README.md"] for fact in ('"loss.py:pull"', '"margin": 0.25', '"hanclip"'))
 
 
 @pytest.mark.parametrize("format", ["transformers", "open_clip"])

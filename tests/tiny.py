@@ -111,6 +111,19 @@ def tiny_open_clip_siglip(folder: Path) -> str:
     return tiny_clip(folder, vision_cfg=vision, text_cfg=text, custom_text=True, init_logit_bias=-10)
 
 
+def as_sentence_transformers(folder: Path, path: str = "0_CLIPModel", *later_modules: str) -> str:
+    """A CLIP in the layout of sentence-transformers/clip-ViT-B-32, or with no `path` in that of newer releases."""
+    tiny_transformers_clip(folder / path)
+    modules = [(path, "CLIPModel" if path else "Transformer")]
+    modules += [(f"{i}_{kind}", kind) for i, kind in enumerate(later_modules, 1)]
+    listing = [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for i, (path, kind) in enumerate(modules)
+    ]
+    (folder / "modules.json").write_text(json.dumps(listing))
+    return str(folder)
+
+
 def noise_images() -> list[Image.Image]:
     """Noise shows any shift of a crop. The sizes make the libraries round theirs differently."""
     random = np.random.default_rng(0)

@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,15 +19,26 @@ from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from
 from open_clip import pretrained
 from tqdm import tqdm
 
+from hyplib.data.downloads.transfer import http_status, is_server_busy, retrying
 from hyplib.errors import HyplibError, unknown
 from hyplib.models.architecture import Backbone, construct_clip
+from hyplib.models.checkpoint import EXPORTED_LIFT_WEIGHTS, TRAINED_ON
 from hyplib.models.conversion import config_from_transformers, from_clip_file, from_transformers
 from hyplib.models.inputs import ImageReader, Tokenizer
+from hyplib.models.names import (
+    CONFIG_FILES,
+    OPEN_CLIP_CONFIG,
+    OPEN_CLIP_WEIGHTS,
+    hub_id,
+    is_open_clip,
+    local_folder,
+    open_clip_weights,
+    split_open_clip_name,
+    transformers_folder,
+)
 from hyplib.models.weight_files import read_weights
 from hyplib.models.weight_hashes import State, state_hashes
 
-WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
-OPEN_CLIP_CONFIG = "open_clip_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
 # Backbones whose weights several models share, by name. An entry lasts as long as one of its models does.
 _SHARED: WeakValueDictionary[str, "Backbone"] = WeakValueDictionary()
@@ -53,6 +65,8 @@ def _download_errors(name: str) -> Iterator[None]:
     """Turn any failure to download `name` into one message that gives the root cause."""
     try:
         yield
+    except HyplibError:
+        raise
     except Exception as error:  # the hub's client raises a dozen exception types
         # The client wraps an HTTP status such as 403 in an error about the connection.
         root: BaseException = error
@@ -76,28 +90,62 @@ class _HiddenProgressBar(tqdm):
         super().__init__(*arguments, disable=True)
 
 
+def _find_commit(repository: str) -> str:
+    """The commit of the model's configuration file. A mirror may report a newer commit than it has."""
+    for file in CONFIG_FILES:
+        if commit := _cached_commit(repository, file):
+            return commit
+    refusals = []
+    for file in CONFIG_FILES:
+        try:
+            return Path(hf_hub_download(repository, file)).parent.name
+        except Exception as error:
+            if http_status(error) != 404:
+                raise
+            refusals.append(error)
+    raise refusals[0]
+
+
+def _weight_patterns(name: str, folder: Path) -> list[str]:
+    """Patterns for the weights of the model that is configured in `folder`, in order of preference."""
+    if is_open_clip(name, folder):
+        _read_architecture(str(folder / OPEN_CLIP_CONFIG))  # refuses an unsupported one before its weights come
+        return list(OPEN_CLIP_WEIGHTS)
+    subfolder = transformers_folder(name, folder).relative_to(folder)
+    return [(subfolder / pattern).as_posix() for pattern in ("model*.safetensors", "pytorch_model*.bin")]
+
+
+@retrying(is_server_busy)
 def _download_transformers(name: str, commit: str | None) -> Path:
-    """Download a transformers model, and return its folder in the hub cache."""
-    with _download_errors(name):
-        # A mirror may report a newer commit than it has, so every file comes from the commit of config.json.
-        commit = commit or _cached_commit(name, "config.json") or Path(hf_hub_download(name, "config.json")).parent.name
-        patterns = ["*.json", "*.txt", "*.model", "model*.safetensors"]
-        # The client draws a progress bar even when it has nothing to download.
-        progress_bar = _HiddenProgressBar if _cached_commit(name, "model.safetensors") else None
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns=patterns, tqdm_class=progress_bar))
-        if not any(folder.glob("model*.safetensors")):
-            hf_hub_download(name, "pytorch_model.bin", revision=commit)
+    """Download a model's small files and one copy of its weights, and return its folder in the hub cache."""
+    repository = hub_id(name)
+    download = partial(snapshot_download, repository, revision=commit or _find_commit(repository))
+    small_files = ["*.json", "*.txt", "*.model", TRAINED_ON, EXPORTED_LIFT_WEIGHTS]
+    folder = Path(download(allow_patterns=small_files, tqdm_class=_HiddenProgressBar))
+    patterns = _weight_patterns(name, folder)
+    # The client draws a progress bar even when it has nothing to download.
+    is_cached = any(any(folder.glob(pattern)) for pattern in patterns)
+    for pattern in patterns:
+        download(allow_patterns=pattern, tqdm_class=_HiddenProgressBar if is_cached else None)
+        if any(folder.glob(pattern)):
+            break
     return folder
 
 
-def _download_open_clip(name: str, pretrained_config: dict[str, Any], commit: str | None) -> Path:
+@retrying(is_server_busy)
+def _download_open_clip(pretrained_config: dict[str, Any], commit: str | None) -> Path:
     """Download the weights of one of open_clip's tags, and return their file."""
     repository, _, file = pretrained_config.get("hf_hub", "").rpartition("/")
+    if not repository:
+        return Path(pretrained.download_pretrained(pretrained_config))
+    commit = commit or _cached_commit(repository, "open_clip_model.safetensors")
+    return Path(pretrained.download_pretrained_from_hf(repository, file, commit))
+
+
+def find_folder(name: str, commit: str | None = None) -> Path:
+    """The folder of a model that is not named as ARCH:TAG. One that is on the hub is downloaded if necessary."""
     with _download_errors(name):
-        if not repository:
-            return Path(pretrained.download_pretrained(pretrained_config))
-        commit = commit or _cached_commit(repository, "open_clip_model.safetensors")
-        return Path(pretrained.download_pretrained_from_hf(repository, file, commit))
+        return local_folder(name) or _download_transformers(name, commit)
 
 
 def _transformers_weight_files(folder: Path) -> list[Path]:
@@ -112,17 +160,12 @@ def _transformers_weight_files(folder: Path) -> list[Path]:
     return [folder / "model.safetensors"]  # reading it will report that it is missing
 
 
-def _read_transformers(name: str, commit: str | None) -> tuple[Backbone, State]:
-    """Read a transformers CLIP or SigLIP from a folder or a hub id."""
+def _read_transformers(name: str, folder: Path) -> tuple[Backbone, State]:
+    """Read a transformers CLIP or SigLIP."""
     from transformers import AutoConfig
 
     # transformers warns of the default token ids in every SigLIP configuration, which SigLIP does not use.
     logging.getLogger("transformers.configuration_utils").setLevel(logging.ERROR)
-    is_local = Path(name).is_dir()
-    looks_like_path = name.count("/") != 1 or name.startswith(("/", ".", "runs/")) or name.endswith(WEIGHT_SUFFIXES)
-    if looks_like_path and not is_local:
-        raise HyplibError(f"There is no model {name}. Give a folder, a hub id (OWNER/NAME), ARCH:TAG or ARCH:FILE.")
-    folder = Path(name) if is_local else _download_transformers(name, commit)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if config.model_type not in ("clip", "siglip"):
@@ -140,11 +183,7 @@ def _read_transformers(name: str, commit: str | None) -> tuple[Backbone, State]:
     for file in _transformers_weight_files(folder):
         state.update(read_weights(file).items())
     state = from_transformers(state, config.model_type)
-    commit = None if is_local else folder.name
-    backbone = Backbone(
-        name, config_from_transformers(config), tokenizer, reader, downloadable=not is_local, commit=commit
-    )
-    return backbone, state
+    return Backbone(name, config_from_transformers(config), tokenizer, reader, downloadable=False), state
 
 
 def _default_mean_and_std(siglip: bool) -> tuple[Any, Any]:
@@ -246,7 +285,7 @@ def _open_clip_image_reader(arch: str, config: dict[str, Any], settings: dict[st
 
 def _reject_unknown_tag(arch: str, tag: str) -> None:
     """Raise an error if `tag`, which open_clip does not know, does not look like a file either."""
-    if not Path(tag).suffix and not Path(tag).exists():
+    if not Path(tag).suffix and not Path(tag).expanduser().exists():
         raise unknown(f"tag of {arch}", tag, ["random", *pretrained.list_pretrained_tags_by_model(arch)])
 
 
@@ -289,7 +328,8 @@ def _read_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple
     config, preprocessing = _read_architecture(arch)
     if pretrained_config := pretrained.get_pretrained_cfg(arch, tag):
         config["quick_gelu"] = config.get("quick_gelu") or pretrained_config.get("quick_gelu", False)
-        file = _download_open_clip(name, pretrained_config, commit)
+        with _download_errors(name):
+            file = _download_open_clip(pretrained_config, commit)
         tag = str(file)
         commit = file.parent.name if pretrained_config.get("hf_hub") else None
     else:
@@ -300,6 +340,19 @@ def _read_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple
     return Backbone(name, config, tokenizer, reader, downloadable=bool(pretrained_config), commit=commit), state
 
 
+def _read_folder(name: str, commit: str | None) -> tuple[Backbone, State]:
+    """Read another library's folder, on this machine or on the hub."""
+    folder = find_folder(name, commit)
+    if is_open_clip(name, folder):
+        backbone, state = _read_open_clip(name, str(folder / OPEN_CLIP_CONFIG), str(open_clip_weights(folder)), None)
+    else:
+        backbone, state = _read_transformers(name, transformers_folder(name, folder))
+    if not local_folder(name):
+        backbone.downloadable = True
+        backbone.commit = folder.name
+    return backbone, state
+
+
 def check_name(name: str) -> None:
     """Raise an error for a model name that cannot load, as far as can be told without downloading anything."""
     if arch_and_tag := split_open_clip_name(name):
@@ -308,25 +361,14 @@ def check_name(name: str) -> None:
         if not pretrained.get_pretrained_cfg(arch, tag) and tag != "random":
             _reject_unknown_tag(arch, tag)
             _reject_ambiguous_file(arch, Path(tag).expanduser())
-
-
-def split_open_clip_name(name: str) -> tuple[str, str] | None:
-    """Split an open_clip name into (ARCH, TAG), or return None for any other name.
-
-    An open_clip folder gives the paths of its configuration and its weights.
-    """
-    folder = Path(name)
-    for file in ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"):
-        if (folder / OPEN_CLIP_CONFIG).is_file() and (folder / file).is_file():
-            return str(folder / OPEN_CLIP_CONFIG), str(folder / file)
-    colon = name.find(":", 2)  # skips the colon of a Windows drive letter
-    if colon < 0 or folder.is_dir():
-        return None
-    return name[:colon], name[colon + 1 :]
+    elif folder := local_folder(name):
+        _weight_patterns(name, folder)
+    else:
+        hub_id(name)
 
 
 def read_backbone(name: str, commit: str | None = None, shared: bool = False) -> tuple[Backbone, State]:
-    """Read a transformers CLIP or SigLIP by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
+    """Read another library's model by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
 
     With `shared`, a downloadable backbone returns the same tensors as last time, unless they were edited in place.
     """
@@ -338,7 +380,7 @@ def read_backbone(name: str, commit: str | None = None, shared: bool = False) ->
     if arch_and_tag := split_open_clip_name(name):
         backbone, state = _read_open_clip(name, *arch_and_tag, commit)
     else:
-        backbone, state = _read_transformers(name, commit)
+        backbone, state = _read_folder(name, commit)
     if backbone.downloadable:
         backbone.hashes = state_hashes(state)
         if shared:

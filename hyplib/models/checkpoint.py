@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 from hyplib import __version__
 from hyplib.errors import HyplibError
-from hyplib.files import as_json, atomic, checksum, json_hash, versioned, write_json
+from hyplib.files import as_json, atomic, checksum, json_hash, locked, scratch_folder, versioned, write_json
 from hyplib.models.blocks import merge_adapters
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.weight_hashes import State, state_hashes
@@ -26,21 +26,35 @@ DESCRIPTION = "hyplib.json"
 WEIGHTS = "model.safetensors"
 RESUME = "resume.safetensors"
 TRAINED_ON = "trained_on.npy"
+TOKENIZER = "tokenizer"
+LOCK = ".hyplib.lock"  # held by whoever writes a checkpoint or an export into the folder
 EXPORTED_LIFT = "lift.json"
+EXPORTED_LIFT_WEIGHTS = "lift.safetensors"
 TRAIN_AGAIN = "train it again with `hyplib train --force` (in Python, force=True)"
 
 
+def _require_replaceable(folder: Path, with_tokenizer: bool) -> None:
+    """Refuse a folder in which a checkpoint would replace files that are not an earlier checkpoint's."""
+    if (folder / "config.json").is_file() or (folder / EXPORTED_LIFT).is_file():
+        raise HyplibError(f"{folder} holds another library's model, whose files this would replace. Choose another.")
+    was_saved_here = (folder / DESCRIPTION).exists() or any(folder.glob(".hyplib.*"))
+    if with_tokenizer and (folder / TOKENIZER).exists() and not was_saved_here:
+        raise HyplibError(
+            f"{folder / TOKENIZER} is not a checkpoint's, and this would replace it. Choose another folder."
+        )
+
+
 def save(model: DualEncoder, folder: str | Path) -> None:
-    """Merge the model's adapters, in place, and write it.
+    """Merge the model's adapters, in place, and write it. Jobs that write one folder take turns.
 
     If the backbone can be downloaded, only the tensors that changed are written. Any other backbone is written in
     full, with its tokenizer, so that the folder works on another machine.
     """
-    folder = Path(folder)
-    if (folder / "config.json").is_file():
-        raise HyplibError(f"{folder} holds another library's model, whose weights this would replace. Choose another.")
-    merge_adapters(model)
+    folder = Path(folder).expanduser()
     backbone = model.backbone
+    with_tokenizer = not backbone.downloadable and backbone.tokenizer.kind != "clip"
+    _require_replaceable(folder, with_tokenizer)  # before the lock's file is made
+    merge_adapters(model)
     state = model.open_clip_state()
     if backbone.downloadable:
         hashes = state_hashes(state)
@@ -64,24 +78,30 @@ def save(model: DualEncoder, folder: str | Path) -> None:
         "curvature": model.curvature,
         "history": model.history,
     }
-    # No file is replaced until all three are written. The description is replaced last: it marks a complete model.
-    with (
-        atomic(folder / DESCRIPTION) as description_path,
-        atomic(folder / TRAINED_ON) as trained_on_path,
-        atomic(folder / WEIGHTS) as weights_path,
-    ):
-        save_file({key: value.clone() for key, value in state.items()}, weights_path)
-        write_json(description_path, description | {"sha256": checksum(weights_path)})
-        np.save(trained_on_path, model.trained_on)
-        if not backbone.downloadable and backbone.tokenizer.kind != "clip":
-            backbone.tokenizer.inner.save_pretrained(folder / "tokenizer")
-        # Otherwise a killed process could leave new weights under an old description.
-        (folder / DESCRIPTION).unlink(missing_ok=True)
-    (folder / RESUME).unlink(missing_ok=True)
-    # Remove the temporary folders of saves that were killed.
-    for pattern in (".*.safetensors.*.partial", f".{TRAINED_ON}.*.partial"):
-        for leftover in folder.glob(pattern):
-            shutil.rmtree(leftover)
+    with locked(folder / LOCK):
+        _require_replaceable(folder, with_tokenizer)
+        for name in (DESCRIPTION, WEIGHTS, TRAINED_ON, TOKENIZER, RESUME):
+            for leftover in folder.glob(f".{name}.*.partial"):  # of a job that was killed
+                shutil.rmtree(leftover, ignore_errors=True)
+        # No file is replaced until all are written. The description is replaced last: it marks a complete model.
+        with (
+            atomic(folder / DESCRIPTION) as description_path,
+            atomic(folder / TRAINED_ON) as trained_on_path,
+            atomic(folder / WEIGHTS) as weights_path,
+            scratch_folder(folder / TOKENIZER) as scratch,
+        ):
+            save_file({key: value.clone() for key, value in state.items()}, weights_path)
+            write_json(description_path, description | {"sha256": checksum(weights_path)})
+            np.save(trained_on_path, model.trained_on)
+            if with_tokenizer:
+                backbone.tokenizer.inner.save_pretrained(scratch / TOKENIZER)
+            # Otherwise a killed process could leave new weights under an old description.
+            (folder / DESCRIPTION).unlink(missing_ok=True)
+            if with_tokenizer:
+                if (folder / TOKENIZER).exists():  # transformers would read an old vocabulary file beside the new ones
+                    (folder / TOKENIZER).rename(scratch / "old")
+                (scratch / TOKENIZER).rename(folder / TOKENIZER)
+        (folder / RESUME).unlink(missing_ok=True)
 
 
 def _crc(tensor: torch.Tensor) -> str:

@@ -7,7 +7,7 @@ import torch
 from open_clip.model import convert_to_custom_text_state_dict
 from torch import Tensor
 
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, quoted_names
 from hyplib.models.towers import KEPT_POSITIONS, ImageTower, TextTower, Tower
 from hyplib.models.weight_hashes import State
 
@@ -68,6 +68,8 @@ NAMES = {
 }
 TRANSPOSED = ("text.text_projection", "visual.proj")
 ATTENTION_POOL = "visual.trunk.attn_pool."
+# As CLIP, open_clip's CustomTextCLIP and transformers name it, after any prefix.
+_TOKEN_EMBEDDING_KEY = re.compile(r"((?:\w+\.)*?)(?:text\.|text_model\.embeddings\.)?token_embedding\.weight")
 
 
 def _rename_key(key: str, names: dict[str, str]) -> str:
@@ -86,8 +88,21 @@ def _rename_keys(state: State, names: dict[str, str]) -> State:
 
 
 def _strip_wrapper_prefixes(state: dict[Any, Any]) -> dict[str, Any]:
-    """Remove the prefixes that DistributedDataParallel and torch.compile add to the keys."""
-    return {str(key).replace("_orig_mod.", "").removeprefix("module."): value for key, value in state.items()}
+    """Remove the prefixes that DistributedDataParallel, torch.compile and a module around the CLIP add to the keys.
+
+    A LightningModule names that attribute as it likes, so the prefix is read from the key of the token embeddings.
+    """
+    state = {str(key).replace("_orig_mod.", "").removeprefix("module."): value for key, value in state.items()}
+    prefixes = [match[1] for key in state if (match := _TOKEN_EMBEDDING_KEY.fullmatch(key))]
+    if len(prefixes) > 1:
+        raise HyplibError(f"The weights hold several models, under {quoted_names(prefixes)}. Save one of them alone.")
+    prefix = prefixes[0] if prefixes else ""
+    if others := [key for key in state if not key.startswith(prefix)]:
+        raise HyplibError(
+            f"The weights hold {quoted_names(others, 5)} beside the model under {prefix!r}, which hyplib cannot "
+            "apply. If the embeddings do not depend on them, save that model's state dict alone."
+        )
+    return {key.removeprefix(prefix): value for key, value in state.items()}
 
 
 def from_transformers(state: State, kind: str) -> State:

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,20 @@ import torch
 from safetensors.torch import save_file
 
 from hyplib.errors import HyplibError, unknown
-from hyplib.files import atomic, write_json, writing
+from hyplib.files import atomic, locked, write_json, writing
 from hyplib.models.architecture import describe_mismatches
 from hyplib.models.blocks import merge_adapters
-from hyplib.models.checkpoint import EXPORTED_LIFT, TRAINED_ON
+from hyplib.models.checkpoint import EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, LOCK, TRAINED_ON
 from hyplib.models.conversion import config_to_transformers, to_transformers
 from hyplib.models.lift import MODALITY_INDEX
 from hyplib.models.model import Model
 from hyplib.models.model_card import model_card
 from hyplib.models.weight_hashes import State
+
+# Files are written into a staging folder and then moved out. The manifest lists them before the first move, so that
+# a retry can tell the leftovers of a killed export from the user's files.
+STAGING = ".hyplib-partial"
+MANIFEST = f"{STAGING}/.files"
 
 
 def _save_weights(state: State, path: Path) -> None:
@@ -95,6 +101,7 @@ def _write_lift(model: Model, folder: Path) -> None:
     description: dict[str, Any] = {
         "kind": lift.kind,
         "curvature": model.curvature,
+        "dimension": lift.dimension,
         "radius": "scale * (norm(features) / typical_norm) ** exponent",
     }
     terms = {"scale": lift.log_scale.exp(), "typical_norm": lift.typical_norm, "exponent": lift.exponent}
@@ -110,10 +117,20 @@ def _write_lift(model: Model, folder: Path) -> None:
     }
     write_json(folder / EXPORTED_LIFT, description)
     if lift.kind == "depth" or lift.projection:
-        _save_weights({key: value.cpu() for key, value in lift.state_dict().items()}, folder / "lift.safetensors")
+        _save_weights({key: value.cpu() for key, value in lift.state_dict().items()}, folder / EXPORTED_LIFT_WEIGHTS)
 
 
 WRITERS = {"transformers": _write_transformers, "open_clip": _write_open_clip}
+
+
+def _leftovers(folder: Path) -> list[Path]:
+    """The files that a killed export left in `folder`. If it holds anything else, that is an error."""
+    listed_names = (folder / MANIFEST).read_text("utf-8").splitlines() if (folder / MANIFEST).is_file() else []
+    # Taken from the folder, since a manifest from elsewhere could name any path. A lock's file may have another suffix.
+    files = [path for path in folder.glob("*") if path.stem not in (STAGING, Path(LOCK).stem)]
+    if folder.is_file() or any(file.name not in listed_names for file in files):
+        raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
+    return files
 
 
 def export(model: Model, folder: str | Path, format: str = "transformers") -> None:
@@ -121,20 +138,14 @@ def export(model: Model, folder: str | Path, format: str = "transformers") -> No
     if format not in WRITERS:
         raise unknown("format", format, WRITERS)
     folder = Path(folder).expanduser()
-    # Files are written into a staging folder and then moved out. The manifest lists them before the first move, so
-    # that a retry can tell the leftovers of a killed export from the user's files.
-    staging = folder / ".hyplib-partial"
-    manifest = staging / ".files"
-    manifest_names = manifest.read_text("utf-8").splitlines() if manifest.is_file() else []
-    existing_names = {path.name for path in folder.iterdir() if path != staging} if folder.is_dir() else set()
-    if folder.exists() and not (folder.is_dir() and existing_names.issubset(manifest_names)):
-        raise HyplibError(f"{folder} exists and is not an empty folder. Name a new one.")
+    _leftovers(folder)  # refuses the user's folder before the lock's file is made in it
     if model.lift.own is not None:
         raise HyplibError("A lift of your own is code, which an export cannot hold. Share the folder and the class.")
     merge_adapters(model)
-    with writing(folder / "README.md"):
-        for name in existing_names:  # not `manifest_names`: a manifest from elsewhere could name any path
-            (folder / name).unlink()
+    staging = folder / STAGING
+    with writing(folder / "README.md"), locked(folder / LOCK):
+        for file in _leftovers(folder):
+            file.unlink()
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         WRITERS[format](model, staging)
@@ -143,7 +154,9 @@ def export(model: Model, folder: str | Path, format: str = "transformers") -> No
         (staging / "README.md").write_text(model_card(model, format), encoding="utf-8")
         # The weights move last, so that the folder does not load before its lift is there.
         files = sorted(staging.iterdir(), key=lambda file: (file.name.endswith("model.safetensors"), file))
-        manifest.write_text("\n".join(file.name for file in files), "utf-8")
+        (folder / MANIFEST).write_text("\n".join(file.name for file in files), "utf-8")
         for file in files:
             file.rename(folder / file.name)
         shutil.rmtree(staging)
+    with suppress(OSError):  # the lock guards nothing now, since any other job will refuse a full folder
+        (folder / LOCK).unlink()

@@ -11,12 +11,13 @@ import torch
 from hyplib.errors import HyplibError
 from hyplib.files import json_hash, read_json, verify
 from hyplib.models.architecture import Backbone
-from hyplib.models.backbones import read_backbone, split_open_clip_name
-from hyplib.models.checkpoint import DESCRIPTION, EXPORTED_LIFT, TRAIN_AGAIN, TRAINED_ON, WEIGHTS
+from hyplib.models.backbones import find_folder, read_backbone
+from hyplib.models.checkpoint import DESCRIPTION, EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, TRAIN_AGAIN, TRAINED_ON, WEIGHTS
 from hyplib.models.devices import pick_device
 from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.lift import MODALITY_INDEX, Lift
 from hyplib.models.model import Model
+from hyplib.models.names import is_model_folder, split_open_clip_name
 from hyplib.models.weight_files import read_weights
 from hyplib.models.weight_hashes import State, format1_hash
 
@@ -68,17 +69,20 @@ def _load_checkpoint(folder: Path, custom_lift: Any, share_weights: bool) -> Mod
     return model
 
 
-def _load_export(folder: Path) -> Model:
+def _load_export(name: str, folder: Path) -> Model:
     """Load a folder that `export` wrote: another library's model, plus the lift and the original preprocessing."""
+    # Read as a local folder even if it came from the hub, so that what trains from it is saved whole, inputs and all.
     backbone, state = read_backbone(str(folder))
+    backbone.name = name
     description = read_json(folder / EXPORTED_LIFT)
     if inputs := description.get("inputs"):
         backbone.config["text_cfg"]["tokenizer_kwargs"] = inputs["tokenizer_options"]
         backbone.tokenizer = Tokenizer.load(inputs["tokenizer"], str(folder), **inputs["tokenizer_options"])
         backbone.image_reader = replace(backbone.image_reader, resize_tensor=inputs["resize_tensor"])
     model = Model(backbone, state)
-    if (folder / "lift.safetensors").is_file():
-        lift_state = read_weights(folder / "lift.safetensors")
+    has_layers = description["kind"] == "depth" or description.get("dimension")  # format 2 recorded no dimension
+    if has_layers or (folder / EXPORTED_LIFT_WEIGHTS).is_file():
+        lift_state = read_weights(folder / EXPORTED_LIFT_WEIGHTS)
         dimension = len(lift_state["projection.weight"]) if "projection.weight" in lift_state else None
         lift_description = {"lift": description["kind"], "dimension": dimension}
         model.lift = _load_lift(folder, lift_description, model.width, lift_state, custom_lift=None)
@@ -92,12 +96,36 @@ def _load_export(folder: Path) -> Model:
     return model
 
 
+def _load_folder(name: str, custom_lift: Any, share_weights: bool) -> Model:
+    """Load a checkpoint, an export or another library's model, from a folder or from the hub."""
+    folder = find_folder(name)
+    if (folder / DESCRIPTION).is_file():
+        model = _load_checkpoint(folder, custom_lift, share_weights)
+    elif (folder / EXPORTED_LIFT).is_file():
+        model = _load_export(name, folder)
+    elif is_model_folder(folder):
+        model = Model(*read_backbone(name, shared=share_weights))
+    else:
+        inside = sorted(str(path) for path in folder.glob("[!.]*") if is_model_folder(path))
+        fix = (
+            f"Choose one inside it: {', '.join(inside)}." if inside else "If its training was stopped, run that again."
+        )
+        raise HyplibError(f"{folder} holds no finished model. {fix}")
+    if (folder / TRAINED_ON).is_file():
+        try:
+            model.trained_on = np.load(folder / TRAINED_ON, allow_pickle=False)
+        except (ValueError, EOFError) as error:
+            raise HyplibError(f"{folder / TRAINED_ON} is damaged. Restore it.") from error
+    return model
+
+
 @torch.inference_mode(False)
 def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weights: bool = False) -> Model:
     """Load a trained or pretrained model.
 
-    `name` is a checkpoint's or an export's folder, a transformers CLIP or SigLIP (hub id or folder), or open_clip's
-    ARCH:TAG, ARCH:FILE or ARCH:random. A pretrained backbone loads as a Euclidean model, at its own context length.
+    `name` is open_clip's ARCH:TAG, ARCH:FILE or ARCH:random, or else a folder or a hub id. That may hold a checkpoint,
+    an export, or a CLIP or SigLIP of transformers, open_clip or sentence-transformers. A pretrained backbone loads as
+    a Euclidean model, at its own context length.
 
     A model with a custom lift needs that class as `lift`, since a checkpoint holds only its name and weights.
 
@@ -105,23 +133,11 @@ def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weig
     this way, so it must not be edited in place.
     """
     target_device = pick_device(device)
-    folder = Path(name)
     try:
-        if (folder / DESCRIPTION).is_file():
-            model = _load_checkpoint(folder, lift, share_weights)
-        elif (folder / EXPORTED_LIFT).is_file():
-            model = _load_export(folder)
-        elif folder.is_dir() and not (folder / "config.json").is_file() and not split_open_clip_name(str(name)):
-            checkpoints = sorted(str(path.parent) for path in folder.glob(f"*/{DESCRIPTION}"))
-            if checkpoints:
-                fix = f"Choose one inside it: {', '.join(checkpoints)}."
-            else:
-                fix = "If its training was stopped, run that again."
-            raise HyplibError(f"{folder} holds no finished model. {fix}")
-        else:
+        if split_open_clip_name(str(name)):
             model = Model(*read_backbone(str(name), shared=share_weights))
+        else:
+            model = _load_folder(str(name), lift, share_weights)
     except KeyError as error:
         raise HyplibError(f"The description of {name} is damaged: it lacks {error}. Restore it.") from error
-    if (folder / TRAINED_ON).is_file():
-        model.trained_on = np.load(folder / TRAINED_ON, allow_pickle=False)
     return model.to(target_device)

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Template
 
 from hyplib import __version__
+from hyplib.config import is_custom
 from hyplib.models.lift import DEPTH_LEAK
 from hyplib.models.model import Model
 
@@ -28,6 +29,8 @@ tokenizer = open_clip.get_tokenizer(f"local-dir:{{folder}}")
 {adjust}text_features = model.eval().encode_text(tokenizer(texts))
 image_features = model.encode_image(torch.stack([preprocess(image) for image in images]))""",
 }
+# The entries of a history whose texts are a recipe's name, a choice among hyplib's, or the kind of device.
+PUBLIC_TEXTS = ("recipe", "start_from", "geometry", "lift", "towers", "tuning", "short_caption", "perturb", "device")
 TEMPLATE = (Path(__file__).parents[1] / "templates" / "model_card.md").read_text("utf-8")
 
 
@@ -81,15 +84,29 @@ def _preprocessing_code(model: Model, format: str) -> str:
     return lowercasing + "\n".join(lines) + "\n\n"
 
 
-def _redact(value: Any) -> Any:
-    """Make `value` fit to publish: paths lose their folders, and skipped images and long lists become counts."""
-    if isinstance(value, dict):
-        return {key: len(item) if key == "skipped_images" else _redact(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return f"{len(value)} entries" if len(value) > 8 else [_redact(item) for item in value]
-    if isinstance(value, str) and "\n" not in value:
-        return re.sub(r"(?:\b[A-Za-z]:)?[^:]*[/\\]", "", value)
-    return value
+def _without_folders(name: str) -> str:
+    """The last part of a path, after the ARCH: that may come before it."""
+    arch = re.match(r"[\w.-]{2,}:", name)
+    *folders, last = re.split(r"[/\\]", name.rstrip("/\\"))
+    return arch[0] + last if arch and folders else last
+
+
+def _redact(value: Any, key: str = "") -> Any:
+    """The part of a history that is fit to publish: numbers, hyplib's own choices, and the names of custom code.
+
+    Any other text could be a path, an image's name or a token, so it is withheld.
+    """
+    if isinstance(value, dict) and all(re.fullmatch(r"[\w+-]+", str(name)) for name in value):
+        return {name: _redact(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= 8 and key != "skipped_images":
+        return [_redact(item, key) for item in value]
+    if isinstance(value, dict | list | tuple):
+        return f"{len(value)} entries"
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, str) and (key in PUBLIC_TEXTS or is_custom(value)):
+        return _without_folders(value)
+    return "withheld"
 
 
 def model_card(model: Model, format: str) -> str:
@@ -97,7 +114,7 @@ def model_card(model: Model, format: str) -> str:
     backbone = model.backbone
     lift = model.lift
     facts = {
-        "base_model": backbone.name if backbone.downloadable else _redact(backbone.name.rstrip("/\\")),
+        "base_model": backbone.name if backbone.downloadable else _without_folders(backbone.name),
         "lift": lift.kind,
         "training": _redact(model.history) or "none",
     }
@@ -111,6 +128,6 @@ def model_card(model: Model, format: str) -> str:
         context=model.context_length,
         width=lift.dimension or model.width,
         # Unlike a fenced block, an indented one cannot be closed from inside, so no text is read as Markdown or HTML.
-        facts=indent(json.dumps(facts, indent=1, ensure_ascii=False, default=str), "    "),
+        facts=indent(json.dumps(facts, indent=1, ensure_ascii=False), "    "),
         loading=LOADING_CODE[format].format(adjust=_preprocessing_code(model, format)),
     )

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,20 @@ _IGNORED_GLOBALS = (
     "pathlib.WindowsPath",
     "pathlib._local.PosixPath",
     "pathlib._local.WindowsPath",
+    # Lightning's hyper_parameters, where Hydra gave them.
+    "omegaconf.base.ContainerMetadata",
+    "omegaconf.base.Metadata",
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.listconfig.ListConfig",
+    "omegaconf.nodes.AnyNode",
+    "collections.defaultdict",
+    "typing.Any",
+    "builtins.dict",
+    "builtins.int",
+    "builtins.list",
 )
+# Lightning's subclass of dict, in its two packages. It is read as an OrderedDict, which PyTorch agrees to fill.
+_DICT_GLOBALS = ("lightning.fabric.utilities.data.AttributeDict", "lightning_fabric.utilities.data.AttributeDict")
 
 
 class _Placeholder:
@@ -44,7 +58,9 @@ def read_weights(path: Path) -> Any:
             # A memory-mapped file would be in memory as well as the copy of it.
             with safe_open(path, "pt", backend="pread") as file:
                 return {key: file.get_tensor(key).clone() for key in list(file.keys())}
-        with torch.serialization.safe_globals([(_Placeholder, name) for name in _IGNORED_GLOBALS]):
+        stand_ins: list[Any] = [(_Placeholder, name) for name in _IGNORED_GLOBALS]
+        stand_ins += [(OrderedDict, name) for name in _DICT_GLOBALS]
+        with torch.serialization.safe_globals(stand_ins):
             contents = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
         refused_global = re.search(r"GLOBAL ([\w.]+)", str(error))
