@@ -34,7 +34,7 @@ def hub(tmp_path, monkeypatch):
     state = SimpleNamespace(refused={}, asked=[], newest=COMMIT, cached=cached, snapshot=cached / "snapshots" / COMMIT)
 
     state.main, state.files = COMMIT, {COMMIT: files}
-    state.busy = set()  # the files whose next GET is answered with a 503
+    state.busy = []  # files, or "tree" for their listing. Each entry answers one GET with a 503
 
     def upload(*folders):
         state.files[COMMIT] = {
@@ -58,8 +58,9 @@ def hub(tmp_path, monkeypatch):
             status = next(
                 (status for part, status in state.refused.items() if part in self.path), 404 if body is None else 200
             )
-            if self.command == "GET" and file in state.busy:
-                state.busy.remove(file)
+            wanted = "tree" if "/tree/" in self.path else file
+            if self.command == "GET" and wanted in state.busy:
+                state.busy.remove(wanted)
                 status = 503
             body = body if status == 200 else b""
             self.send_response(status)
@@ -134,9 +135,14 @@ def test_a_checkpoint_loads_by_its_backbones_commit(hub, tmp_path):
     assert load("someone/siglip").fingerprint() != model.fingerprint() == load(tmp_path / "saved").fingerprint()
 
 
-def test_a_busy_hub_is_asked_again(hub):
-    hub.busy = {"config.json", "spiece.model", "model.safetensors"}
-    assert load("someone/siglip").backbone.downloadable and not hub.busy
+@pytest.mark.parametrize("busy", [["config.json", "lift.json", "model.safetensors"], ["tree"], ["tree"] * 4])
+def test_a_busy_hub_is_asked_again(hub, tmp_path, busy):
+    model = load(tmp_path / "model")
+    model.lift = Lift("paper", model.width)
+    hyplib.export(model, tmp_path / "mine")
+    hub.upload(tmp_path / "mine")
+    hub.busy = list(busy)
+    assert load("me/mine").curvature == 1 and not hub.busy
 
 
 def downloaded(hub):

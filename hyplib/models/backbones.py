@@ -126,9 +126,11 @@ def _download_transformers(name: str, commit: str | None) -> Path:
     # The client draws a progress bar even when it has nothing to download.
     is_cached = any(any(folder.glob(pattern)) for pattern in patterns)
     for pattern in patterns:
-        download(allow_patterns=pattern, tqdm_class=_HiddenProgressBar if is_cached else None)
+        # The small files are named again, since the client skips them in silence if the hub did not list its files.
+        download(allow_patterns=[*small_files, pattern], tqdm_class=_HiddenProgressBar if is_cached else None)
         if any(folder.glob(pattern)):
-            break
+            return folder
+    download(allow_patterns=patterns, dry_run=True, tqdm_class=_HiddenProgressBar)  # raises if that was the cause
     return folder
 
 
@@ -362,7 +364,7 @@ def check_name(name: str) -> None:
             _reject_unknown_tag(arch, tag)
             _reject_ambiguous_file(arch, Path(tag).expanduser())
     elif folder := local_folder(name):
-        _weight_patterns(name, folder)
+        _weight_patterns(name, folder)  # reads its configuration
     else:
         hub_id(name)
 
