@@ -44,6 +44,7 @@ def close(actual, expected):
     ("make", "kind"),
     [
         (tiny_clip, "paper"),
+        (tiny_clip, "clipped"),
         (tiny_transformers_clip, "euclidean"),
         (tiny_siglip, "lossless"),
         (tiny_open_clip_siglip, "fixed"),

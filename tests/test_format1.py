@@ -148,7 +148,7 @@ def test_the_first_releases_vectors_are_searched():
 @pytest.mark.parametrize("release", ["c8d55d0"])
 @pytest.mark.parametrize("folder", ["run/hierarchy", "run/contrastive", "from_hub"])
 def test_the_second_releases_models_and_vectors_answer_as_they_did(folder, monkeypatch):
-    monkeypatch.setattr(backbones, "_download_transformers", lambda *_: Path("../backbone"))
+    monkeypatch.setattr(backbones, "_download_repository", lambda *_: Path("../backbone"))
     model, answer = hyplib.load(folder), expected(Path(folder).name)
     photos = [result["image"] for result in answer]
     for index in (Index.open(model, f"vectors/{Path(folder).name}"), Index.build(model, photos)):

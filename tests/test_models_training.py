@@ -118,7 +118,7 @@ def test_a_copied_checkpoint_needs_nothing_else(tmp_path, monkeypatch, make):
 def test_a_downloadable_backbone_is_not_saved_again(tmp_path, monkeypatch):
     folder = tiny_siglip(tmp_path / "hub")
     monkeypatch.setenv("HYPLIB_CACHE_GB", "0")
-    monkeypatch.setattr(backbones, "_download_transformers", lambda *_: Path(folder))
+    monkeypatch.setattr(backbones, "_download_repository", lambda *_: Path(folder))
     model = trained(hyplib.load("someone/siglip", "cpu"))
     expected = embeddings(model)
     save(model, tmp_path / "saved")

@@ -18,7 +18,7 @@ NAME, TEXTS = "someone/siglip", ["a dog", "no cat"]
 @pytest.fixture
 def make_shared_run(make_run, monkeypatch, tmp_path):
     folder = tiny_siglip(tmp_path / "hub")
-    monkeypatch.setattr(backbones, "_download_transformers", lambda *_: Path(folder))
+    monkeypatch.setattr(backbones, "_download_repository", lambda *_: Path(folder))
     monkeypatch.setattr(backbones, "_SHARED", type(backbones._SHARED)())
     return lambda **changes: make_run(backbone=NAME, **changes)
 

@@ -116,7 +116,7 @@ def _weight_patterns(name: str, folder: Path) -> list[str]:
 
 
 @retrying(is_server_busy)
-def _download_transformers(name: str, commit: str | None) -> Path:
+def _download_repository(name: str, commit: str | None) -> Path:
     """Download a model's small files and one copy of its weights, and return its folder in the hub cache."""
     repository = hub_id(name)
     download = partial(snapshot_download, repository, revision=commit or _find_commit(repository))
@@ -147,7 +147,7 @@ def _download_open_clip(pretrained_config: dict[str, Any], commit: str | None) -
 def find_folder(name: str, commit: str | None = None) -> Path:
     """The folder of a model that is not named as ARCH:TAG. One that is on the hub is downloaded if necessary."""
     with _download_errors(name):
-        return local_folder(name) or _download_transformers(name, commit)
+        return local_folder(name) or _download_repository(name, commit)
 
 
 def _transformers_weight_files(folder: Path) -> list[Path]:

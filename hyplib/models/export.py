@@ -17,7 +17,7 @@ from hyplib.models.architecture import describe_mismatches
 from hyplib.models.blocks import merge_adapters
 from hyplib.models.checkpoint import EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, LOCK, TRAINED_ON
 from hyplib.models.conversion import config_to_transformers, to_transformers
-from hyplib.models.lift import MODALITY_INDEX
+from hyplib.models.lift import CLIP_NORM, MODALITY_INDEX
 from hyplib.models.model import Model
 from hyplib.models.model_card import model_card
 from hyplib.models.weight_hashes import State
@@ -104,6 +104,9 @@ def _write_lift(model: Model, folder: Path) -> None:
         "dimension": lift.dimension,
         "radius": "scale * (norm(features) / typical_norm) ** exponent",
     }
+    if lift.kind == "clipped":
+        description["radius"] = "scale * min(norm(features), max_norm)"
+        description["max_norm"] = CLIP_NORM
     terms = {"scale": lift.log_scale.exp(), "typical_norm": lift.typical_norm, "exponent": lift.exponent}
     for modality, index in MODALITY_INDEX.items():
         if model.curvature is None:  # with ones, the formula leaves a feature as it is
