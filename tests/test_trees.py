@@ -1,5 +1,7 @@
 """Trees as people write them."""
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from hyplib import HyplibError
@@ -80,8 +82,27 @@ def test_spellings_are_one_node_and_equal_names_under_two_parents_are_two(read):
     [
         (["animal", "  bird", "    owl", "  dog"], "indented"),
         (["My categories", "", *CLEAN], "row 1: this may be a title"),
-        (["animal > dog"], "two or more leaves"),
-        ([], "two or more leaves"),
+        (["animal", "  frog/toad", "  dog"], "indented"),
+        (["animal", "\t\towl", "\tdog"], "row 2: .* too many tabs"),
+        (["animal", "\t- owl", "\t- dog"], "row 2: expected one name"),
+        (["Title", "", ">", "a > b"], "row 3: the line holds no name"),
+        (["a > b", "a > c", "", " => "], "row 4"),
+        (["dog, cat, horse"], "two or more names"),
+        ([], "two or more names"),
+        (["# Animals", "- dog", "- cat", "# Food", "- pizza"], "row 2: .* not read"),
+        (["animal", "├── dog", "└── cat"], "row 2: .* not read"),
+        (["animal:", "- dog", "- cat"], "row 1: .* not read"),
+        (['{"animal": ["dog"],', '"food": ["pizza"]}'], "row 1: .* not read"),
+        (["<animal>", "<dog/>", "<cat/>", "</animal>"], "row 1: .* not read"),
+        ([f"gid://shopify/TaxonomyAttribute/{i} : Color" for i in (1, 2)], "row 1: .* not read"),
+        (["1. animal", "1.1 dog", "1.2 cat"], "numbers or ids"),
+        (["n01440764 tench, Tinca tinca", "n01443537 goldfish"], "numbers or ids"),
+        (["animal::dog", "animal::cat", "food::pizza"], "':' seems to separate levels"),
+        (["animal,dog", "animal,cat", "food,pizza"], "',' seems to separate levels"),
+        (["animal", "animal - dog", "food", "food - pizza"], "' - ' seems to separate levels"),
+        (["1\tdog", "2\tcat"], "row 1: .* may separate levels or be part of a name"),
+        (["animal/dog", "food/pizza"], "row 1: .* may separate levels or be part of a name"),
+        (["abbey", "alley", "attic", "church/indoor", "church/outdoor"], "row 4: .* may separate levels"),
         ([*CLEAN, "toys -> kite"], "row 5: both"),
         ([" > ".join(map(str, range(101))), "a > b"], "row 1: .*100"),
         ([f"top > {i}" for i in range(100_001)], "more than 100,000 nodes"),
@@ -90,6 +111,94 @@ def test_spellings_are_one_node_and_equal_names_under_two_parents_are_two(read):
 def test_a_mistake_is_named(read, lines, message):
     with pytest.raises(HyplibError, match=message):
         read(lines)
+
+
+def test_shopifys_taxonomy(read):
+    ids = ["ap", "ap-1", "ap-1-1", "ap-1-2", "ap-2", "fb", "fb-1"]
+    lines = [f"gid://shopify/TaxonomyCategory/{i:6}: {' > '.join(x)}" for i, x in zip(ids, PATHS[1:], strict=True)]
+    header = ["# Shopify Product Taxonomy - Categories: 2026-05", "# Format: {GID} : {Ancestor name} > ...", ""]
+    assert read(header + lines).paths == read_tree(lines).paths == PATHS
+
+
+def test_a_line_added_to_googles_file_needs_no_id(read):
+    assert read([*(f"{i} - {line}" for i, line in enumerate(CLEAN[:3])), CLEAN[3]]).paths == PATHS
+
+
+@pytest.mark.parametrize("name", ["frog/toad", "black|white", "w/o > 5", "#pets"])
+def test_lightrooms_keywords(read, name):
+    lines = ["[animal]", "\tbird", "\t\t{fowl}", "\t\towl", "\t\tduck", "\tdog", "food", "\tpizza", name, "\tx"]
+    assert read(lines, end="\r\n").paths == [*PATHS, (name,), (name, "x")]
+    assert holds_tree(lines)
+
+
+RANKS = ["animal,bird,owl", "animal,bird,duck", "animal,dog,", "food,pizza,"]
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("t.csv", ["Class,Order,Family", *RANKS]),
+        ("t.csv", ["Level 1;Level 2;Level 3", *(row.replace(",", ";") for row in RANKS)]),
+        ("t.csv", ["ID,category,subcategory,label", *(f"{i},{row}" for i, row in enumerate(RANKS))]),
+        ("t.csv", ["count,family,genus,species,author", *(f'3,{row},"L., 1758"' for row in RANKS)]),
+        ("t.csv", ["species,genus,family", *(",".join(row.split(",")[::-1]) for row in RANKS)]),
+        ("t.csv", ["image,family,genus,species,label", *(f"a.jpg,{row},x" for row in RANKS)]),
+        ("taxon.txt", [row.replace(",", "\t") for row in ["family,genus,species", *RANKS]]),
+    ],
+)
+def test_a_column_for_each_rank(read, tmp_path, name, lines):
+    assert read(lines, name).paths == PATHS and holds_tree(tmp_path / name)
+
+
+def test_trees_in_memory(read, tmp_path):
+    read(["top,middle,leaf", *RANKS], "t.csv")
+    forms = [pd.read_csv(tmp_path / "t.csv"), pd.Series([*CLEAN, None]), np.array(CLEAN), iter(CLEAN), tuple(CLEAN)]
+    assert all(read_tree(form).paths == PATHS for form in forms)
+    with pytest.raises(HyplibError, match="list of its paths"):
+        read_tree({"animal": ["dog", "cat"], "food": ["pizza"]})
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (RANKS, "no header"),
+        (["id,name,parent_id", "1,animal,", "2,dog,1"], "'parent_id' holds no names"),
+        (["parent,child", "animal,bird", "animal,dog", "bird,owl"], "do not seem to be ranks"),
+        (["name,kind", "owl,animal", "dog,animal"], "do not seem to be ranks"),
+        (["id,category", "1,animal > dog", "2,animal > cat"], "Rename it to chain"),
+        (["family,genus,species", "animal,bird,owl", ",,duck"], "row 3: the first rank is empty"),
+        (["top,leaf", "animal,dog", "animal,owl, barn"], "row 3: .* more cells"),
+    ],
+)
+def test_a_table_that_is_not_of_ranks_is_refused(read, lines, message):
+    with pytest.raises(HyplibError, match=message):
+        read(lines, "t.csv")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["T-shirt/top", "Mug w/o lid"],
+        ["T-shirt/top", "Trouser", "Pullover", "Sandal/slipper", "Bag"],
+        ["Mug w/ lid", "Mug w/o lid"],
+        ["1/2 inch bolt", "1/4 inch bolt"],
+        ["Black | white", "Sepia", "Colour"],
+        ["AC\\DC poster", "Flag", "St. Bernard", "10 cents"],
+    ],
+)
+def test_a_flat_list_keeps_its_names(read, names):
+    expected = [(), *((name,) for name in names)]
+    manifest = ["image,chain", *(f"{i}.jpg,{name}" for i, name in enumerate(names))]
+    assert read(names).paths == read(manifest, "m.csv").paths == read(["label", *names], "l.csv").paths == expected
+    assert not holds_tree(names)
+
+
+def test_a_backslash_keeps_a_slash_in_a_name(read):
+    assert read([r"church\/indoor", r"church\/outdoor"]).paths == [(), ("church/indoor",), ("church/outdoor",)]
+    assert read([r"top/T-shirt\/vest", "top/Mug w/o lid"]).paths[2:] == [
+        ("top", "T-shirt/vest"),
+        ("top", "Mug w/o lid"),
+    ]
 
 
 def test_loose_texts_are_no_tree():

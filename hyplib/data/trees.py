@@ -1,20 +1,20 @@
 """A taxonomy: named nodes under one nameless root, read from paths such as animal > bird > owl."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.parsers.chains import ARROW, HIERARCAPS, Chain, parse_chains, split_chains
+from hyplib.data.parsers.chains import HIERARCAPS, Chain
 from hyplib.data.parsers.rows import Table, as_file, open_text
-from hyplib.data.readers import ignored_data_hint, is_plain_text, read_rows, read_texts
+from hyplib.data.parsers.taxonomies import lines_state_levels, paths_in_lines, paths_in_rank_table
+from hyplib.data.readers import ignored_data_hint, is_plain_text, read_rows
 from hyplib.data.records import Record
 from hyplib.errors import HyplibError, file_error
 from hyplib.text.captions import normalised
 
 MAX_NODES = 100_000
-_ID_PREFIX = re.compile(r"\d+ - ")  # as in Google's taxonomy "with ids"
 
 
 def _key(path: Iterable[str]) -> Chain:
@@ -38,9 +38,10 @@ class Tree:
         self.parents: list[int] = []  # the root is its own parent
         self.leaves: list[int] = []
         self.spans: list[tuple[int, int]] = []  # for each node, the (start, stop) of its leaves in `leaves`
+        self.sizes: list[int] = []  # for each node, the number of nodes in its subtree, itself included
         self._add((), root, 0)
-        if len(self.leaves) < 2:
-            raise HyplibError("a tree needs two or more leaves. Write one path a line, as in: animal > bird > owl.")
+        if len(self.paths) < 3:
+            raise HyplibError("a tree needs two or more names. Write one path a line, as in: animal > bird > owl.")
         self._node_by_key = {_key(path): node for node, path in enumerate(self.paths)}
 
     def _add(self, path: Chain, children: dict[str, Any], parent: int) -> None:
@@ -52,11 +53,13 @@ class Tree:
         self.paths.append(path)
         self.parents.append(parent)
         self.spans.append((first_leaf, first_leaf))
+        self.sizes.append(1)
         if not children:
             self.leaves.append(node)
         for name, grandchildren in children.values():
             self._add((*path, name), grandchildren, node)
         self.spans[node] = first_leaf, len(self.leaves)
+        self.sizes[node] = len(self.paths) - node
 
     def lineage(self, node: int) -> list[int]:
         """The node and its ancestors, up to the root."""
@@ -105,59 +108,42 @@ class Tree:
         return truths
 
 
-def _parse_lines(path: Path, lines: Iterable[Any]) -> list[Record]:
-    """A record with one chain for each line, which is a text or a sequence of levels. Comments start with #."""
-    line_by_row = {}
-    for row, line in enumerate(lines, 1):
-        if str(line).strip() and not str(line).startswith("#"):
-            line_by_row[row] = line
-    if all(_ID_PREFIX.match(str(line)) for line in line_by_row.values()):
-        line_by_row = {row: _ID_PREFIX.sub("", line, 1) for row, line in line_by_row.items()}
-    rows = []
-    for row, line in line_by_row.items():
-        cell = line if isinstance(line, str) else [list(line)]
-        rows.append(Record("", row=row, chains=parse_chains(cell)))
-    split_chains(path, rows, one_per_cell=True)
-
-    depths = [max(map(len, row.chains), default=0) for row in rows]
-    if max(depths, default=0) < 2 and len({_indent(str(line)) for line in line_by_row.values()}) > 1:
-        raise file_error(path, 0, "its lines are indented. Write each as a whole path, as in: animal > bird > owl.")
-    if _only_gap_is_after_first(rows) and depths[0] == 1 and rows[1].chains[0][:1] != rows[0].chains[0]:
-        raise file_error(path, rows[0].row, "this may be a title. Put # before it, or remove the empty line below it.")
-    return rows
-
-
-def _indent(line: str) -> str:
-    return line.removesuffix(line.lstrip())
-
-
-def _only_gap_is_after_first(rows: list[Record]) -> bool:
-    """Whether the first line is set apart like a title, and all later lines are consecutive."""
-    if len(rows) <= 2:
-        return False
-    return rows[1].row > rows[0].row + 1 and rows[-1].row - rows[1].row == len(rows) - 2
-
-
 def _is_list_of_paths(source: Table) -> bool:
-    return isinstance(source, list | tuple) and all(isinstance(path, str | list | tuple) for path in source)
+    return isinstance(source, list) and all(isinstance(path, str | list | tuple) for path in source)
+
+
+def _listed(source: Table) -> Table:
+    """The items of a Series, a generator or the like, as a list. A path or a DataFrame stays as it is."""
+    if isinstance(source, str | PathLike) or hasattr(source, "columns") or not isinstance(source, Iterable):
+        return source
+    if isinstance(source, dict):
+        raise HyplibError(
+            "The tree is a dict. Give a list of its paths, as in ['animal > bird > owl', 'animal > dog']."
+        )
+    if hasattr(source, "dropna"):
+        source = source.dropna()
+    return source.tolist() if hasattr(source, "tolist") else list(source)
 
 
 def read_tree(source: Table) -> Tree:
-    """Read a tree from a text file with one path per line, a list of paths, or a manifest's chains or labels.
+    """Read a tree from a text file or its lines, a table with a column for each rank, or a manifest.
 
-    A manifest's labels are used only if it has no chains.
+    docs/hierarchy.md lists the layouts. A manifest's labels are used only if it has no chains.
     """
     if isinstance(source, Tree):
         return source
+    source = _listed(source)
     if _is_list_of_paths(source):
-        rows = _parse_lines(Path("the tree"), source)
-    elif is_plain_text(path := as_file(source)):
+        return Tree(paths_in_lines(Path("the tree"), source))
+    path = as_file(source)
+    if paths := paths_in_rank_table(path):
+        return Tree(paths)
+    if is_plain_text(path):
         with open_text(path) as file:
-            rows = _parse_lines(path, file)
-    else:
-        _, rows, _ = read_rows(path, None)
-        if not any(row.chains or row.label for row in rows):
-            raise file_error(path, 0, f"a tree needs a column named chain. {ignored_data_hint(path)}".strip())
+            return Tree(paths_in_lines(path, file))
+    _, rows, _ = read_rows(path, None)
+    if not any(row.chains or row.label for row in rows):
+        raise file_error(path, 0, f"a tree needs a column named chain. {ignored_data_hint(path)}".strip())
     chains = [chain for row in rows for chain in row.chains]
     return Tree(chains or [(row.label,) for row in rows if row.label])
 
@@ -168,12 +154,13 @@ def holds_tree(source: Table) -> bool:
     HierarCaps' chains count as separate texts, because its benchmark defines them so.
     """
     if _is_list_of_paths(source):
-        lines = [line if isinstance(line, str) else " > ".join(line) for line in source]
-    elif is_plain_text(path := as_file(source)):
-        lines = read_texts(path)
-    else:
-        format_name, rows, _ = read_rows(path, None)
-        deep_chains = {chain for row in rows for chain in row.chains if len(chain) > 1}
-        return format_name != HIERARCAPS and len(deep_chains) > 1
-    with_separator = [line for line in lines if ARROW.search(line) or re.search(r"[|/\\\t]", line)]
-    return len(lines) > 1 and 2 * len(with_separator) > len(lines)
+        return lines_state_levels(Path("the texts"), source)
+    path = as_file(source)
+    if paths := paths_in_rank_table(path):
+        return any(len(levels) > 1 for levels in paths)
+    if is_plain_text(path):
+        with open_text(path) as file:
+            return lines_state_levels(path, list(file))
+    format_name, rows, _ = read_rows(path, None)
+    deep_chains = {chain for row in rows for chain in row.chains if len(chain) > 1}
+    return format_name != HIERARCAPS and len(deep_chains) > 1

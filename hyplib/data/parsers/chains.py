@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,14 @@ from hyplib.text.captions import normalised
 HIERARCAPS = "HierarCaps"
 MAX_LEVELS = 100
 ARROW = re.compile(r"=>|->|[→›»]|(?<!> )>(?!=)")  # not the second sign of "Age > >5", nor that of ">="
+# The marks that separate levels in some files, and are part of a name in others.
+_PLAIN_MARKS = {
+    "\t": re.compile(r"\t"),
+    "|": re.compile(r"(?<!\\)\|"),
+    "/": re.compile(r"(?<!\\)(?<! [wW])(?!(?<=\b\d)/\d\d?\b)/"),  # not that of "w/o" or "3/4"
+    "\\": re.compile(r"\\(?![,/|])"),
+}
+_ESCAPE = re.compile(r"\\([,/|])")
 _COMMA = re.compile(r"(?<!\\), *")  # unless a backslash escapes it
 _USE_A_LIST = 'or write the chain as a list, as in [["first level", "second level"]].'
 
@@ -47,26 +56,45 @@ def _first_level(cell: str) -> str:
     return normalised(ARROW.split(cell)[0])
 
 
+def _separates_levels(mark: str, cells: Collection[str]) -> bool | None:
+    """Whether a plain mark, such as a slash, separates levels in these cells. None if they leave it in doubt.
+
+    In a list of paths most cells hold the mark, and paths share their first level. In a list of names neither is so.
+    """
+    paths = [_PLAIN_MARKS[mark].split(cell.casefold()) for cell in cells]
+    first_levels = {levels[0].strip() for levels in paths if len(levels) > 1}
+    starts = [levels[0].strip() for levels in paths if levels[0].strip() in first_levels]
+    share = len(starts) / max(1, len(paths))
+    has_branches = len(starts) > len(first_levels)
+    if share >= 0.5 and (has_branches or any(len(levels) > 2 for levels in paths)):
+        return True
+    return None if share > 0.5 or has_branches else False
+
+
 def _separator(path: Path, row_by_cell: dict[str, int]) -> str | None:
-    """The level separator that the most cells hold. Raises if another arrow seems to separate levels too.
+    """The level separator that the most cells hold. Raises if the cells leave it in doubt.
 
     A tab, slash or bar counts only in a cell that has no arrow and is not a first level, as "Audio/Video" may be.
     """
-    arrows_by_cell = {}
-    cell_counts: Counter[str] = Counter()  # how many cells hold each separator
-    occurrences: Counter[str] = Counter()
-    for cell in row_by_cell:
-        if arrows := ARROW.findall(cell):
-            arrows_by_cell[cell] = arrows
-            for arrow in dict.fromkeys(arrows):
-                cell_counts[arrow] += 1
-        for separator in arrows + re.findall(r"[\t|/\\]", cell):
-            occurrences[separator] += 1
+    arrows_by_cell = {cell: arrows for cell in row_by_cell if (arrows := ARROW.findall(cell))}
+    cell_counts = Counter(arrow for arrows in arrows_by_cell.values() for arrow in dict.fromkeys(arrows))
+    occurrences = Counter(arrow for arrows in arrows_by_cell.values() for arrow in arrows)
     first_levels = set(map(_first_level, arrows_by_cell))
     other_cells = [cell for cell in row_by_cell if cell not in arrows_by_cell and normalised(cell) not in first_levels]
-    for separator in "\t|/\\":
-        if count := sum(separator in cell for cell in other_cells):
-            cell_counts[separator] = count
+    doubtful = []
+    for mark, pattern in _PLAIN_MARKS.items():
+        if holders := list(filter(pattern.search, other_cells)):
+            separates = _separates_levels(mark, other_cells)
+            if separates:
+                cell_counts[mark] = len(holders)
+                occurrences[mark] = sum(cell.count(mark) for cell in row_by_cell)
+            elif separates is None:
+                doubtful.append((mark, holders[0]))
+    if doubtful and not cell_counts:
+        mark, cell = doubtful[0]
+        within_name = f"\\{mark} for a {mark} inside a name" if mark in "/|" else "no such mark inside a name"
+        cause = f"the {mark!r} in {cell[:60]!r} may separate levels or be part of a name"
+        raise file_error(path, row_by_cell[cell], f"{cause}. Write > between levels, and {within_name}.")
     if not cell_counts:
         return None
 
@@ -81,12 +109,15 @@ def _separator(path: Path, row_by_cell: dict[str, int]) -> str | None:
 
 
 def _split_levels(cell: str, separator: str | None) -> Chain:
-    cell = cell.replace("\\,", ",")
     if separator is None:
-        return _levels([cell])
-    if separator == ">":  # but not as part of "->", "=>" or ">=", nor the second sign of "Age > >5"
-        return _levels(re.split(r"(?<![-=])(?<!> )>(?!=)", cell))
-    return _levels(cell.split(separator))
+        parts = [cell]
+    elif separator in _PLAIN_MARKS:
+        parts = _PLAIN_MARKS[separator].split(cell)
+    elif separator == ">":  # but not as part of "->", "=>" or ">=", nor the second sign of "Age > >5"
+        parts = re.split(r"(?<![-=])(?<!> )>(?!=)", cell)
+    else:
+        parts = cell.split(separator)
+    return _levels([_ESCAPE.sub(r"\1", part) for part in parts])
 
 
 def _split_at_commas(cell: str, first_levels: set[str]) -> list[str]:
