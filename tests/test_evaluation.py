@@ -200,6 +200,21 @@ def test_classification_equals_scikit_learn():
     assert class_names(["n01440764", "pickup_truck"]) == ["tench", "pickup truck"]
 
 
+@pytest.mark.parametrize(
+    ("labels", "name", "top1"),
+    [
+        (["n03773504", "n04008634"], "missile", 50),
+        (["n04355933", "n04356056"], "sunglasses", 50),
+        (["n01440764", "tench"], "tench", 50),
+        (["oak_tree", "oak tree"], "oak tree", 100),  # one class, in two spellings
+    ],
+)
+def test_of_two_classes_with_one_name_one_is_credited(labels, name, top1):
+    model = Lookup(dict.fromkeys([name, "i0", "i1"], torch.ones(8)))
+    records = [Record(f"i{i}", label=label) for i, label in enumerate(labels)]
+    assert metrics(model, "classification", records, prompts=["{}"])["top1"] == top1
+
+
 def test_entailment_scores_are_exterior_angles():
     texts, images = torch.randn(2, 9, 8, generator=torch.Generator().manual_seed(0))
     expected, scores = -geometry.exterior_angle(texts[:, None], images, 0.5), exterior_angles(texts, images, 0.5)

@@ -243,10 +243,14 @@ def negation_pairs(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
     return multiple_choice(scorer, questions, benchmark)
 
 
+def _class_key(label: str) -> str:
+    """The form in which two labels are one class, as "Oak tree" and "oak_tree" are."""
+    return normalised(label.replace("_", " "))
+
+
 def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
     """Zero-shot top-1 and top-5 accuracy."""
-    # "Cat" and "cat" are one class. As two they would tie, and both be wrong.
-    spellings = {normalised(label): label for label in sorted({str(record.label) for record in records})}
+    spellings = {_class_key(label): label for label in sorted({str(record.label) for record in records})}
     class_ids = {key: i for i, key in enumerate(spellings)}
     labels = list(spellings.values())
     published_name = protocol_of(benchmark).class_name
@@ -254,8 +258,9 @@ def classification(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
     classes, prompts = class_embeddings(scorer.model, names, benchmark.prompts)
     images = [record.image for record in records]
     scores = plain_scores(scorer.model.lift, classes, scorer.model.encode_image(images))
-    scores = _break_ties_as_published(scores, names, benchmark)
-    true_classes = torch.tensor([class_ids[normalised(str(record.label))] for record in records])
+    # Two classes may have one name, as ImageNet's "missile" has. In a tie both would always be wrong.
+    scores = FirstCopyWins(scores, [normalised(name) for name in names])
+    true_classes = torch.tensor([class_ids[_class_key(str(record.label))] for record in records])
     _, ranks = first_hit_ranks(scores, true_classes, torch.arange(len(records)))
     values: dict[str, Values] = {f"top{k}": 100.0 * (ranks < k).double().numpy() for k in (1, 5)}
     return Result(values, scorer.protocol(prompts, images) | {"classes": len(labels)})
