@@ -70,7 +70,6 @@ def test_another_mark_inside_a_name_stays_there(read):
 def test_spellings_are_one_node_and_equal_names_under_two_parents_are_two(read):
     tree = read(["Women > Shoes", "women  > SHOES", "Men > Shoes", "MEN > Hats"])
     assert [tree.paths[leaf] for leaf in tree.leaves] == [("Women", "Shoes"), ("Men", "Shoes"), ("Men", "Hats")]
-    assert tree.leaf_names() == ["Women Shoes", "Men Shoes", "Hats"]
     assert tree.truths([Record("a", label="hats"), Record("b", chains=(("men", "shoes"),))]) == [[5], [4]]
     for record, cause in ((Record("a.jpg", label="Shoes"), "several nodes"), (Record("a.jpg", label="Bags"), "not in")):
         with pytest.raises(HyplibError, match=rf"a\.jpg: .* {cause}"):

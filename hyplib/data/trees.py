@@ -1,6 +1,6 @@
 """A taxonomy: named nodes under one nameless root, read from paths such as animal > bird > owl."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -67,17 +67,6 @@ class Tree:
         for _ in self.paths[node]:
             nodes.append(self.parents[nodes[-1]])
         return nodes
-
-    def leaf_names(self) -> list[str]:
-        """A name for each leaf: the shortest suffix of its path that no other leaf shares, such as "Women Shoes"."""
-        paths = [self.paths[leaf] for leaf in self.leaves]
-        keys = [_key(path) for path in paths]
-        suffix_counts = Counter(key[start:] for key in keys for start in range(len(key)))
-        names = []
-        for path, key in zip(paths, keys, strict=True):
-            unique_starts = [start for start in range(len(key)) if suffix_counts[key[start:]] == 1]
-            names.append(" ".join(path[max(unique_starts, default=0) :]))
-        return names
 
     def truths(self, records: Sequence[Record]) -> list[list[int]]:
         """Each record's ground-truth nodes: the ends of its chains or, if it has none, the node its label names."""

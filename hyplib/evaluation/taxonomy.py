@@ -11,12 +11,15 @@ from torch import Tensor
 from hyplib.data.records import Record
 from hyplib.data.trees import Tree
 from hyplib.errors import HyplibError
-from hyplib.evaluation.prompts import class_embeddings, class_names
+from hyplib.evaluation.prompts import class_embeddings, node_names
 from hyplib.evaluation.ratios import Values, per_image
 from hyplib.evaluation.statistics import by_image
 from hyplib.models.model import Model
 
 LOGIT_SCALE = 100  # CLIP's, from cosines to logits
+# Added to the logit of the root, whose neutral name stands for all that the tree lacks. `benchmarks/trees.py` chose it.
+ROOT_BIAS = 0.6
+INNER_BIAS = -1.0  # the same for an inner node, whose name also fits its children's images and would take too many
 MANY_LEAVES = 200  # above this, 80 prompts a leaf would take too long, and each gets one
 CONFIDENCES = [step / 100 for step in range(100)] + [0.995, 0.999, 1.0]  # the candidates of `confidence_for`
 
@@ -28,19 +31,29 @@ def require_fraction(name: str, value: float) -> float:
     return value
 
 
-def answer(tree: Tree, probabilities: Tensor, confidence: float) -> tuple[Tensor, Tensor]:
-    """Each image's most specific node with a probability of at least `confidence`, and that node's probability.
+def over_nodes(tree: Tree, probabilities: Tensor) -> Tensor:
+    """Probabilities as (images, nodes). If they are (images, leaves), the other nodes get none of their own."""
+    if probabilities.shape[1] == len(tree.paths):
+        return probabilities
+    spread = probabilities.new_zeros(len(probabilities), len(tree.paths))
+    spread[:, tree.leaves] = probabilities
+    return spread
 
-    (images, leaves) -> (images,) twice. A node's probability is the sum of those of the leaves under it.
+
+def answer(tree: Tree, probabilities: Tensor, confidence: float) -> tuple[Tensor, Tensor]:
+    """Each image's most specific node with a mass of at least `confidence`, and that node's mass.
+
+    (images, nodes) or (images, leaves) -> (images,) twice. A node's mass is the probability of its whole subtree.
     """
-    start, stop = torch.tensor(tree.spans).T
-    cumulative = F.pad(probabilities.cumsum(1), (1, 0))
-    node_probabilities = (cumulative[:, stop] - cumulative[:, start]) / cumulative[:, -1:]
-    # Prefer the fewest leaves, and among equals the highest probability.
-    priority = (node_probabilities - 2 * (stop - start)).masked_fill(node_probabilities < confidence, -math.inf)
-    # An only child ties with its parent. It comes later, so take the last maximum.
-    nodes = len(tree.paths) - 1 - priority.flip(1).argmax(1)
-    return nodes, node_probabilities.gather(1, nodes[:, None])[:, 0]
+    sizes = torch.tensor(tree.sizes)
+    starts = torch.arange(len(sizes))
+    cumulative = F.pad(over_nodes(tree, probabilities).cumsum(1), (1, 0))
+    masses = (cumulative[:, starts + sizes] - cumulative[:, starts]) / cumulative[:, -1:]
+    # Prefer the smallest subtree, and among equals the highest mass.
+    candidates = masses >= confidence
+    smallest = sizes.where(candidates, len(sizes)).amin(1, keepdim=True)
+    best = masses.where(candidates & (sizes == smallest), -1).max(1)
+    return best.indices, best.values
 
 
 def _judge(tree: Tree, node: int, true_nodes: Sequence[int]) -> tuple[bool, float, int]:
@@ -53,14 +66,16 @@ def _judge(tree: Tree, node: int, true_nodes: Sequence[int]) -> tuple[bool, floa
     if deepest != node and deepest not in true_nodes:
         return False, 0.0, edges
     start, stop = tree.spans[deepest]
-    return True, 1 - math.log(stop - start) / math.log(len(tree.leaves)), edges
+    leaves = max(stop - start, min(2, tree.sizes[deepest]))  # a node says less than its only leaf
+    return True, 1 - math.log(leaves) / math.log(max(2, len(tree.leaves))), edges
 
 
 def outcomes(tree: Tree, answers: Sequence[int], truths: Sequence[Sequence[int]]) -> dict[str, Values]:
     """The metrics of one answer for each image, given each image's true nodes.
 
     right             the answer is a true node or lies above one. An answer below a true node counts as that node
-    specificity       1 - log(leaves under the answer) / log(all leaves), and 0 for a wrong answer
+    specificity       1 - log(leaves under the answer) / log(all leaves), and 0 for a wrong answer. An inner node
+                      counts as two leaves at least
     mistake_distance  the edges from a wrong answer to the nearest true node. It is absent if no answer is wrong
     """
     judged = [_judge(tree, node, true_nodes) for node, true_nodes in zip(answers, truths, strict=True)]
@@ -73,25 +88,33 @@ def outcomes(tree: Tree, answers: Sequence[int], truths: Sequence[Sequence[int]]
 
 
 class Classifier:
-    """A zero-shot classifier over a tree's leaves. The `vectors` of its methods are the model's `index_vectors`."""
+    """A zero-shot classifier in which each node of a tree is a class.
+
+    An inner node's class is what belongs under it but to none of its children, and the root's is what the tree lacks.
+    The `vectors` of its methods are the model's `index_vectors`.
+    """
 
     def __init__(self, model: Model, tree: Tree, prompts: Sequence[str] | None = None) -> None:
         if not prompts and len(tree.leaves) > MANY_LEAVES:
             prompts = ["a photo of a {}."]
-        embeddings, self.prompts = class_embeddings(model, class_names(tree.leaf_names()), prompts)
+        embeddings, self.prompts = class_embeddings(model, node_names(tree.paths), prompts)
         self.model = model
         self.tree = tree
         self.width = embeddings.shape[1]  # without the time coordinate that a hyperbolic ranking vector adds
-        self.leaves = model.lift.ranking_vectors(embeddings, query=True).cpu().double()
+        self.nodes = model.lift.ranking_vectors(embeddings, query=True).cpu().double()
+        self.leaves = self.nodes[tree.leaves]
+        self.biases = torch.full((len(tree.paths),), INNER_BIAS, dtype=torch.float64)
+        self.biases[tree.leaves] = 0
+        self.biases[0] = ROOT_BIAS
 
     def probabilities(self, vectors: Tensor) -> Iterator[Tensor]:
-        """The leaves' probabilities, as (images, leaves) blocks. They rank the leaves as flat classification does."""
+        """Each node's own probability, without that of its descendants, as (images, nodes) blocks."""
         leaf_norm = self.leaves[:, : self.width].norm(dim=1).mean()
-        for block in vectors.split(max(1, 2**18 // len(self.leaves))):
+        for block in vectors.split(max(1, 2**18 // len(self.nodes))):
             images = block.cpu().double()
             # How fast the inner product grows with the cosine: 1 on the sphere, but not in hyperbolic space.
             slope = images[:, : self.width].norm(dim=1, keepdim=True) * leaf_norm
-            logits = LOGIT_SCALE * images @ self.leaves.T / slope
+            logits = LOGIT_SCALE * images @ self.nodes.T / slope + self.biases
             if not logits.isfinite().all():
                 raise HyplibError("The model gives embeddings that are not finite. Train it again, with a lower lr.")
             yield logits.softmax(1)
