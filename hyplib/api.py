@@ -1,7 +1,9 @@
 """What the commands do, as functions: `hyplib.train`, `hyplib.evaluate` and the others."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ import pandas as pd
 
 from hyplib import search
 from hyplib.config import CONFIDENCE, RECIPE_NAMES, Benchmark
-from hyplib.data.images import check_images, is_image
+from hyplib.data.image_lists import ImageList, as_table, read_image_list
+from hyplib.data.images import check_images
 from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.readers import read_records, read_texts
 from hyplib.data.trees import holds_tree, read_tree
@@ -151,15 +154,11 @@ def traverse(model: Model | Location, photo: ImageLike, texts: Table) -> list[st
     return [step["text"] for step in walk(model, photo, texts)]
 
 
-def _indexed(model: Model, photos: Table, images: Location | None) -> search.Index:
-    if isinstance(photos, str | Path) and is_image(Path(photos).name):
-        photos = [photos]
-    if isinstance(photos, list | tuple):
-        photos = [{"image": row} if isinstance(row, str | Path) else row for row in photos]
-    path = as_file(photos)
-    if path.is_dir():
-        return search.Index.open(model, path)
-    return search.Index.build(model, search.photo_paths(path, images), skip_unreadable=True)
+def _indexed(model: Model, photos: ImageList) -> search.Index:
+    """The index of the distinct photos that can be read."""
+    if photos.folder:
+        return search.Index.open(model, photos.folder)
+    return search.Index.build(model, list(dict.fromkeys(photos.paths)), skip_unreadable=True)
 
 
 def find(
@@ -175,11 +174,12 @@ def find(
 ) -> pd.DataFrame:
     """The `image` and `score` of the best photos for a query, for the photo `like`, or for both.
 
-    `photos` is a folder, one that `embed` wrote, a manifest, or a list of paths. `attrs` says how the query was read.
+    `photos` is a folder, one that `embed` wrote, a manifest, a DataFrame, or any iterable of paths or of rows.
+    `attrs` says how the query was read.
     """
     if top < 1:
         raise HyplibError(f"top is {top}. Ask for one photo or more.")
-    index = _indexed(_loaded(model, device), photos, images)
+    index = _indexed(_loaded(model, device), read_image_list(photos, images))
     answer = index.search(query, top, scorer, like)
     table = pd.DataFrame(answer.pop("results"))
     table.attrs = answer
@@ -200,7 +200,8 @@ def classify(
 ) -> pd.DataFrame:
     """Each `image`, the `path` to the most specific node that holds `confidence`, and the `confidence` it holds.
 
-    `photos` are as for `find`. `tree` is a text file of paths, a list of them, or a manifest with chains.
+    `photos` are as for `find`. Each of their rows gets one answer, under its own index if it has one. The path is empty
+    for a photo that is not placed, and None for one that cannot be read. `tree` is as for `read_tree`.
     A wanted `accuracy` on `labelled` photos can set the confidence, which the result's `attrs` then hold.
     """
     if (accuracy is None) != (labelled is None) or None not in (accuracy, confidence):
@@ -213,9 +214,15 @@ def classify(
         benchmark = Benchmark(task="taxonomy", path=str(labelled))
         scoring.check_training_overlap(classifier.model.trained_on, benchmark, records)
         confidence = classifier.confidence_for(records, accuracy)
-    index = _indexed(classifier.model, photos, images)
-    paths, masses = zip(*classifier.paths(index.vectors, confidence), strict=True)
-    table = pd.DataFrame({"image": index.images, "path": paths, "confidence": masses})
+    listed = read_image_list(photos, images)
+    index = _indexed(classifier.model, listed)
+    answers = dict(zip(index.images, classifier.paths(index.vectors, confidence), strict=True))
+    rows = []
+    for image in listed.paths or index.images:
+        path, mass = answers.get(image, (None, math.nan))
+        rows.append({"image": image, "path": copy(path), "confidence": mass})
+    is_labelled_by_row = isinstance(photos, pd.DataFrame | pd.Series) and len(photos) == len(rows)
+    table = pd.DataFrame(rows, index=photos.index if is_labelled_by_row else None)
     table.attrs = {"confidence": confidence}
     return table
 
@@ -237,8 +244,10 @@ def photo_map(
     if file:
         require_replaceable_page(file, "map of photos", b'<meta name="generator" content="hyplib map">')
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
-    index = _indexed(classifier.model, photos, images)
-    drawn_map = PhotoMap(classifier.tree, index.images, classifier.probabilities(index.vectors), confidence)
+    listed = read_image_list(photos, images)
+    index = _indexed(classifier.model, listed)
+    probabilities = classifier.probabilities(index.vectors)
+    drawn_map = PhotoMap(classifier.tree, index.images, probabilities, confidence, listed.folder or images, file)
     if file:
         write_text(file, drawn_map.page)
     return drawn_map
@@ -254,7 +263,7 @@ def embed(
     device: str = "auto",
 ) -> search.Index:
     """Write the photos' vectors and ids into `folder`, for any inner-product index."""
-    paths = search.photo_paths(data, images, skip_unreadable)
+    paths = search.photo_paths(as_table(data), images, skip_unreadable)
     if not skip_unreadable:
         check_images(paths, search.SKIP_ADVICE)
     return search.embed(_loaded(model, device), paths, Path(folder).expanduser(), skip_unreadable)

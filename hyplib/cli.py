@@ -45,7 +45,7 @@ Overflow = Annotated[str | None, Option(help="Text past the context is read in w
 Perturb = Annotated[str | None, Option(help=f"all, or some of {','.join(PERTURBATIONS)}.")]
 BenchmarkSet = Annotated[list[str] | None, Option("--set", help="Any other setting of a benchmark, as in limit=100.")]
 Photos = Annotated[str, Argument(help="A photo, a folder of them, one that `hyplib embed` wrote, or a manifest.")]
-Tree = Annotated[str, Argument(help="A text file of one path a line, as in animal > bird > owl, or a manifest.")]
+Tree = Annotated[str, Argument(help="One path a line, as in animal > bird > owl; an outline of tabs; or a table.")]
 CONFIDENCE_OPTION = Option(help="The probability that a node must hold.", show_default=str(CONFIDENCE))
 
 
@@ -344,16 +344,21 @@ def classify(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Give each photo a path in a tree, as deep as the model is sure of."""
+    """Give each photo a path in a tree, as deep as the model is sure of. One that fits nowhere is not placed."""
 
     def work() -> dict[str, Any]:
         options: dict[str, Any] = {"accuracy": accuracy, "labelled": labelled, "images": images, "device": device}
         answers = hyplib.classify(model, photos, tree, confidence, **options)
-        return answers.attrs | {"results": answers.to_dict("records")}
+        return answers.attrs | {"results": answers.astype(object).where(answers.notna(), None).to_dict("records")}
+
+    def line(image: str, path: list[str] | None, confidence: float | None) -> str:
+        if not path:
+            return f"-\t{image}\t({'unreadable' if path is None else 'not placed'})"
+        return f"{confidence:.2f}\t{image}\t{' > '.join(path)}"
 
     def describe(answer: dict[str, Any]) -> str:
         say(f"Each path holds at least {answer['confidence']:g} of its photo's probability.")
-        return "\n".join(f"{x['confidence']:.2f}\t{x['image']}\t{' > '.join(x['path'])}" for x in answer["results"])
+        return "\n".join(line(**result) for result in answer["results"])
 
     _answer(work, as_json, describe)
 

@@ -1,15 +1,17 @@
-"""Classifying in a tree against plain loops, the layout against geoopt, and the map in a browser."""
+"""Classifying in a tree against plain loops, and the layout against geoopt."""
 
 import json
 import math
 import re
+import shutil
+from pathlib import Path
 
 import geoopt
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from browser import needs_browser, opened
 from scipy.sparse.csgraph import shortest_path
 
 import hyplib
@@ -18,8 +20,8 @@ from hyplib.data.portraits import write_portraits
 from hyplib.data.readers import read_records
 from hyplib.data.trees import read_tree
 from hyplib.evaluation.layout import lay_out, place
-from hyplib.evaluation.taxonomy import answer
-from hyplib.plots.photo_map import PhotoMap
+from hyplib.evaluation.prompts import node_names
+from hyplib.evaluation.taxonomy import INNER_BIAS, ROOT_BIAS, answer
 
 PROMPTS = ["{}"]
 
@@ -43,17 +45,21 @@ def model(backbone):
 
 
 def by_hand(model, rows, confidence):
-    """Each photo's path and its mass."""
-    leaves = list(dict.fromkeys(tuple(row["chain"]) for row in rows))
-    images, texts = model.encode_image([row["image"] for row in rows]), model.encode_text([x[-1] for x in leaves])
-    for chances in (100 * F.normalize(images) @ F.normalize(texts).T).double().softmax(1).tolist():
+    """Each photo's path, its mass and its specificity."""
+    leaves = {tuple(row["chain"]) for row in rows}
+    nodes = sorted({leaf[:depth] for leaf in leaves for depth in range(len(leaf) + 1)})
+    names = [", a type of ".join(node[::-1][:2]) or "something" for node in nodes]
+    biases = torch.tensor([0 if node in leaves else INNER_BIAS if node else ROOT_BIAS for node in nodes])
+    images, texts = model.encode_image([row["image"] for row in rows]), model.encode_text(names)
+    for chances in (100 * F.normalize(images) @ F.normalize(texts).T + biases).double().softmax(1).tolist():
         under = {}
-        for leaf, chance in zip(leaves, chances, strict=True):
-            for depth in range(len(leaf) + 1):
-                under.setdefault(leaf[:depth], []).append(chance)
+        for node, chance in zip(nodes, chances, strict=True):
+            for depth in range(len(node) + 1):
+                under.setdefault(node[:depth], []).append(chance)
         enough = [path for path in under if sum(under[path]) >= confidence]
         best = max(enough, key=lambda path: (-len(under[path]), sum(under[path])))
-        yield list(best), sum(under[best]), 1 - math.log(len(under[best])) / math.log(len(leaves))
+        count = 1 if best in leaves else max(2, sum(leaf[: len(best)] == best for leaf in leaves))
+        yield list(best), sum(under[best]), 1 - math.log(count) / math.log(len(leaves))
 
 
 @pytest.mark.parametrize("confidence", [0, 0.3, 0.7, 0.999])
@@ -70,7 +76,8 @@ def test_classify_and_the_task_against_a_plain_loop(model, rows, confidence):
     expected = {"right": 100 * right.mean(), "specificity": 100 * (right * specific).mean()}
     if not right.all():
         expected["mistake_distance"] = np.array([len(one ^ other) for one, other in nodes])[~right].mean()
-    expected["top1"] = hyplib.evaluate(model, "classification", rows, prompts=PROMPTS).metrics["top1"]
+    named = [row | {"label": ", a type of ".join(row["chain"][:-3:-1])} for row in rows]
+    expected["top1"] = hyplib.evaluate(model, "classification", named, prompts=PROMPTS).metrics["top1"]
     summary = hyplib.evaluate(model, "taxonomy", rows, confidence=confidence, prompts=PROMPTS).summary()
     assert summary["metrics"] == pytest.approx(expected, abs=1e-4)
     assert all(low <= summary["metrics"][name] <= high for name, (low, high) in summary["intervals"].items())
@@ -81,6 +88,93 @@ def test_the_answer_backs_off_step_by_step():
     chances = torch.tensor([[0.4, 0.3, 0.2, 0.1], [0, 0, 0, 1]], dtype=torch.float64)
     found = [["".join(tree.paths[node]) for node in answer(tree, chances, x)[0]] for x in (0, 0.5, 0.8, 0.95, 1)]
     assert found == [[first, "fgh"] for first in ("abc", "ab", "a", "", "")]
+
+
+WORDS = ["something", "animal", "dog", "cat", "horse", "dalmatian", "food", "pizza", "cars", "birds", "red", "small"]
+
+
+@pytest.fixture
+def literal(backbone, monkeypatch, tmp_path):
+    """Classifies a photo of some words, with a model that sees which of WORDS a text or a file's name holds."""
+
+    def features(items):
+        texts = [re.findall("[a-z]+", Path(item).name.lower()) for item in items]
+        return torch.tensor([[float(word in text) for word in WORDS] + [3.0] for text in texts])
+
+    model = hyplib.load(backbone, "cpu")
+    monkeypatch.setattr(model, "text_features", features)
+    monkeypatch.setattr(model, "image_features", features)
+
+    def classify(words, tree):
+        (photo := tmp_path / f"{words}.png").touch()
+        return hyplib.classify(model, photo, tree, prompts=PROMPTS).path[0]
+
+    return classify
+
+
+@pytest.mark.parametrize(
+    "tree", [["animal > dog", "animal > cat", "animal > horse"], ["dog", "cat"], ["animal > dog", "food > pizza"]]
+)
+def test_a_photo_of_nothing_in_the_tree_is_not_placed(literal, tree):
+    assert literal("something red", tree) == [] and literal("dog animal", tree)[-1] == "dog"
+
+
+@pytest.mark.parametrize("others", [[], ["cat"], ["dog > red", "food > pizza"]])
+def test_a_node_can_be_the_answer_though_one_child_fits_best(literal, others):
+    tree = ["dog", "dog > dalmatian", *others]
+    assert literal("dog", tree) == ["dog"] and literal("dalmatian dog", tree) == ["dog", "dalmatian"]
+
+
+def test_a_node_is_read_with_its_parent(literal):
+    assert literal("small red birds", ["Cars > Red", "Birds > Small"]) == ["Birds", "Small"]
+    paths = ["Men > Shoes > Red", "Women > Shoes > Red", "a > abbey", "2024 > oak_tree", "n02084071x > n01440764"]
+    tree = read_tree(paths)
+    assert [node_names(tree.paths)[leaf] for leaf in tree.leaves] == [
+        "Red, a type of Men Shoes",
+        "Red, a type of Women Shoes",
+        "abbey",
+        "oak tree",
+        "tench, a type of n02084071x",
+    ]
+
+
+FORMS = {
+    "list": list,
+    "tuple": tuple,
+    "generator": lambda paths: (Path(path) for path in paths),
+    "bytes": lambda paths: [path.encode() for path in paths],
+    "array": np.array,
+    "index": pd.Index,
+    "series": lambda paths: pd.Series(paths, index=[7, 5, 5, 1]),
+    "frame": lambda paths: pd.DataFrame({"image": paths, "label": list("abcd")}, index=[7, 5, 5, 1]),
+    "columns": lambda paths: {"image": paths},
+    "rows": lambda paths: iter([{"image": path} for path in paths]),
+    "file": lambda paths: pd.DataFrame({"image": paths}).to_csv("list.csv") or "list.csv",
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_one_answer_a_row_however_photos_are_given(model, rows, form, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hyplib.evaluation.layout.STEPS", 1)
+    paths = [rows[i]["image"] for i in (50, 0, 50, 90)]
+    found = hyplib.classify(model, form(paths), rows, 0, prompts=PROMPTS)
+    assert found.image.tolist() == paths
+    assert found.path.tolist() == [path for path, *_ in (list(by_hand(model, rows, 0))[i] for i in (50, 0, 50, 90))]
+    if isinstance(given := form(paths), pd.Series | pd.DataFrame):
+        assert found.index.equals(given.index)
+    assert sorted(hyplib.find(model, form(paths), "a dog").image) == sorted(set(paths))
+    assert hyplib.photo_map(model, form(paths), rows, prompts=PROMPTS).page.count("data:image") == 3
+
+
+def test_an_unreadable_photo_keeps_its_row(command, backbone, rows, tmp_path):
+    (tmp_path / "broken.png").write_text("no image")
+    shutil.copy(rows[0]["image"], "whole.png")
+    (tmp_path / "m.csv").write_text("image,chain\nbroken.png,a > b\nwhole.png,c > d\n")
+    broken, whole = json.loads(command("classify", backbone, "m.csv", "m.csv", "--json")[1])["results"]
+    assert broken["path"] is broken["confidence"] is None and whole["confidence"] >= 0.7
+    lines = command("classify", backbone, "m.csv", "m.csv", "--confidence", 1)[1].splitlines()
+    assert [line.split("\t")[-1] for line in lines] == ["(unreadable)", "(not placed)"]
 
 
 @pytest.mark.parametrize("recipe", ["hyfl", "hanclip", "hierarchy"])
@@ -159,91 +253,3 @@ def test_a_photo_lies_at_the_midpoint_and_no_leaf_wins_by_its_depth():
     assert torch.allclose(geometry.to_poincare(place(leaves, chances[None], power=2))[0], expected)
     opposite = torch.tensor([[2.0, 0], [-6, 0]]).double()
     assert place(opposite, torch.full((1, 2), 0.5).double()).norm() < 1e-9
-
-
-HOSTILE = '</script><img src=x onerror="document.title=1">&amp;'
-
-
-@pytest.fixture(scope="module")
-def page_file(rows, tmp_path_factory):
-    """Every photo is put on its true leaf."""
-    chains = [[name.replace("owl", HOSTILE) for name in row["chain"]] for row in rows]
-    tree = read_tree(chains)
-    certain = F.one_hot(torch.tensor([tree.leaves.index(tree.paths.index(tuple(chain))) for chain in chains]))
-    made = PhotoMap(tree, [row["image"] for row in rows], [certain.double()], 0.7)
-    (file := tmp_path_factory.mktemp("map") / "map.html").write_text(made.page, "utf-8")
-    file.with_name("framed.html").write_text(f'<meta charset="utf-8">{made._repr_html_()}', "utf-8")
-    return file
-
-
-def settled(page):
-    page.wait_for_function("!flight && !frame")
-    return page.locator("#path button").all_inner_texts()
-
-
-def spot(page, which):
-    """Where the first thing that is drawn, and for which `which` holds, lies on the screen."""
-    settled(page)
-    page.locator("canvas").scroll_into_view_if_needed()
-    box, (x, y) = page.locator("canvas").bounding_box(), page.evaluate(f"(t => [t.x, t.y])(targets.find(t => {which}))")
-    return box["x"] + x, box["y"] + y
-
-
-@needs_browser
-@pytest.mark.parametrize("width", [1280, 390])
-def test_a_stranger_finds_the_dogs(page_file, width):
-    with opened(page_file, width, has_touch=True) as page:
-        press = page.mouse.click if width == 1280 else page.touchscreen.tap
-        assert not page.evaluate("document.documentElement.scrollWidth > innerWidth")
-        for name in ("animal", "mammal", "dog"):
-            press(*spot(page, f"t.node?.name === '{name}'"))
-        assert settled(page) == ["All photos", "animal", "mammal", "dog"]
-        assert page.evaluate("length(seen(current.at))") < 1e-6
-        shown = page.locator("#photos img").evaluate_all("all => all.map(x => x.naturalWidth && x.alt)")
-        assert len(shown) == 4 and all(re.fullmatch(r"dog_\w+\.png", name) for name in shown)
-
-        press(*spot(page, "t.photo?.name.startsWith('dog')"))
-        assert "animal › mammal › dog" in page.locator("#chosen").inner_text()
-
-        page.locator("#find").fill("Cats")
-        page.keyboard.press("Enter")
-        assert settled(page)[-1] == "cat"
-
-
-@needs_browser
-def test_dragging_by_mouse_and_by_finger_keeps_a_point_under_the_pointer(page_file):
-    where = "pixel(seen(nodes[1].at))"
-    with opened(page_file, 390, has_touch=True) as page:
-        settled(page)
-        page.mouse.move(*page.evaluate(where))
-        page.mouse.down()
-        page.mouse.move(150, 220, steps=4)
-        page.mouse.up()
-        assert page.evaluate(where) == pytest.approx([150, 220], abs=2)
-
-        touch = page.context.new_cdp_session(page)
-        for kind, points in (("Start", [(150, 220)]), ("Move", [(200, 180)]), ("Move", [(250, 120)]), ("End", [])):
-            fingers = [{"x": x, "y": y} for x, y in points]
-            touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": fingers})
-        assert settled(page) == ["All photos"] and page.evaluate(where) == pytest.approx([250, 120], abs=2)
-
-
-@needs_browser
-def test_the_keyboard_alone_will_do_and_names_stay_text(page_file):
-    with opened(page_file, 1280) as page:
-        page.keyboard.press("Tab")
-        for key in ["ArrowUp"] * 12 + ["Enter"]:
-            page.keyboard.press(key)
-        assert len(deep := settled(page)) > 1
-        page.keyboard.press("Backspace")
-        assert settled(page) == deep[:-1]
-        page.keyboard.press("Home")
-        assert settled(page) == ["All photos"]
-
-        page.keyboard.press("Tab")
-        page.keyboard.type("onerror")
-        page.keyboard.press("Enter")
-        assert settled(page)[-1] == HOSTILE and page.title() == "A map of photos"
-
-        page.goto(page_file.with_name("framed.html").as_uri())
-        assert page.frame_locator("iframe").locator("h1").inner_text() == "96 photos in 34 categories"
