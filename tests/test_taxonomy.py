@@ -113,10 +113,10 @@ def literal(backbone, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "tree", [["animal > dog", "animal > cat", "animal > horse"], ["dog", "cat"], ["animal > dog", "food > pizza"]]
+    "tree", [["animal > dog", "animal > cat", "animal > horse"], ["red dog", "cat"], ["animal > red dog", "pizza"]]
 )
 def test_a_photo_of_nothing_in_the_tree_is_not_placed(literal, tree):
-    assert literal("something red", tree) == [] and literal("dog animal", tree)[-1] == "dog"
+    assert literal("something red", tree) == [] and "dog" in literal("dog animal", tree)[-1]
 
 
 @pytest.mark.parametrize("others", [[], ["cat"], ["dog > red", "food > pizza"]])

@@ -20,7 +20,7 @@ _SHOPIFY_ID = re.compile(r"^gid://shopify/TaxonomyCategory/[\w-]+ *: ")
 # What marks a line of Markdown, `tree`'s output, YAML, JSON or XML, or a line that starts with an address.
 _MARKUP = re.compile(r"^(?:[-*+•]+\s|[|`+]--|[├└│]|[{\[][^>]*$|<[?!\w].*>$|\w+://)|:$")
 _NUMBERING = re.compile(r"\d+[.):,;]\s|\d+[:,;][^\d]|\d+(?:\.\d+)+\s|n\d{8}[\s,:]")
-_OTHER_SEPARATOR = re.compile(r"[:;,.]| [-–—] ")
+_OTHER_SEPARATOR = re.compile(r"[:;,]|\.(?! )| [-–—] ")
 _LINNAEAN_RANKS = """domain superkingdom kingdom subkingdom phylum division subphylum superclass class subclass
     infraclass superorder order suborder infraorder superfamily family subfamily tribe subtribe genus subgenus species
     subspecies variety""".split()  # noqa: SIM905
@@ -72,7 +72,7 @@ def _outline_paths(path: Path, lines: Lines) -> list[Chain]:
             raise file_error(path, row, "the line has too many tabs. Give it at most one more than the line above.")
         if depth >= MAX_LEVELS:
             raise file_error(path, row, f"the outline has more than {MAX_LEVELS} levels, which is the limit.")
-        if not name or "\t" in name or _MARKUP.search(name):
+        if not name or "\t" in name or _MARKUP.search(name.removesuffix(":")):
             raise file_error(path, row, f"expected one name after the tabs, not {line.strip()[:60]!r}.")
         levels = (*levels[:depth], name)
         paths.append(levels)
@@ -98,7 +98,8 @@ def _require_plain_names(path: Path, names: dict[int, str]) -> None:
     starts.update(name for name in set(names.values()) if name in starts)
     if 2 * sum(count for count in starts.values() if count > 1) > len(names):
         row = min(marks)
-        raise file_error(path, row, f"{marks[row][0]!r} seems to separate levels, which it cannot. {_ONE_PATH_A_LINE}")
+        fix = "Write > between levels. If these are whole names, give them as a CSV file with the header label."
+        raise file_error(path, row, f"{marks[row][0]!r} seems to separate levels. {fix}")
 
 
 def _require_no_title(path: Path, paths: dict[int, Chain]) -> None:
@@ -116,9 +117,7 @@ def paths_in_lines(path: Path, source: Iterable[Any]) -> list[Chain]:
     if _is_outline(lines):
         return _outline_paths(path, lines)
     if len(_indents(lines)) > 1:
-        raise file_error(
-            path, 0, f"its lines are indented with spaces. Use a tab for each level. Or: {_ONE_PATH_A_LINE}"
-        )
+        raise file_error(path, 0, "its lines are indented with spaces. Indent with one tab for each level.")
     lines = _without_comments(lines)
     text_lines = {row: line.strip() for row, line in lines.items() if isinstance(line, str)}
     for row, line in text_lines.items():
