@@ -14,7 +14,7 @@ from hyplib.config import CONFIDENCE, RECIPE_NAMES, Benchmark
 from hyplib.data.image_lists import ImageList, as_table, read_image_list
 from hyplib.data.images import check_images
 from hyplib.data.parsers.rows import Table, as_file
-from hyplib.data.readers import read_records, read_texts
+from hyplib.data.readers import read_texts
 from hyplib.data.trees import holds_tree, read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation import benchmark as scoring
@@ -209,9 +209,8 @@ def classify(
     confidence = taxonomy.require_fraction("confidence", CONFIDENCE if confidence is None else confidence)
     classifier = taxonomy.Classifier(tree=read_tree(tree), model=_loaded(model, device), prompts=prompts)
     if accuracy is not None:
-        labelled = as_file(labelled)
-        records = read_records(labelled, images)
-        benchmark = Benchmark(task="taxonomy", path=str(labelled))
+        benchmark = Benchmark(task="taxonomy", path=str(as_file(labelled)), images=str(images) if images else None)
+        records = scoring.read_items(benchmark, "calibration")  # the validation rows, or else the test rows
         scoring.check_training_overlap(classifier.model.trained_on, benchmark, records)
         confidence = classifier.confidence_for(records, accuracy)
     listed = read_image_list(photos, images)

@@ -58,7 +58,7 @@ def photograph_map(page_file: Path) -> None:
         page = browser.new_page(viewport={"width": 1120, "height": 760})
         page.goto(page_file.absolute().as_uri())
         page.locator("#children button").first.click()
-        page.wait_for_function("!flight && !frame && targets.every(x => x.node || x.photo.image.complete)")
+        page.wait_for_function("!flight && !frame && targets.every(x => !x.photos || x.photos[0].image.complete)")
         page.screenshot(path=HERE.parent / "figures" / "map.png")
 
 

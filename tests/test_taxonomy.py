@@ -253,3 +253,19 @@ def test_a_photo_lies_at_the_midpoint_and_no_leaf_wins_by_its_depth():
     assert torch.allclose(geometry.to_poincare(place(leaves, chances[None], power=2))[0], expected)
     opposite = torch.tensor([[2.0, 0], [-6, 0]]).double()
     assert place(opposite, torch.full((1, 2), 0.5).double()).norm() < 1e-9
+
+
+def test_a_confidence_is_chosen_on_held_out_rows_and_a_jsonlines_file_is_a_tree(
+    backbone, scenes, tmp_path, monkeypatch
+):
+    rows = []
+    for i, side in enumerate(["train", "train", "val", "val", "test", "test"]):
+        (tmp_path / side).mkdir(exist_ok=True)
+        shutil.copy(scenes / f"images/train_{i:04}.png", tmp_path / side / f"{i}.png")
+        rows.append({"image": f"{side}/{i}.png", "chain": ["animal", ["dog", "cat"][i % 2]]})
+    (manifest := tmp_path / "rows.jsonlines").write_text("\n".join(map(json.dumps, rows)))
+    seen = []
+    monkeypatch.setattr(Classifier, "confidence_for", lambda _, records, accuracy: seen.extend(records) or 0.0)
+    answers = hyplib.classify(backbone, tmp_path / "test", manifest, accuracy=0.5, labelled=manifest)
+    assert [Path(record.image).name for record in seen] == ["2.png", "3.png"]
+    assert {tuple(path) for path in answers.path} <= {(), ("animal",), ("animal", "dog"), ("animal", "cat")}
