@@ -255,7 +255,7 @@ def test_a_photo_lies_at_the_midpoint_and_no_leaf_wins_by_its_depth():
     assert place(opposite, torch.full((1, 2), 0.5).double()).norm() < 1e-9
 
 
-def test_a_confidence_is_chosen_on_held_out_rows_and_a_jsonlines_file_is_a_tree(
+def test_a_confidence_is_chosen_on_held_out_rows_of_a_jsonlines_tree(
     backbone, scenes, tmp_path, monkeypatch
 ):
     rows = []
@@ -265,7 +265,8 @@ def test_a_confidence_is_chosen_on_held_out_rows_and_a_jsonlines_file_is_a_tree(
         rows.append({"image": f"{side}/{i}.png", "chain": ["animal", ["dog", "cat"][i % 2]]})
     (manifest := tmp_path / "rows.jsonlines").write_text("\n".join(map(json.dumps, rows)))
     seen = []
-    monkeypatch.setattr(Classifier, "confidence_for", lambda _, records, accuracy: seen.extend(records) or 0.0)
+    choose = "hyplib.evaluation.taxonomy.Classifier.confidence_for"
+    monkeypatch.setattr(choose, lambda _, records, accuracy: seen.extend(records) or 0.0)
     answers = hyplib.classify(backbone, tmp_path / "test", manifest, accuracy=0.5, labelled=manifest)
     assert [Path(record.image).name for record in seen] == ["2.png", "3.png"]
     assert {tuple(path) for path in answers.path} <= {(), ("animal",), ("animal", "dog"), ("animal", "cat")}
