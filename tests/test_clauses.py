@@ -309,6 +309,14 @@ NEGATED = [
     ("not red bus", "bus", "red"),
     ("a dog never seen with a leash", "a dog", "a leash"),
     ("No Frisbee is visible on the lawn", "the lawn", "Frisbee"),
+    ('12" pizza without olives and a 9" plate', '12" pizza; a 9" plate', "olives"),
+    ('12" pizza -olives 9" plate', '12" pizza 9" plate', "olives"),
+    ('a 5\'10" man without a hat by a 55" tv', 'a 5\'10" man by a 55" tv', "a hat"),
+    ('a 6" sign "no dogs" without rust, 2" deep', 'a 6" sign "no dogs"; 2" deep', "rust"),
+    ("no car", "", "car"),
+    ("vase no roses", "vase", "roses"),
+    ("no tie is visible", "", "tie"),
+    ("pets except cats", "pets", "cats"),
 ]
 
 NOT_NEGATED = [
@@ -363,6 +371,22 @@ NOT_NEGATED = [
     "I don't remember where, a red barn in snow",
     '"no dogs"',
     "a t-shirt at -5 degrees",
+    "no show socks",
+    "black no show socks for men",
+    "no tie shoelaces",
+    "no sew curtains",
+    "no pull dog harness",
+    "coke zero can",
+    "comic sans poster",
+    "zero degrees outside",
+    "cachorro no parque",
+    "crianças brincando no jardim",
+    "No parque, um cachorro",
+    "pôr do sol no mar",
+    "um homem sentado no banco da praça",
+    "the street is quiet except for a dog",
+    "a wall, bare except for a clock",
+    "a car avoiding a pothole",
 ]
 
 

@@ -26,7 +26,7 @@ _PREDICATES = {Role.VERB, Role.BE, Role.HAVE}
 # Words that say nothing at the start or the end of a phrase.
 _GLUE = _FRAMING | _SEPARATORS | {Role.RELATIVE, Role.WITH, Role.OF, Role.PLACE, Role.BUT, Role.STOP, Role.CANCELLED}
 # Captures the text of -"two words" or -word. Plain quotes match too, uncaptured, so that a minus in them is skipped.
-_MINUS = re.compile(r"""["“][^"“”]{1,300}["”]|(?<![^\s,(])[-‐-—−](?:["“]([^"“”]{1,300})["”]|([^\W\d][\w'’-]*))""")
+_MINUS = re.compile(rf"{english.QUOTED}|(?<![^\s,(])[-‐-—−]({english.QUOTED}|[^\W\d][\w'’-]*)")
 # In a longer text, "not" and "missing" mostly describe a part or a manner, so only a firm denial such as "no" counts.
 DESCRIPTION_WORDS = 50
 
@@ -46,7 +46,7 @@ class Reading:
 
 def read_query(text: str) -> Reading:
     """Read the negations in a text. One that has none comes back untouched, as the only affirmed phrase."""
-    minus_terms = ["".join(groups).strip() for groups in _MINUS.findall(text)]
+    minus_terms = [term.strip('"“” ') for term in _MINUS.findall(text)]
     remainder = _MINUS.sub(lambda match: "" if match.lastindex else match[0], text)
     parser = _Parser(tokenize(remainder))
     parser.parse()
@@ -86,10 +86,7 @@ class _Parser:
         self.denied: list[Phrase] = []
         self.negated = False  # set by the negations that deny nothing
         self.clause: Phrase = []  # the tokens since the last stop or cue, which "... is missing" could still deny
-
-        # The state of the current sentence.
-        self.has_excluded = False  # it has denied something, or called a place empty
-        self.has_quantifier = False  # it has said "all" or "any"
+        self.has_denied = False  # in the current sentence
 
         # Properties of the whole text.
         self.is_keywords = not any(token.role in (Role.BE, Role.WITH) or token.key in ("a", "an") for token in tokens)
@@ -105,12 +102,9 @@ class _Parser:
                 i = self._apply_cue(i)
                 continue
             self.clause.append(token)
-            self.has_excluded |= token.key in english.BARE and self._role(i + 1) not in CONTENT
-            self.has_quantifier |= token.key in english.QUANTIFIERS
             if token.role is Role.STOP:
                 self._affirm_clause(end_phrase=False)
-                self.has_excluded = False
-                self.has_quantifier = False
+                self.has_denied = False
             i += 1
 
     def _role(self, i: int) -> Role:
@@ -124,7 +118,17 @@ class _Parser:
 
     def _in_doubt(self, i: int) -> bool:
         """Whether the cue at `i` may say nothing about the image, and so is treated as an ordinary word."""
-        return self._is_in_title(i) or self._is_aside(i) or self._is_about_speaker(i)
+        return self._is_other_no(i) or self._is_in_title(i) or self._is_aside(i) or self._is_about_speaker(i)
+
+    def _is_other_no(self, i: int) -> bool:
+        """Whether "no" may open a name, as in "no show socks", or be Portuguese, as in "cachorro no parque"."""
+        if self.tokens[i].key != "no" or english.PLURAL.fullmatch(self.tokens[i + 1].key):
+            return False
+        opens_name = english.NEEDLESS.fullmatch(self.tokens[i + 1].key) and self._role(i + 2) in CONTENT
+        nearby = self.tokens[max(0, i - 2) : i + 4]
+        words = [token for token in nearby if len(token.key) > 1 and token.key not in ("no", "as", "do")]
+        is_english = any(word.role is not Role.WORD or english.SPELLING.search(word.key) for word in words)
+        return bool(opens_name) or (len(words) > 1 and not is_english)
 
     def _opens_clause(self, i: int) -> bool:
         return i == 0 or not self.tokens[i - 1].text[:1].isalnum()
@@ -204,7 +208,7 @@ class _Parser:
             self._affirm_clause(end_phrase=True)
             return start + 1
 
-        self.has_excluded = True
+        self.has_denied = True
         if cue.role is Role.NOBODY:
             self.tokens[i] = Token("people", Role.WORD)
             return self._deny_following(cue, i)
@@ -230,13 +234,12 @@ class _Parser:
         return self._deny_following(cue, start)
 
     def _except_denies(self, cue: Token) -> bool:
-        """Tell "any pet except a cat" from "no pets except a cat" and "apart from a cat, there is a dog"."""
-        if self.has_excluded:
-            return False
-        if self.has_quantifier:
-            return True
-        has_content = any(token.role in CONTENT for token in self.clause)
-        return has_content and not cue.key.startswith(("apart", "aside", "besides"))
+        """Tell "any pet except a cat" from "no pets except a cat" and "the room is quiet except for a cat"."""
+        roles = [token.role for token in self.clause if token.role is not Role.COMMA]
+        follows_things = roles[-1:] == [Role.WORD] and Role.BE not in roles
+        may_add = cue.key.startswith(("apart", "aside", "besides"))
+        has_quantifier = any(token.key in english.QUANTIFIERS for token in self.clause)
+        return not self.has_denied and (has_quantifier or (follows_things and not may_add))
 
     def _deny_subject(self, cue: Token) -> None:
         """Deny the last subject in the open clause: "a man cooks, and a pot and a pan are missing"."""

@@ -80,19 +80,19 @@ def _inflected(verbs: str, *endings: str) -> str:
     return _any(" ".join(forms))
 
 
+QUOTED = r'(?<!\w)["“](?!\s)[^"“”]{1,300}["”]'  # after a number, the mark means inches
 _W = r"[\w-]{1,30}"  # any one word
 _PICTURE = _any("image picture photo(?:graph)? pic shot snapshot scene depiction composition visual tableau") + "s?"
 _SETTING = _any("frame view setting scenario context one description mix surroundings environment results?")
 _THIS = "(?:this|the|these|that|my|our)_(?:(?:particular|given|provided|current|entire|whole|captured|same)_)?"
 _INSIDE = _any("in(?:side)? within from throughout across into on (?:a_)?part_of")
-_THING = _any("things? objects? items? elements? subjects?")
-_TRACE = _any("signs? traces? hints? evidence indications? glimpses? presence sight mention instances? depictions?")
+_THING = "(?:thing|object|item|element|subject)s?"
 # The two halves of a name such as "no parking sign", which denies nothing.
-_POSTED = _any("signs? signage zones? areas? symbols? notices? stickers? signals? posters?")
+_POSTED = _any("sign signage zone area symbol notice sticker signal poster") + "s?"
 _BANNED = _any(r"\w{2,20}ing entry exit outlet u.?turns? (?:left_|right_)?turns? thru through vacancy")
+_PLURAL = _any(r"people children men women (?!sports|news|christmas|degrees)\w+[^\Wisu]s")
 _LACK = _any("absence lack omission exclusion")
 _NOTED = _any("marked defined characteri[sz]ed distinguished notable") + "_(?:by|for)"
-_NUMBER = _any(r"\d{1,9} two three four five six seven eight nine ten")
 _SHOW = """show contain include feature depict display showcase capture portray present reveal offer highlight boast
     exhibit illustrate possess involve"""
 _STRIKING = _any("""notable noticeable noteworthy conspicuous striking evident apparent obvious distinct complete total
@@ -109,14 +109,13 @@ _OPENS_COMPOUND = """traffic street road stop fire power wind ice life teddy chr
 
 # The first pattern that matches wins, so idioms come before cues, and phrases before their first words.
 _PHRASES = {
-    Role.WORD: rf"""\"[^"]{{1,300}}" “[^“”]{{1,300}}” (?<!\w)['‘][^'‘]{{1,80}}' no\.?_?\#?\d+ (?:[a-z]\.){{2,4}}
+    Role.WORD: rf"""{QUOTED} (?<!\w)['‘][^'‘]{{1,80}}' no\.?_?\#?\d+ (?:[a-z]\.){{2,4}}
         (?:st|mr|mrs|dr|mt|vs)\. (?<=\w)-(?=_) no_{_BANNED}(?:_{_W}){{0,2}}?_{_POSTED} no_man's_land middle_of_no_?where
-        (?:do_not|don'?t)_(?:enter|disturb|walk|cross|touch|block|feed|litter|pass)(?=(?:_{_W})?_{_POSTED})
+        (?:do_not|don'?t)_(?:walk|cross|touch|block|feed|litter|pass)(?=(?:_{_W})?_{_POSTED})
         do_not_(?:enter|disturb) (?:says?|saying|said|reads|stat(?:es|ing)):?_(?:no|do_not|don't|not|never)
         (?:no|not)_(?:more|less|fewer|{_W}er)_than not_(?:too_|very_|that_)?(?:far|long_(?:ago|after|before)) not_unlike
         whether_or_not or_not(?!_\w) if_not last_but_not_least never_ending (?:second|next)_to_none
         missing_(?:{_W}_)?(?:posters?|flyers?|fliers?|notices?|reports?) (?:hands|duty|toll|care|stress|scot)-free
-        (?:ground|sub|below|above|number)_zero zero_(?:gravity|degrees?|waste) minus_(?:sign|symbol|\d+) sans_serif
         like_no_other (?:can'?t|cannot)_(?:help|wait|stop) not_(?:quite|yet|fully|all|as|much|many) missing_(?:you|me)
         (?<=a_)missing
         (?:mostly|almost|nearly|half|partly|partially)_(?:missing|absent|removed|nothing|out_of|no(?:ne|body)?)
@@ -127,29 +126,25 @@ _PHRASES = {
     Role.FILLER: rf"""(?:is|are|does|do)n'?t_(?:just|only|merely) not_(?:only|just|merely|simply) not_to_mention
         (?:nothing|none)_(?:else_)?(?:but|except(?:_for)?|other_than|more_than) ,_(?:however|though),(?=_(?:is|are|do))
         (?:any_|an?_|the_)?(?:{_STRIKING}_)?(?:presence|inclusion|existence)_of at_all whatsoever
-        of_any_(?:kind|sort|type) any_(?:kind|sort|type|form)s?_of in_fact of_course as_well(?!_as) a_single
+        of_any_(?:kind|sort|type) any_(?:kind|sort|type|form)s?_of as_well(?!_as) a_single
         even(?=_an?_|_one_) also both either too(?!_\w) anywhere anymore please still(?!_life|_water) any(?!_longer)
-        really actually definitely certainly clearly notably simply quite entirely completely totally altogether indeed
-        else (?:true|the_case)(?=_that) mostly partially pls thanks worth_(?:noting|mentioning)
-        (?:important|interesting)_to_note note(?=_that) as_(?:for|to)(?=_an?_|_the_) leaving(?=_only|_just) currently
-        preferably unfortunately sadly to_speak_of for_sure at_the_moment this_time""",
+        notably simply quite entirely else (?:true|the_case)(?=_that) mostly pls thanks
+        worth_(?:noting|mentioning) note(?=_that) as_(?:for|to)(?=_an?_|_the_) leaving(?=_only|_just)""",
     Role.NOBODY: "no[-_]?one(?!_of) nobody not_a_(?:single_)?soul",
     Role.ABSENT: """nowhere(?:_near)? out_of_(?:the_)?(?:sight|view|frame|picture|shot) left_out non-?existent
         (?:conspicuous|notable)_(?:by|for|in)_(?:its|their)_absence absent missing lacking(?:_in(?!_th))? omitted
         excluded unseen removed(?!_\\w)""",
-    Role.NO: rf"""(?:no|zero)(?:_more|_such)?(?!_longer) without with_out(?!_of) w/o(?:ut)?
-        neither(?:_of_(?:them|which|whom))? nor sans minus nary none(?:_of(?:_them|_which|_whom)?)?
-        nothing(?:_resembling|_like)? (?:free|devoid|empty|void|bereft)_(?:of|from)
-        (?:clear|stripped|cleared|bare|deprived)_of (?:{_NOTED}_)?(?:(?:the|an?|its)_)?(?:{_STRIKING}_)?{_LACK}_of
-        lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid(?:ing)? (?:leaves?|leaving|filter)_out
-        instead_of rather_than in_(?:place|lieu)_of as_opposed_to the_same_(?:cannot|can't)_be_said_(?:for|of|about)
-        (?:any|every)(?:thing|one|where)_but let_alone unaccompanied_by""",
+    Role.NO: rf"""no(?:_more|_such)?(?!_longer) with_?out(?!_of\b) w/o(?:ut)? (?:zero|minus)(?=_(?:the|an?|{_PLURAL})\b)
+        neither(?:_of_(?:them|which|whom))? nor (?<!comic_)sans(?!_serif) none(?:_of(?:_them|_which|_whom)?)?
+        nothing(?:_resembling|_like)? (?:free|devoid|empty)_(?:of|from)
+        (?:{_NOTED}_)?(?:(?:the|an?|its)_)?(?:{_STRIKING}_)?{_LACK}_of
+        lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid (?:leaves?|filter)_out
+        instead_of rather_than the_same_(?:cannot|can't)_be_said_(?:for|of|about)
+        (?:any|every)(?:thing|one|where)_but unaccompanied_by""",
     Role.NOT: """not never cannot no_longer
-        (?:is|are|was|were|do|does|did|has|have|had|could|would|should|must|ca|ai)n'?t won't by_no_means in_no_way
-        far_from(?=_(?:absent|missing|lacking)) fail(?:s|ed|ing)?_to (?:false|untrue)(?=_that)
-        (?:unable|impossible)_to""",
-    Role.EXCEPT: f"""except(?:ing|_for)? with_the_(?:{_W}_)?exception_of other_than (?:apart|aside)_from save_for
-        besides""",
+        (?:is|are|was|were|do|does|did|has|have|had|could|would|should|must|ca|ai)n'?t won't by_no_means
+        far_from(?=_(?:absent|missing|lacking)) fail(?:s|ed|ing)?_to (?:false|untrue)(?=_that)""",
+    Role.EXCEPT: f"""except(?:ing|_for)? with_the_(?:{_W}_)?exception_of other_than (?:apart|aside)_from besides""",
     Role.FREE: rf"{_W}-free",
     Role.IMAGE: rf"""{_INSIDE}_{_THIS}(?:{_PICTURE}|{_SETTING}(?!_of)) {_THIS}{_PICTURE}(?!_frame) this_{_SETTING}
         in_a_(?:scene|setting)(?=_with|_that|_devoid|_free|_lacking) the_(?:frame|setting|view)(?!_of)
@@ -160,9 +155,8 @@ _PHRASES = {
         observable noticeable evident apparent {_inflected(_SHOW, "ed")} accompan(?:ies|ying)(?=_(?:it|them|him|her)\b)
         represented available allowed wanted needed here there exists? appear(?:s|ing)?(?!_to) shows?_up
         (?:makes?|making)_an_appearance make_it(?=_in) (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out
-        steals_the_show (?:catch(?:es)?|draws?)_the_eye
-        (?:the_)?(?:main_|central_)?(?:focus|focal_point|subject)(?=_of_th|_is|_here|[,.]|$) overhead(?!_\w)
-        around(?!_\w) nearby(?!_\w) {_STRIKING}(?=[.,]|$|_in_th|_here)(?<!clear)""",
+        (?:the_)?(?:main_|central_)?(?:focus|focal_point|subject)(?=_of_th|_is|_here|[,.]|$)
+        (?:overhead|around|nearby)(?!_\w) {_STRIKING}(?=[.,]|$|_in_th|_here)(?<!clear)""",
     Role.HAVE: rf"""{_inflected(_SHOW, "", "s", "ing")} has have had having got sees? find spot notice observe detect
         want need (?:looking|searching|look|search)_for give(?=_me)
         (?:focus(?:es|ed|ing)?|cent(?:er|re)(?:s|ed|ing))_(?:instead_|\w+ly_)?(?:on|around) consist(?:s|ing)?_of
@@ -182,8 +176,8 @@ _PHRASES = {
     Role.BUT: """but yet while whilst whereas (?:even_)?though although however despite in_spite_of instead rather only
         just because since so(?!_many) as(?=_(?:there|it|no)\\b) nevertheless nonetheless meanwhile (?:in|by)_contrast
         on_the_other_hand""",
-    Role.ARTICLE: f"""an? the this these those some several many lots plenty one another his her its their my your
-        {_NUMBER}""",
+    Role.ARTICLE: r"""an? the this these those some several many lots plenty one another his her its their my your
+        \d{1,9} two three four five six seven eight nine ten""",
 }
 _ROLES = list(_PHRASES)  # in the order of `_TOKEN`'s groups
 _GROUPS = [_any(choices) for choices in _PHRASES.values()]
@@ -196,7 +190,7 @@ _ADJECTIVE = re.compile(
     _any(r"""red orange yellow green blue purple pink brown black white gr[ae]y silver gold(?:en)? tan beige dark light
     bright pale big small large little tiny huge tall short long wide narrow thin thick old young new modern hot cold
     warm wet dry clean dirty fluffy furry shiny rusty sunny cloudy snowy rainy sandy grassy busy quiet calm empty open
-    soft cute happy cozy fresh ripe wooden round clear other \w{3,}(?:[^e]ed|ful|ous|less)""")
+    soft cute happy cozy fresh ripe wooden round clear bare blank other \w{3,}(?:[^e]ed|ful|ous|less)""")
 )
 _ACTIONS = """sit stand lie lay walk run ride hold wear carry eat drink play sleep rest look watch wait fly swim jump
     drive hang lean graze smile talk read work use pull push throw catch hit chase climb cross cover perch pose surf
@@ -207,17 +201,19 @@ _NO_OBJECT = {Role.PLACE, Role.WITH, Role.STOP, Role.COMMA, Role.AND}
 _ALSO_NOUN = re.compile("(?:present|display|feature|exhibit|show|spot|highlight)s?")
 _ADVERB = re.compile(r"\w+(?:[ai]bly|ingly|ously|ally|edly|[ae]ntly|tely|ctly|dly|gely|ainly|arly|rkly|ively)")
 
-TRACE = _compile(_TRACE)
+TRACE = _compile("(?:sign|trace|hint|indication|glimpse|instance|depiction)s?|evidence|presence|sight|mention")
 # Words that leave no doubt that something is to be excluded.
 FIRM_DENIAL = _compile(r"(?:no|without|neither|nor|want|contain|avoid|exclud\w+|(?:should|must)(?:n'?t)?)$")
 _SCENE = _compile(_any(_SCENES) + r"(?:e?s)?|\d{4}")
-_PLURAL_NOUN = _compile(r"people|children|men|women|(?!sports|news|christmas|kids')\w+[^isu]s")
+PLURAL = _compile(_PLURAL)
+NEEDLESS = _compile(_any("show bake cook knead churn sew iron tie pull slip spill drill stick"))
+# Spellings that Portuguese lacks.
+SPELLING = _compile(r"[bcdfghkptvwxy]s?$|n$|[bcdgkpt]les?$|[gst]h|[kw]|ee|oo|ea|([bdfglmnptz])\1")
 _COMPOUND = _compile(_any(_OPENS_COMPOUND) + r"|\w{3,}ing")
 TRANSITIVE = _compile(_inflected("wear hold carry ride eat use drink", "ing"))
 PICTURE = _compile(f"(?:an?_|some_)?{_PICTURE}")
 IMPLIES_SPEAKER = frozenset(["can't", "cant", "cannot", "couldn't", "haven't", "didn't"])  # "(I) can't find ..."
 QUANTIFIERS = frozenset(["all", "any", "every", "anything", "everything", "everyone", "anyone"])
-BARE = frozenset(["empty", "bare", "blank", "deserted", "dark", "clear", "cloudless", "alone"])
 PLURAL_VERBS = frozenset(["are", "were", "aren't", "arent", "weren't", "werent", "do", "don't", "dont", "remain"])
 CONTENT = frozenset({Role.WORD, Role.ADJECTIVE, Role.VERB})
 
@@ -240,9 +236,8 @@ def tokenize(text: str) -> list[Token]:
 
 def ends_keyword(cue: Token, noun: Token, after: Token) -> bool:
     """Whether `after` is a new keyword, as in "dog no leash park", and not the rest of "no traffic lights"."""
-    may_be_compound = _COMPOUND.fullmatch(noun.key) or _PLURAL_NOUN.fullmatch(after.key)
-    denies_one_word = cue.key == "no" and not may_be_compound
-    ends = denies_one_word or _PLURAL_NOUN.fullmatch(noun.key) or _SCENE.fullmatch(after.key)
+    may_be_compound = _COMPOUND.fullmatch(noun.key) or PLURAL.fullmatch(after.key)
+    ends = (cue.key == "no" and not may_be_compound) or PLURAL.fullmatch(noun.key) or _SCENE.fullmatch(after.key)
     return bool(ends) and noun.role is Role.WORD and after.role in CONTENT
 
 
@@ -269,7 +264,7 @@ def _in_context(before: Token, token: Token, after: Token) -> Role:
                 return Role.VERB
     elif key == ":" and before.role in (Role.NO, Role.NOT, Role.ABSENT, Role.SEEN, Role.HAVE, Role.IMAGE):
         return Role.BE  # "not pictured: a dog"
-    elif role is Role.NO and key in ("no", "zero", "minus") and (after_article or after.role in _NO_OBJECT):
+    elif role is Role.NO and key == "no" and (after_article or after.role in _NO_OBJECT):
         return Role.WORD
     elif role in (Role.HAVE, Role.SEEN) and " " not in key:
         ends_compound = role is Role.HAVE and before.role in CONTENT and after.role in (Role.STOP, Role.AND, Role.PLACE)
