@@ -313,6 +313,7 @@ NEGATED = [
     ('12" pizza -olives 9" plate', '12" pizza 9" plate', "olives"),
     ('a 5\'10" man without a hat by a 55" tv', 'a 5\'10" man by a 55" tv', "a hat"),
     ('a 6" sign "no dogs" without rust, 2" deep', 'a 6" sign "no dogs"; 2" deep', "rust"),
+    ("a bird on a plant, but this image doesn't present any cats", "a bird on a plant", "cats"),
     ("no car", "", "car"),
     ("vase no roses", "vase", "roses"),
     ("no tie is visible", "", "tie"),

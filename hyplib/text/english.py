@@ -115,7 +115,7 @@ _PHRASES = {
         do_not_(?:enter|disturb) (?:says?|saying|said|reads|stat(?:es|ing)):?_(?:no|do_not|don't|not|never)
         (?:no|not)_(?:more|less|fewer|{_W}er)_than not_(?:too_|very_|that_)?(?:far|long_(?:ago|after|before)) not_unlike
         whether_or_not or_not(?!_\w) if_not last_but_not_least never_ending (?:second|next)_to_none
-        missing_(?:{_W}_)?(?:posters?|flyers?|fliers?|notices?|reports?) (?:hands|duty|toll|care|stress|scot)-free
+        missing_(?:{_W}_)?(?:posters?|flyers?|fliers?|notices?|reports?) (?:hands|duty|toll|care|stress)-free
         like_no_other (?:can'?t|cannot)_(?:help|wait|stop) not_(?:quite|yet|fully|all|as|much|many) missing_(?:you|me)
         (?<=a_)missing
         (?:mostly|almost|nearly|half|partly|partially)_(?:missing|absent|removed|nothing|out_of|no(?:ne|body)?)
@@ -151,8 +151,8 @@ _PHRASES = {
         in_(?:sight|view|frame|shot|evidence|attendance)(?!_of) on_(?:display|show)
         (?:among|one_of)_the_(?:{_W}_)?{_THING}
         (?:the_|an?_|one_)(?:main_|only_|key_|{_STRIKING}_)?{_THING}(?=_(?:is|that|you|not|missing|absent))""",
-    Role.SEEN: rf"""visible present(?!_an?_) seen found shown pictured observed spotted detected discernible detectable
-        observable noticeable evident apparent {_inflected(_SHOW, "ed")} accompan(?:ies|ying)(?=_(?:it|them|him|her)\b)
+    Role.SEEN: rf"""visible present(?!_an?y?_) seen found shown pictured observed spotted detected discernible apparent
+        observable noticeable evident detectable {_inflected(_SHOW, "ed")} accompan(?:ies|ying)(?=_(?:it|them|him|her)\b)
         represented available allowed wanted needed here there exists? appear(?:s|ing)?(?!_to) shows?_up
         (?:makes?|making)_an_appearance make_it(?=_in) (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out
         (?:the_)?(?:main_|central_)?(?:focus|focal_point|subject)(?=_of_th|_is|_here|[,.]|$)
