@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from hyplib import HyplibError, search
+from hyplib import HyplibError
 from hyplib.data.paths import list_images
+from hyplib.models.lift import Lift
 from hyplib.search import Index, embed, query_box, results_page
 
 
@@ -44,7 +45,7 @@ def test_faiss_gives_the_geodesic_ranking(model, photos, tmp_path):
 
 
 def test_embed_resumes_and_refuses_another_model(model, make_run, photos, tmp_path, encoded, monkeypatch):
-    monkeypatch.setattr(search, "CHUNK", 4)
+    monkeypatch.setattr("hyplib.search.encoding.CHUNK", 4)
     paths, last = list_images(photos), photos / "train_0015.png"
     whole = last.read_bytes()
     last.write_bytes(whole[:50])
@@ -156,3 +157,17 @@ def test_queries_come_a_line_at_a_time(command, backbone, photos, monkeypatch):
     assert status == 0 and "lost.jpg" in broken["error"]
     assert first == json.loads(command("search", backbone, photos, "cats -dogs", "--json")[1])
     assert last["results"] == json.loads(command("search", backbone, photos, "--like", photo, "--json")[1])["results"]
+
+
+@pytest.mark.parametrize("lift", ["pretrained", "paper", "fixed", "depth"])
+def test_a_photo_with_a_query_scores_as_documented(make_run, photos, lift):
+    """The sum of two scores is no inner product, so it must not be converted to a distance as if it were one."""
+    model = make_run().pretrained()
+    model.lift = model.lift if lift == "pretrained" else Lift(lift, model.width)
+    index, photo = Index.open(model, photos), photos / "test_0003.png"
+    by_photo = (index.vectors @ model.lift.ranking_vectors(model.encode_image(photo), query=True)[0]).numpy()
+    for query in ("at night", "without a cat"):
+        by_text = (index.vectors @ model.query_vectors(query)[0]).numpy()
+        expected = by_photo.clip(max=np.sort(by_photo)[-3]) + (by_text - by_text.max()) * by_photo.std() / by_text.std()
+        scores = [result["score"] for result in index.search(query, 99, like=photo)["results"]]
+        assert scores == pytest.approx(sorted(expected, reverse=True), abs=1e-4)

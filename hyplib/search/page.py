@@ -1,0 +1,81 @@
+"""Shows the results of a search: as a page of thumbnails, and in a live query box."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from hyplib.data.paths import absolute
+from hyplib.errors import HyplibError
+from hyplib.plots.pages import render
+from hyplib.search.index import Index
+from hyplib.text.clauses import read_query
+
+
+def results_page(answer: dict[str, Any], whole_page: bool = True, file: Path | None = None) -> str:
+    """The `answer` of `Index.search` as an HTML page with thumbnails, or as a fragment of one.
+
+    Links lead from the page's `file`, or else from the working folder. They are relative, and paths are shown within
+    the searched folder, because a page is passed on and an absolute path names its user.
+    """
+    page_folder = absolute(file).parent if file else Path.cwd()
+
+    def name(photo: str) -> str:
+        path = absolute(photo)
+        return path.relative_to(answer.get("folder") or path.parent).as_posix()
+
+    def link(photo: str) -> str:
+        path = absolute(photo)
+        if path.drive != page_folder.drive:  # on Windows, no relative path leads to another drive
+            return path.as_uri()
+        return quote(os.fsencode(os.path.relpath(path, page_folder).replace(os.sep, "/")))
+
+    query = answer["query"].strip()
+    is_path = bool(answer["like"]) and Path(query).name == Path(answer["like"]).name
+    title = answer["reading"] if is_path or not query else query
+    return render("results.html", answer=answer, whole_page=whole_page, title=title, name=name, link=link)
+
+
+def query_box(index: Index, query: str = "", top: int = 5) -> Any:
+    """A live search box for JupyterLab. Under each result, "more like this" searches by that photo."""
+    import html
+
+    import ipywidgets
+
+    box = ipywidgets.Text(
+        placeholder="Describe a photo, then press Enter", continuous_update=False, layout={"width": "95%"}
+    )
+    output = ipywidgets.HTML()
+    widget = ipywidgets.VBox([box, output])
+    like = None
+
+    def photo_button(label: str, photo: str | None) -> Any:
+        button = ipywidgets.Button(description=label, layout={"width": "150px", "margin": "0 12px 4px 0"})
+        button.on_click(lambda _: search_by(photo))
+        return button
+
+    def search_by(photo: str | None) -> None:
+        nonlocal like
+        like = photo
+        typed = box.value
+        # The photo replaces what the query asked for. What the query excluded stays excluded.
+        box.value = " ".join(f'-"{phrase}"' for phrase in read_query(typed).denied)
+        if box.value == typed:  # otherwise the change to the box has triggered the search already
+            update()
+
+    def update(change: Any = None) -> None:
+        try:
+            answer = index.search(box.value, top, like=like)
+            output.value = results_page(answer, whole_page=False)
+            results = answer["results"]
+        except HyplibError as error:
+            output.value = html.escape(str(error))
+            results = []
+        buttons = [photo_button(f"{rank}. more like this", result["image"]) for rank, result in enumerate(results, 1)]
+        if like:
+            buttons.append(photo_button("forget the photo", None))
+        widget.children = box, output, ipywidgets.HBox(buttons, layout={"flex_flow": "row wrap"})
+
+    box.observe(update, "value")
+    box.value = query
+    return widget
