@@ -3,10 +3,12 @@
     python benchmarks/denials.py MODEL MANIFEST
 
 The manifest lists each photo's `objects`. Every object counts that ten photos show with a person and ten without.
+The last lines tell how often a photo scores higher with the true one of "with a bench" and "without a bench".
 """
 
 import random
 import sys
+from collections import Counter
 
 import numpy as np
 import torch
@@ -52,3 +54,19 @@ for name, rows in shares.items():
         print(
             f"{name}, {len(rows)} things, {metric}: {before.mean():.1f} -> {after.mean():.1f} [{low:+.1f}, {high:+.1f}]"
         )
+
+
+def right_choices(thing, scorer):
+    """The percentage of right choices among the photos that lack the thing, and among those that show it."""
+    texts = [f"a photo {word} {with_article(thing)}" for word in ("without", "with")]
+    chooses_with = (torch.stack(list(vectors.values())) @ model.query_vectors(texts, scorer=scorer).cpu().T).argmax(1)
+    is_shown = torch.tensor([thing in found for found in shows.values()])
+    return [100 * (chooses_with[is_shown == side] == side).float().mean().item() for side in (False, True)]
+
+
+counts = Counter(thing for found in shows.values() for thing in found)
+common = [thing for thing, count in counts.items() if count >= 20]
+for name, things in (("person", ["person"]), (f"{len(common)} things", common)):
+    for scorer in ("plain", "clauses"):
+        absent, present = np.mean([right_choices(thing, scorer) for thing in things], axis=0)
+        print(f"with or without, {name}, {scorer}: {absent:.1f} right where absent, {present:.1f} where present")

@@ -68,6 +68,27 @@ def test_a_bare_denial_puts_the_thing_last(model, query):
     assert best(model, query, ["person", "person bench", "lawn", "person person"]) == "lawn"
 
 
+@pytest.mark.parametrize(
+    "captions",
+    [
+        {"person": "a photo with a person", "lawn": "a photo without a person"},
+        {"dog": "a dog without a cat", "dog cat": "a dog and a cat"},
+        {"dog": "dog -person", "cat": "a cat", "bench": "a bench, but no dog"},
+        {"dog": "a dog that runs over the grass, but no cat", "dog cat": "a dog that runs over the grass with a cat"},
+    ],
+)
+def test_vectors_of_plain_and_negated_texts_can_be_compared(model, captions):
+    queries = torch.cat([model.query_vectors(text) for text in captions.values()])
+    assert (model.index_vectors(list(captions)) @ queries.T).argmax(1).tolist() == list(range(len(captions)))
+
+
+def test_a_benchmark_ranks_images_as_search_does(model):
+    texts = ["a dog without a cat", "no person", "a dog that runs over the grass, but no cat"]
+    photos = ["dog", "cat person", "dog dog cat bench", "person person", "dog cat cat person"]
+    scores = Scorer(model, "clauses").ranking(texts, photos).block(EVERYTHING, EVERYTHING)
+    assert torch.equal(scores.argsort(), (model.query_vectors(texts) @ model.index_vectors(photos).T).argsort())
+
+
 def test_a_text_without_negation_keeps_its_vector_and_its_scores(model):
     texts, photos = ["a dog and a cat", "a dog without a cat"], ["dog", "cat", "dog cat"]
     assert torch.equal(model.query_vectors(texts)[0], model.query_vectors(texts, scorer="plain")[0])

@@ -15,7 +15,7 @@ from hyplib.geometry.scores import FLAT
 from hyplib.models.clause_vectors import neutral_vector
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.models.queries import Readings, clause_vectors, negated_readings
+from hyplib.models.queries import clause_vectors, evidence_scale, negated_readings
 from hyplib.text.clauses import Reading, read_query
 
 
@@ -73,20 +73,24 @@ class Scorer:
             self._galleries[key] = self.model.encode_image(images)
         return self._galleries[key]
 
-    def _by_clause(self, texts: Sequence[str], images: Sequence[str], readings: Readings, summed: bool) -> Scores:
-        """Clause scores for the texts that have a reading, and plain scores for the others."""
-        gallery = self.model.lift.ranking_vectors(self._gallery(images), query=False)
-        vectors = clause_vectors(texts, readings, self.text_vectors, summed)
-        # A clause vector has the neutral text subtracted, so for one image it would not compete fairly with a plain
-        # text. An extra coordinate adds the neutral text's mean score back, which changes no text's order of images.
-        mean_neutral_score = gallery.mean(0) @ neutral_vector(self.text_vectors)
-        offsets = mean_neutral_score * vectors.new_tensor([bool(reading) for reading in readings])
-        return Products(torch.column_stack([vectors, offsets]), F.pad(gallery, (0, 1), value=1))
+    def _index_vectors(self, images: Sequence[str]) -> Tensor:
+        return self.model.lift.ranking_vectors(self._gallery(images), query=False)
+
+    def _ranking_by_clause(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
+        """Scores by which each text ranks the images as its query vector does."""
+        gallery = self._index_vectors(images)
+        readings = negated_readings(texts)
+        vectors = clause_vectors(texts, readings, self.text_vectors)
+        # Among thousands of captions, one with amplified evidence would win images that it only partly describes. So
+        # its scores are shrunk back towards the neutral text's mean score, which an extra coordinate adds.
+        scales = vectors.new_tensor([evidence_scale(reading) for reading in readings])
+        offsets = gallery.mean(0) @ neutral_vector(self.text_vectors) * (1 - 1 / scales)
+        return Products(torch.column_stack([vectors / scales[:, None], offsets]), F.pad(gallery, (0, 1), value=1))
 
     def ranking(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
         """(texts, images) scores for retrieval."""
         if self.name == "clauses":
-            return self._by_clause(texts, images, negated_readings(texts), summed=False)
+            return self._ranking_by_clause(texts, images)
         embeddings = self.model.encode_text(texts, self.overflow)
         gallery = self._gallery(images)
         if self.name == "entailment":  # the nearer an image lies to the axis of a text's cone, the higher it scores
@@ -107,7 +111,7 @@ class Scorer:
                 readings += option_readings
             else:
                 readings += [None] * len(question_options)
-        return self._by_clause(texts, images, readings, summed=True)
+        return Products(clause_vectors(texts, readings, self.text_vectors, summed=True), self._index_vectors(images))
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
         """The conditions of a measurement, which a reader needs in order to compare one score with another."""

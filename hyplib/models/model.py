@@ -78,7 +78,7 @@ class Model(DualEncoder):
         """A search vector for each text, to multiply with `index_vectors`.
 
         With the `scorer` "clauses", the vector of a text with a negation is built from what it affirms and denies.
-        With "plain", every text is encoded as it stands.
+        With "plain", every text is encoded as it stands. Either way, an image's scores with different texts compare.
         """
         if scorer not in ("plain", "clauses"):
             raise unknown("scorer", scorer, ("plain", "clauses"))

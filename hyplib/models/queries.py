@@ -11,17 +11,32 @@ from hyplib.models.clause_vectors import (
     MAX_OBJECT_WORDS,
     Encode,
     evidence,
+    neutral_vector,
 )
 from hyplib.text.clauses import Reading, concepts, read_query
 
 Readings = Sequence[Reading | None]
 
+# Some images are near every text, and the neutral vector ranks those first. The evidence of a description outweighs
+# that, but the evidence of objects has to be amplified. Chosen on training images (see docs/methods.md).
+OBJECT_SCALE = 2.0
+
+
+def _objects(reading: Reading) -> list[str] | None:
+    """The objects that a text affirms, or None if it affirms a description."""
+    objects = [concept for phrase in reading.affirmed for concept in concepts(phrase)]
+    return None if any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects) else objects
+
+
+def evidence_scale(reading: Reading | None) -> float:
+    """The factor by which a query's vector amplifies its evidence."""
+    return OBJECT_SCALE if reading and _objects(reading) is not None else 1.0
+
 
 def _phrase_weights(reading: Reading) -> dict[str, float]:
     """The weight of each phrase in a query's vector: 1 if it is affirmed, and negative if it is denied."""
-    objects = [concept for phrase in reading.affirmed for concept in concepts(phrase)]
-    is_description = any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects)
-    if is_description:
+    objects = _objects(reading)
+    if objects is None:
         weights = {", ".join(reading.affirmed): 1.0}
         denial_weight = DENIAL_WEIGHT_WITH_DESCRIPTION
     else:
@@ -41,8 +56,9 @@ def negated_readings(texts: Sequence[str]) -> Readings:
 def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, summed: bool = False) -> Tensor:
     """The query vector of each text: (m, d). A text whose reading is None keeps its plain vector.
 
-    Unless `summed`, a vector is divided by the number of phrases that it affirms. Otherwise a long list of objects
-    would score high with every image.
+    Any other is the neutral vector plus the text's evidence, so its scores compare with those of a plain vector.
+    Unless `summed`, the evidence is scaled, and divided by the number of phrases that it affirms. Otherwise a long
+    list of objects would score high with every image.
     """
     weights_by_text = [_phrase_weights(reading) if reading else {} for reading in readings]
     phrases = list(dict.fromkeys(phrase for weights in weights_by_text for phrase in weights))
@@ -51,12 +67,14 @@ def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, sum
     phrase_vectors = dict(zip(phrases, evidence(phrases, encode), strict=True))
     plain_texts = [text for text, weights in zip(texts, weights_by_text, strict=True) if not weights]
     plain_vectors = iter(encode(plain_texts))
+    neutral = neutral_vector(encode)
     vectors = []
-    for weights in weights_by_text:
+    for reading, weights in zip(readings, weights_by_text, strict=True):
         if not weights:
             vectors.append(next(plain_vectors))
             continue
         vector = torch.stack([weight * phrase_vectors[phrase] for phrase, weight in weights.items()]).sum(0)
         affirmed_count = sum(weight > 0 for weight in weights.values())
-        vectors.append(vector if summed else vector / max(1, affirmed_count))
+        scale = 1 if summed else evidence_scale(reading) / max(1, affirmed_count)
+        vectors.append(neutral + scale * vector)
     return torch.stack(vectors)
