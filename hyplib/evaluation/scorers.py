@@ -15,7 +15,7 @@ from hyplib.geometry.scores import FLAT
 from hyplib.models.clause_vectors import neutral_vector
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.models.queries import clause_vectors, evidence_scale, negated_readings
+from hyplib.models.queries import OBJECT_SCALE, clause_vectors, names_objects, negated_readings
 from hyplib.text.clauses import Reading, read_query
 
 
@@ -83,7 +83,7 @@ class Scorer:
         vectors = clause_vectors(texts, readings, self.text_vectors)
         # Among thousands of captions, one with amplified evidence would win images that it only partly describes. So
         # its scores are shrunk back towards the neutral text's mean score, which an extra coordinate adds.
-        scales = vectors.new_tensor([evidence_scale(reading) for reading in readings])
+        scales = vectors.new_tensor([OBJECT_SCALE if names_objects(reading) else 1 for reading in readings])
         offsets = gallery.mean(0) @ neutral_vector(self.text_vectors) * (1 - 1 / scales)
         return Products(torch.column_stack([vectors / scales[:, None], offsets]), F.pad(gallery, (0, 1), value=1))
 

@@ -19,7 +19,16 @@ Readings = Sequence[Reading | None]
 
 # Some images are near every text, and the neutral vector ranks those first. The evidence of a description outweighs
 # that, but the evidence of objects has to be amplified. Chosen on training images (see docs/methods.md).
-OBJECT_SCALE = 2.0
+OBJECT_SCALE = 3.0
+# A photo with a small object scores below the neutral text with that object's text, so a denial of it would win. Texts
+# of objects therefore start lower, some way towards captions that are true of no photo.
+UNRELATED_SHARE = 0.25
+UNRELATED = (
+    "a violinist plays in a candlelit cave",
+    "a cactus grows on a frozen harbour pier",
+    "a helicopter lifts a piano over a canyon",
+    "a lobster crawls across a library carpet",
+)
 
 
 def _objects(reading: Reading) -> list[str] | None:
@@ -28,9 +37,9 @@ def _objects(reading: Reading) -> list[str] | None:
     return None if any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects) else objects
 
 
-def evidence_scale(reading: Reading | None) -> float:
-    """The factor by which a query's vector amplifies its evidence."""
-    return OBJECT_SCALE if reading and _objects(reading) is not None else 1.0
+def names_objects(reading: Reading | None) -> bool:
+    """Whether a text is scored by the objects that it affirms and denies, and not as a description or a plain text."""
+    return reading is not None and _objects(reading) is not None
 
 
 def _phrase_weights(reading: Reading) -> dict[str, float]:
@@ -56,9 +65,9 @@ def negated_readings(texts: Sequence[str]) -> Readings:
 def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, summed: bool = False) -> Tensor:
     """The query vector of each text: (m, d). A text whose reading is None keeps its plain vector.
 
-    Any other is the neutral vector plus the text's evidence, so its scores compare with those of a plain vector.
-    Unless `summed`, the evidence is scaled, and divided by the number of phrases that it affirms. Otherwise a long
-    list of objects would score high with every image.
+    Any other is a baseline plus the text's evidence, so that its scores compare with those of a plain vector.
+    Unless `summed`, the evidence of objects is scaled, and divided by the number that the text affirms. Otherwise a
+    long list of objects would score high with every image.
     """
     weights_by_text = [_phrase_weights(reading) if reading else {} for reading in readings]
     phrases = list(dict.fromkeys(phrase for weights in weights_by_text for phrase in weights))
@@ -68,13 +77,16 @@ def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, sum
     plain_texts = [text for text, weights in zip(texts, weights_by_text, strict=True) if not weights]
     plain_vectors = iter(encode(plain_texts))
     neutral = neutral_vector(encode)
+    object_baseline = neutral.lerp(encode(UNRELATED).mean(0), UNRELATED_SHARE)
     vectors = []
     for reading, weights in zip(readings, weights_by_text, strict=True):
         if not weights:
             vectors.append(next(plain_vectors))
             continue
         vector = torch.stack([weight * phrase_vectors[phrase] for phrase, weight in weights.items()]).sum(0)
-        affirmed_count = sum(weight > 0 for weight in weights.values())
-        scale = 1 if summed else evidence_scale(reading) / max(1, affirmed_count)
-        vectors.append(neutral + scale * vector)
+        affirmed_count = max(1, sum(weight > 0 for weight in weights.values()))
+        if names_objects(reading) and not summed:
+            vectors.append(object_baseline + OBJECT_SCALE * vector / affirmed_count)
+        else:
+            vectors.append(neutral + vector)
     return torch.stack(vectors)

@@ -151,9 +151,9 @@ _PHRASES = {
         in_(?:sight|view|frame|shot|evidence|attendance)(?!_of) on_(?:display|show)
         (?:among|one_of)_the_(?:{_W}_)?{_THING}
         (?:the_|an?_|one_)(?:main_|only_|key_|{_STRIKING}_)?{_THING}(?=_(?:is|that|you|not|missing|absent))""",
-    Role.SEEN: rf"""visible present(?!_an?y?_) seen found shown pictured observed spotted detected discernible apparent
-        observable noticeable evident detectable {_inflected(_SHOW, "ed")} accompan(?:ies|ying)(?=_(?:it|them|him|her)\b)
-        represented available allowed wanted needed here there exists? appear(?:s|ing)?(?!_to) shows?_up
+    Role.SEEN: rf"""visible present(?!_an?y?_) seen found shown pictured observed spotted detected discernible evident
+        observable noticeable apparent {_inflected(_SHOW, "ed")} accompan(?:ies|ying)(?=_(?:it|them|him|her)\b)
+        detectable represented available allowed wanted needed here there exists? appear(?:s|ing)?(?!_to) shows?_up
         (?:makes?|making)_an_appearance make_it(?=_in) (?:takes?|taking)_cent(?:er|re)_stage (?:stands?|standing)_out
         (?:the_)?(?:main_|central_)?(?:focus|focal_point|subject)(?=_of_th|_is|_here|[,.]|$)
         (?:overhead|around|nearby)(?!_\w) {_STRIKING}(?=[.,]|$|_in_th|_here)(?<!clear)""",
