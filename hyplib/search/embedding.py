@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from filelock import Timeout
+
 from hyplib.data.parsers.rows import Table, as_file
 from hyplib.data.paths import absolute, list_images
 from hyplib.data.readers import read_records, sugarcrepe_files
@@ -68,7 +70,13 @@ def embed(
     if album and absolute(album).is_relative_to(absolute(folder)):
         album = None
     progress = folder / ".hyplib-embed"
-    with locked(folder / ".locks" / "embed.lock"):
+    lock = folder / ".locks" / "embed.lock"
+    try:
+        with locked(lock, timeout=0):
+            pass
+    except Timeout:
+        say(f"Waiting for another job that writes {folder}.")
+    with locked(lock):
         _check_replaceable(model, images, folder)
         index = Index.build(model, images, FeatureCache(progress, math.inf), skip_unreadable)
         digests = stored.digests(index.images)
