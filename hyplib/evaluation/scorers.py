@@ -81,7 +81,7 @@ class Scorer:
         gallery = self._index_vectors(images)
         readings = negated_readings(texts)
         vectors = clause_vectors(texts, readings, self.text_vectors)
-        # Among thousands of captions, one with amplified evidence would win images that it only partly describes. So
+        # Among thousands of captions, a list of objects would win images that it only partly describes. So
         # its scores are shrunk back towards the neutral text's mean score, which an extra coordinate adds.
         scales = vectors.new_tensor([OBJECT_SCALE if names_objects(reading) else 1 for reading in readings])
         offsets = gallery.mean(0) @ neutral_vector(self.text_vectors) * (1 - 1 / scales)

@@ -17,11 +17,12 @@ from hyplib.text.clauses import Reading, concepts, read_query
 
 Readings = Sequence[Reading | None]
 
-# Some images are near every text, and the neutral vector ranks those first. The evidence of a description outweighs
-# that, but the evidence of objects has to be amplified. Chosen on training images (see docs/methods.md).
+# A query's vector is a baseline plus its evidence. These constants were chosen on training images (docs/methods.md).
+# The baseline ranks first the images that are near every text, so the evidence is amplified until it outweighs that.
 OBJECT_SCALE = 3.0
-# A photo with a small object scores below the neutral text with that object's text, so a denial of it would win. Texts
-# of objects therefore start lower, some way towards captions that are true of no photo.
+DESCRIPTION_SCALE = 1.25
+# The baseline lies this share of the way from the neutral text to captions that fit no image. From the neutral text
+# itself, a denial would win on the many images in which its object is small.
 UNRELATED_SHARE = 0.25
 UNRELATED = (
     "a violinist plays in a candlelit cave",
@@ -66,8 +67,8 @@ def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, sum
     """The query vector of each text: (m, d). A text whose reading is None keeps its plain vector.
 
     Any other is a baseline plus the text's evidence, so that its scores compare with those of a plain vector.
-    Unless `summed`, the evidence of objects is scaled, and divided by the number that the text affirms. Otherwise a
-    long list of objects would score high with every image.
+    Unless `summed`, the evidence is scaled, and divided by the number of phrases that the text affirms. Otherwise
+    a long list of objects would score high with every image.
     """
     weights_by_text = [_phrase_weights(reading) if reading else {} for reading in readings]
     phrases = list(dict.fromkeys(phrase for weights in weights_by_text for phrase in weights))
@@ -76,8 +77,7 @@ def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, sum
     phrase_vectors = dict(zip(phrases, evidence(phrases, encode), strict=True))
     plain_texts = [text for text, weights in zip(texts, weights_by_text, strict=True) if not weights]
     plain_vectors = iter(encode(plain_texts))
-    neutral = neutral_vector(encode)
-    object_baseline = neutral.lerp(encode(UNRELATED).mean(0), UNRELATED_SHARE)
+    baseline = neutral_vector(encode).lerp(encode(UNRELATED).mean(0), UNRELATED_SHARE)
     vectors = []
     for reading, weights in zip(readings, weights_by_text, strict=True):
         if not weights:
@@ -85,8 +85,6 @@ def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, sum
             continue
         vector = torch.stack([weight * phrase_vectors[phrase] for phrase, weight in weights.items()]).sum(0)
         affirmed_count = max(1, sum(weight > 0 for weight in weights.values()))
-        if names_objects(reading) and not summed:
-            vectors.append(object_baseline + OBJECT_SCALE * vector / affirmed_count)
-        else:
-            vectors.append(neutral + vector)
+        scale = OBJECT_SCALE if names_objects(reading) else DESCRIPTION_SCALE
+        vectors.append(baseline + (vector if summed else scale * vector / affirmed_count))
     return torch.stack(vectors)
