@@ -136,7 +136,7 @@ _PHRASES = {
         excluded unseen removed(?!_\\w)""",
     Role.NO: rf"""no(?:_more|_such)?(?!_longer) with_?out(?!_of\b) w/o(?:ut)? (?:zero|minus)(?=_(?:the|an?|{_PLURAL})\b)
         neither(?:_of_(?:them|which|whom))? nor (?<!comic_)sans(?!_serif) none(?:_of(?:_them|_which|_whom)?)?
-        nothing(?:_resembling|_like)? (?:free|devoid|empty)_(?:of|from)
+        nothing(?:_resembling|_like)? (?:free|devoid|empty|void)_(?:of|from)
         (?:{_NOTED}_)?(?:(?:the|an?|its)_)?(?:{_STRIKING}_)?{_LACK}_of
         lacks? lacked {_inflected("exclude omit", "", "s", "ing")} avoid (?:leaves?|filter)_out
         instead_of rather_than the_same_(?:cannot|can't)_be_said_(?:for|of|about)
@@ -174,7 +174,7 @@ _PHRASES = {
     Role.AND: "and(?!/) as_well_as plus &",
     Role.OR: "or and/or",
     Role.BUT: """but yet while whilst whereas (?:even_)?though although however despite in_spite_of instead rather only
-        just because since so(?!_many) as(?=_(?:there|it|no)\\b) nevertheless nonetheless meanwhile (?:in|by)_contrast
+        just because since so(?!_many) as(?=_(?:there|it|no)\\b) (?:never|none)theless meanwhile (?:in|by)_contrast
         on_the_other_hand""",
     Role.ARTICLE: r"""an? the this these those some several many lots plenty one another his her its their my your
         \d{1,9} two three four five six seven eight nine ten""",
