@@ -11,17 +11,42 @@ from hyplib.models.clause_vectors import (
     MAX_OBJECT_WORDS,
     Encode,
     evidence,
+    neutral_vector,
 )
 from hyplib.text.clauses import Reading, concepts, read_query
 
 Readings = Sequence[Reading | None]
 
+# A query's vector is a baseline plus its evidence. These constants were chosen on training images (docs/methods.md).
+# The baseline ranks first the images that are near every text, so the evidence is amplified until it outweighs that.
+OBJECT_SCALE = 3.0
+DESCRIPTION_SCALE = 1.25
+# The baseline lies this share of the way from the neutral text to captions that fit no image. From the neutral text
+# itself, a denial would win on the many images in which its object is small.
+UNRELATED_SHARE = 0.25
+UNRELATED = (
+    "a violinist plays in a candlelit cave",
+    "a cactus grows on a frozen harbour pier",
+    "a helicopter lifts a piano over a canyon",
+    "a lobster crawls across a library carpet",
+)
+
+
+def _objects(reading: Reading) -> list[str] | None:
+    """The objects that a text affirms, or None if it affirms a description."""
+    objects = [concept for phrase in reading.affirmed for concept in concepts(phrase)]
+    return None if any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects) else objects
+
+
+def names_objects(reading: Reading | None) -> bool:
+    """Whether a text is scored by the objects that it affirms and denies, and not as a description or a plain text."""
+    return reading is not None and _objects(reading) is not None
+
 
 def _phrase_weights(reading: Reading) -> dict[str, float]:
     """The weight of each phrase in a query's vector: 1 if it is affirmed, and negative if it is denied."""
-    objects = [concept for phrase in reading.affirmed for concept in concepts(phrase)]
-    is_description = any(len(concept.split()) > MAX_OBJECT_WORDS for concept in objects)
-    if is_description:
+    objects = _objects(reading)
+    if objects is None:
         weights = {", ".join(reading.affirmed): 1.0}
         denial_weight = DENIAL_WEIGHT_WITH_DESCRIPTION
     else:
@@ -41,8 +66,9 @@ def negated_readings(texts: Sequence[str]) -> Readings:
 def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, summed: bool = False) -> Tensor:
     """The query vector of each text: (m, d). A text whose reading is None keeps its plain vector.
 
-    Unless `summed`, a vector is divided by the number of phrases that it affirms. Otherwise a long list of objects
-    would score high with every image.
+    Any other is a baseline plus the text's evidence, so that its scores compare with those of a plain vector.
+    Unless `summed`, the evidence is scaled, and divided by the number of phrases that the text affirms. Otherwise
+    a long list of objects would score high with every image.
     """
     weights_by_text = [_phrase_weights(reading) if reading else {} for reading in readings]
     phrases = list(dict.fromkeys(phrase for weights in weights_by_text for phrase in weights))
@@ -51,12 +77,14 @@ def clause_vectors(texts: Sequence[str], readings: Readings, encode: Encode, sum
     phrase_vectors = dict(zip(phrases, evidence(phrases, encode), strict=True))
     plain_texts = [text for text, weights in zip(texts, weights_by_text, strict=True) if not weights]
     plain_vectors = iter(encode(plain_texts))
+    baseline = neutral_vector(encode).lerp(encode(UNRELATED).mean(0), UNRELATED_SHARE)
     vectors = []
-    for weights in weights_by_text:
+    for reading, weights in zip(readings, weights_by_text, strict=True):
         if not weights:
             vectors.append(next(plain_vectors))
             continue
         vector = torch.stack([weight * phrase_vectors[phrase] for phrase, weight in weights.items()]).sum(0)
-        affirmed_count = sum(weight > 0 for weight in weights.values())
-        vectors.append(vector if summed else vector / max(1, affirmed_count))
+        affirmed_count = max(1, sum(weight > 0 for weight in weights.values()))
+        scale = OBJECT_SCALE if names_objects(reading) else DESCRIPTION_SCALE
+        vectors.append(baseline + (vector if summed else scale * vector / affirmed_count))
     return torch.stack(vectors)
