@@ -294,7 +294,7 @@ def search(
     def work(text: str) -> dict[str, Any]:
         answer = index.search(text, top, scorer, like)
         if page:
-            write_text(page, results_page(answer).encode(errors="replace").decode())
+            write_text(page, results_page(answer, file=page).encode(errors="replace").decode())
         return answer
 
     def describe(answer: dict[str, Any]) -> str:

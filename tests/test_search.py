@@ -1,8 +1,9 @@
 import io
 import json
 import shutil
+import subprocess
+import sys
 
-import faiss
 import numpy as np
 import pytest
 import torch
@@ -33,10 +34,18 @@ def encoded(model, monkeypatch):
 
 def test_faiss_gives_the_geodesic_ranking(model, photos, tmp_path):
     embed(model, list_images(photos), tmp_path / "out")
-    vectors, ids = np.load(tmp_path / "out/vectors.npy"), (tmp_path / "out/ids.txt").read_text().splitlines()
-    index = faiss.IndexFlatIP(vectors.shape[1])
-    index.add(vectors)
-    found = index.search(model.query_vectors(["a red bus"]).numpy(), 5)[1][0]
+    ids = (tmp_path / "out/ids.txt").read_text().splitlines()
+    np.save(tmp_path / "queries.npy", model.query_vectors(["a red bus"]).numpy())
+    # In a process of its own, since on macOS the OpenMP runtimes of faiss and torch can crash each other.
+    script = """
+import faiss, numpy as np
+vectors = np.load("out/vectors.npy")
+index = faiss.IndexFlatIP(vectors.shape[1])
+index.add(vectors)
+np.save("rows.npy", index.search(np.load("queries.npy"), 5)[1])
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    found = np.load(tmp_path / "rows.npy")[0]
     expected = model.similarity(model.encode_image(ids), model.encode_text(["a red bus"]))[:, 0].topk(5)
     assert found.tolist() == expected.indices.tolist()
     results = Index.open(model, tmp_path / "out").search("a red bus", 5)["results"]

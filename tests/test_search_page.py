@@ -103,3 +103,12 @@ def test_the_page_fits_a_phone_and_leads_to_each_photo(model, tmp_path):
             page.wait_for_url("**/0.png")
             assert unquote(page.url) == f"file://{tmp_path / name}"
             page.go_back()
+
+
+def test_the_command_links_from_its_page_and_never_through_the_home_folder(command, backbone, tmp_path, monkeypatch):
+    album((home := tmp_path / "alice") / "photos", 1)
+    monkeypatch.setattr(Path, "home", lambda: home)
+    for page, is_linked in [(home / "pages/page.html", True), (tmp_path / "elsewhere/page.html", False)]:
+        assert not command("search", backbone, home / "photos", "a dog", "--page", page)[0]
+        text = page.read_text("utf-8")
+        assert ('href="../photos/' in text) == ("href" in text) == is_linked and "alice" not in text

@@ -255,9 +255,7 @@ def test_a_photo_lies_at_the_midpoint_and_no_leaf_wins_by_its_depth():
     assert place(opposite, torch.full((1, 2), 0.5).double()).norm() < 1e-9
 
 
-def test_a_confidence_is_chosen_on_held_out_rows_of_a_jsonlines_tree(
-    backbone, scenes, tmp_path, monkeypatch
-):
+def test_a_confidence_is_chosen_on_held_out_rows_of_a_jsonlines_tree(backbone, scenes, tmp_path, monkeypatch):
     rows = []
     for i, side in enumerate(["train", "train", "val", "val", "test", "test"]):
         (tmp_path / side).mkdir(exist_ok=True)

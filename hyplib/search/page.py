@@ -1,13 +1,11 @@
 """Shows the results of a search: as a page of thumbnails, and in a live query box."""
 
-import os
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from hyplib.data.paths import absolute
 from hyplib.errors import HyplibError
-from hyplib.plots.pages import render
+from hyplib.plots.pages import image_links, render
 from hyplib.search.index import Index
 from hyplib.text.clauses import read_query
 
@@ -18,22 +16,19 @@ def results_page(answer: dict[str, Any], whole_page: bool = True, file: Path | N
     Links lead from the page's `file`, or else from the working folder. They are relative, and paths are shown within
     the searched folder, because a page is passed on and an absolute path names its user.
     """
-    page_folder = absolute(file).parent if file else Path.cwd()
 
     def name(photo: str) -> str:
         path = absolute(photo)
         return path.relative_to(answer.get("folder") or path.parent).as_posix()
 
-    def link(photo: str) -> str:
-        path = absolute(photo)
-        if path.drive != page_folder.drive:  # on Windows, no relative path leads to another drive
-            return path.as_uri()
-        return quote(os.fsencode(os.path.relpath(path, page_folder).replace(os.sep, "/")))
+    photos = [result["image"] for result in answer["results"]]
+    photos += [copy for copies in answer.get("copies", {}).values() for copy in copies]
+    links = dict(zip(photos, image_links(photos, list(map(name, photos)), file or Path("the page")), strict=True))
 
     query = answer["query"].strip()
     is_path = bool(answer["like"]) and Path(query).name == Path(answer["like"]).name
     title = answer["reading"] if is_path or not query else query
-    return render("results.html", answer=answer, whole_page=whole_page, title=title, name=name, link=link)
+    return render("results.html", answer=answer, whole_page=whole_page, title=title, name=name, links=links)
 
 
 def query_box(index: Index, query: str = "", top: int = 5) -> Any:
