@@ -262,10 +262,12 @@ def embed(
     device: str = "auto",
 ) -> search.Index:
     """Write the photos' vectors and ids into `folder`, for any inner-product index."""
-    paths = search.photo_paths(as_table(data), images, skip_unreadable)
+    source = as_file(as_table(data))
+    paths = search.photo_paths(source, images, skip_unreadable)
     if not skip_unreadable:
         check_images(paths, search.SKIP_ADVICE)
-    return search.embed(_loaded(model, device), paths, Path(folder).expanduser(), skip_unreadable)
+    album = source if source.is_dir() else None
+    return search.embed(_loaded(model, device), paths, Path(folder).expanduser(), skip_unreadable, album)
 
 
 def check(data: Table, images: Location | None = None, model: Model | Location | None = None) -> dict[str, Any]:

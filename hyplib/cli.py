@@ -298,9 +298,11 @@ def search(
         return answer
 
     def describe(answer: dict[str, Any]) -> str:
-        return "\n".join(
-            [f"Read as {answer['reading']}", *(f"{r['score']:8.4f}  {r['image']}" for r in answer["results"])]
-        )
+        lines = [f"Read as {answer['reading']}"]
+        for result in answer["results"]:
+            lines.append(f"{result['score']:8.4f}  {result['image']}")
+            lines += [f"{'copy':>8}  {copy}" for copy in answer["copies"].get(result["image"], ())]
+        return "\n".join(lines)
 
     if query is not None or like:
         _answer(lambda: work(query or ""), as_json, describe)

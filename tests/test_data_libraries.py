@@ -141,7 +141,8 @@ def test_search_accounts_for_every_file(command, backbone, tmp_path):
     good, bad, _ = mix_in_oddities(library := tmp_path / "library", photo)
     arguments = "search", backbone, library, "a cut emoji \ud83d", "--top", 100
     answer = json.loads(command(*arguments, "--json", "--page", "page.html")[1])
-    assert ({one["image"] for one in answer["results"]}, set(answer["skipped"])) == (good, bad)
+    found = {one["image"] for one in answer["results"]}.union(*answer["copies"].values())
+    assert (found, set(answer["skipped"])) == (good, bad)
     assert answer["searched"] == len(good) == command(*arguments)[1].count(str(library))
     assert "--skip-unreadable" in command("embed", backbone, library, "vectors")[0]
     assert command("embed", backbone, library, "vectors", "--skip-unreadable")[1].startswith(f"{len(good)} vectors")

@@ -60,8 +60,10 @@ def test_stale_vectors_are_not_served(command, backbone, tmp_path, has_digests):
     deleted.unlink()
     touched.touch()
     answer = json.loads(command("search", backbone, "vectors", "a dog", "--json")[1])
-    assert {found["image"] for found in answer["results"]} == {str(touched), str(same)}
-    assert set(answer["skipped"]) == {str(replaced), str(deleted)}
+    assert {found["image"] for found in answer["results"]} == {str(replaced), str(touched), str(same)}
+    fresh = json.loads(command("search", backbone, "album", "a dog", "--json")[1])
+    assert answer["results"] == [pytest.approx(found, abs=1e-5) for found in fresh["results"]]
+    assert answer["skipped"] == [str(deleted)]
     shutil.rmtree(tmp_path / "album")
     assert "4 of its 4 vectors are stale" in command("search", backbone, "vectors", "a dog")[0]
 
