@@ -130,7 +130,11 @@ def read_tree(source: Table) -> Tree:
     if is_plain_text(path):
         with open_text(path) as file:
             return Tree(paths_in_lines(path, file))
-    _, rows, _ = read_rows(path, None)
+    try:
+        _, rows, _ = read_rows(path, None)
+    except HyplibError as error:
+        fix = "A tree is a manifest with chains, or a text file of one path a line. Nested JSON is not read."
+        raise HyplibError(f"{error} {fix}") from None
     if not any(row.chains or row.label for row in rows):
         raise file_error(path, 0, f"a tree needs a column named chain. {ignored_data_hint(path)}".strip())
     chains = [chain for row in rows for chain in row.chains]
