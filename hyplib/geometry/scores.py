@@ -1,4 +1,4 @@
-"""Scores for hierarchies: the Gromov product, and how far a point lies outside an entailment cone."""
+"""Scores that build on the kernels: the Gromov product, how far a point lies outside a cone, and distance's slope."""
 
 from torch import Tensor
 
@@ -21,3 +21,15 @@ def cone_aperture(parent: Tensor, cone_constant: Curvature, curvature: Curvature
 def cone_excess(parent: Tensor, child: Tensor, cone_constant: Curvature, curvature: Curvature = 1.0) -> Tensor:
     """The angle by which `child` lies outside the cone at `parent`, negative inside: (..., d) twice -> (...)."""
     return exterior_angle(parent, child, curvature) - cone_aperture(parent, cone_constant, curvature)
+
+
+def slope_on_cosine(u: Tensor, v: Tensor, curvature: Curvature = 1.0) -> Tensor:
+    """How fast distance falls as the cosine rises, at fixed radii. (n, d), (m, d) -> (n, m).
+
+    At curvature 1 it is sinh(r_u) sinh(r_v) / sinh(distance), so it is steepest between close points.
+    """
+    root = curvature**0.5
+    sinh_u = (root * u.norm(dim=-1)).sinh()
+    sinh_v = (root * v.norm(dim=-1)).sinh()
+    sinh_distance = (root * pairwise_distance(u, v, curvature)).sinh()
+    return sinh_u[:, None] * sinh_v / (root * sinh_distance)

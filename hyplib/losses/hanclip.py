@@ -16,16 +16,20 @@ def contrastive_terms(
     curvature: Curvature | None,
     temperature: float = 0.01,
     matches: Tensor | None = None,
+    text_temperature: float | None = None,
 ) -> dict[str, Tensor]:
-    """Three cross-entropies on (n, d) embeddings: P' against I; I against P' and N; P' against P and N."""
+    """Three cross-entropies on (n, d) embeddings: P' against I; I against P' and N; P' against P and N.
 
-    def term(queries: Tensor, *candidates: Tensor) -> Tensor:
+    The last has the `text_temperature`, if one is given.
+    """
+
+    def term(queries: Tensor, *candidates: Tensor, temperature: float = temperature) -> Tensor:
         return cross_entropy(similarity(queries, torch.cat(candidates), curvature) / temperature, matches)
 
     return {
         "text_to_image": term(wrapped, images),
         "image_to_text": term(images, wrapped, negative),
-        "text_to_text": term(wrapped, positive, negative),
+        "text_to_text": term(wrapped, positive, negative, temperature=text_temperature or temperature),
     }
 
 

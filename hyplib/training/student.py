@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyplib.config import RecipeSettings, Trainer
 from hyplib.errors import HyplibError
-from hyplib.geometry.kernels import pairwise_distance
+from hyplib.geometry.scores import slope_on_cosine
 from hyplib.models.blocks import run_block
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.lift import Lift
@@ -28,15 +28,6 @@ def prepare_towers(model: DualEncoder, settings: RecipeSettings, seed: int) -> N
             cached.tower.adapt(settings.layers, rank, settings.lora_scale, settings.lora_dropout)
             if settings.layers:
                 cached.depths = [*cached.depths, len(cached.tower.blocks) - settings.layers]
-
-
-def slope_on_cosine(images: Tensor, texts: Tensor, curvature: Tensor) -> Tensor:
-    """The median, over all pairs, of how fast distance falls as the cosine rises at fixed radii."""
-    root = curvature.sqrt()
-    sinh_image = (root * images.norm(dim=-1)).sinh()
-    sinh_text = (root * texts.norm(dim=-1)).sinh()
-    sinh_distance = (root * pairwise_distance(images, texts, curvature)).sinh()
-    return (sinh_image[:, None] * sinh_text / (root * sinh_distance)).median()
 
 
 @torch.no_grad()
@@ -71,15 +62,21 @@ def _calibrate(lift: Lift, model: DualEncoder, batches: Batches, is_new: bool, n
     rows = range(min(CALIBRATION_ROWS, len(batches.recipe.records)))
     sample = batches.load([(row, 0) for row in rows])
     images = model.encode_batches(model.cached_image, sample.images)
-    texts = model.encode_batches(model.cached_text, sample.texts[batches.recipe.main_role])
+
+    def text_features(role: str) -> Tensor:
+        return model.encode_batches(model.cached_text, sample.texts[role])
+
+    texts = text_features(batches.recipe.main_role)
     if is_new and lift.projection:
-        roles = torch.stack([model.encode_batches(model.cached_text, items) for items in sample.texts.values()])
+        roles = torch.stack([text_features(role) for role in sample.texts])
         lift.projection.start_at_principal_axes(images, roles, sample.constants["group_id"].to(model.device) >= 0)
     if is_new and lift.kind == "lossless":
         norms = [lift.head(images, "image").norm(dim=-1).mean(), lift.head(texts, "text").norm(dim=-1).mean()]
         lift.typical_norm.copy_(torch.stack(norms))
     if needs_slope:
-        lift.slope.copy_(slope_on_cosine(lift(images, "image"), lift(texts, "text"), lift.log_curvature.exp()))
+        curvature = lift.log_curvature.exp()
+        lift.slope.copy_(slope_on_cosine(lift(images, "image"), lift(texts, "text"), curvature).median())
+        batches.recipe.match_temperatures(lambda role: lift(text_features(role), "text"), curvature)
 
 
 @contextmanager

@@ -128,6 +128,12 @@ class Contrastive:
         """
         return (base or self.settings.temperature) / _cached_item(lift.slope, lift.slope._version)
 
+    def match_temperatures(self, embed: Callable[[str], Tensor], curvature: Tensor) -> None:
+        """Before a Euclidean control trains, measure any slopes other than that between images and texts.
+
+        `embed(role)` gives the first rows' captions as the hyperbolic model embeds them.
+        """
+
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
         positives = matches(batch, "caption")
         loss = info_nce(batch["image"], batch["caption"], lift.curvature, self.temperature(lift), positives)
