@@ -22,7 +22,7 @@ import hyplib
 from hyplib import HyplibError, code_hashes
 from hyplib.config import RecipeSettings
 from hyplib.data import hashes, images
-from hyplib.files import read_json
+from hyplib.files import locked, read_json
 from hyplib.models import checkpoint
 from hyplib.notebook import stored_tables
 from hyplib.parameters import load_config
@@ -459,7 +459,7 @@ def test_a_file_system_without_flock(make_run, monkeypatch, tmp_path, number):
 
     monkeypatch.setattr("fcntl.flock", refuse)
     assert [trained(make_run(force=True))[1] for _ in range(2)] == [2, 2]
-    with RunFolder(tmp_path).lock("one"), pytest.raises(Timeout), RunFolder(tmp_path).lock("one", timeout=0):
+    with RunFolder(tmp_path).lock("one"), pytest.raises(Timeout), locked(tmp_path / ".locks/one.lock", timeout=0):
         pass
 
 

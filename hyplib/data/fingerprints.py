@@ -42,7 +42,7 @@ def hash64(data: bytes) -> int:
 _MULTIPLIERS = np.array([hash64(f"axis {axis}".encode()) | 1 for axis in range(_DIMENSIONS)], np.uint64)
 
 
-def _pixel_hash(image: Image.Image) -> int:
+def pixel_hash(image: Image.Image) -> int:
     return hash64(f"{image.size}".encode() + hashlib.sha256(image.tobytes()).digest())
 
 
@@ -75,9 +75,9 @@ def fingerprint(path: str, file_hash: str) -> np.ndarray:
     # The colour profile and the orientation are tags, which a photo manager may drop or rewrite.
     image = open_image(path, colour_profile=False)
     stored = as_stored(image, path)
-    result["exact"][1:] = _pixel_hash(image)
+    result["exact"][1:] = pixel_hash(image)
     if stored is not image:
-        result["exact"][2] = _pixel_hash(stored)
+        result["exact"][2] = pixel_hash(stored)
     if (look := _look(image)) is not None:
         result["look"] = np.round(look * _FRACTIONS)
         result["size"] = hash64(f"{image.size}".encode())

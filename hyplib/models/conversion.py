@@ -93,7 +93,7 @@ def _strip_wrapper_prefixes(state: dict[Any, Any]) -> dict[str, Any]:
     A LightningModule names that attribute as it likes, so the prefix is read from the key of the token embeddings.
     """
     state = {str(key).replace("_orig_mod.", "").removeprefix("module."): value for key, value in state.items()}
-    prefixes = [match[1] for key in state if (match := _TOKEN_EMBEDDING_KEY.fullmatch(key))]
+    prefixes = [match[1] for match in map(_TOKEN_EMBEDDING_KEY.fullmatch, state) if match]
     if len(prefixes) > 1:
         raise HyplibError(f"The weights hold several models, under {quoted_names(prefixes)}. Save one of them alone.")
     prefix = prefixes[0] if prefixes else ""

@@ -153,7 +153,10 @@ class Work:
         if not recipe.skip_unreadable:
             self.data.once(("readable", id(rows)), lambda: check_images(image_paths(rows), SKIP_ADVICE))
         if validation := self.data.validation(job.recipe):
-            scoring.check_training_overlap(self.trained_on(job), validation.benchmark, validation.items)
+            self.data.once(
+                ("validation overlap", repr(job)),
+                lambda: scoring.check_training_overlap(self.trained_on(job), validation.benchmark, validation.items),
+            )
         return recipe
 
     def trained_on(self, job: Job) -> np.ndarray:

@@ -6,6 +6,7 @@ from filecmp import cmp as same_file_contents
 import torch
 from torch import Tensor
 
+from hyplib.data.fingerprints import pixel_hash
 from hyplib.data.images import open_image
 from hyplib.errors import HyplibError
 
@@ -13,7 +14,7 @@ from hyplib.errors import HyplibError
 def _same_pixels(first: str, second: str) -> bool:
     if same_file_contents(first, second, shallow=False):  # far quicker than decoding
         return True
-    return open_image(first).tobytes() == open_image(second).tobytes()
+    return pixel_hash(open_image(first)) == pixel_hash(open_image(second))
 
 
 def _rows_of_copies(row: int, images: Sequence[str], vectors: Tensor) -> list[int]:

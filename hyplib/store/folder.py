@@ -51,8 +51,8 @@ def _checksum(path: Path) -> str:
 class RunFolder:
     path: Path
 
-    def lock(self, name: str, timeout: float = -1) -> AbstractContextManager[None]:
-        return locked(self.path / ".locks" / f"{name}.lock", timeout)
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        return locked(self.path / ".locks" / f"{name}.lock")
 
     def _known_checksums(self) -> list[str]:
         if (self.path / CHECKSUMS).is_file():

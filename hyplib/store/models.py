@@ -69,7 +69,8 @@ class Store:
         """The model that RUN/RECIPE stands for."""
         copy = self.folder.path / recipe
         with suppress(FileNotFoundError):  # another job is replacing it
-            if folder := copy if copies.is_only_here(copy) else copies.original_of(copy):
+            folder = copy if copies.is_only_here(copy) else copies.original_of(copy)
+            if folder:
                 return StoredModel.read(folder, self.folder.path)
         return None
 

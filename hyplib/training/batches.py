@@ -82,9 +82,12 @@ def samples_per_row(recipe: Contrastive) -> list[int]:
     return [max(1, len(record.captions), len(record.long_captions)) for record in recipe.records]
 
 
+def steps_per_epoch(recipe: Contrastive) -> int:
+    return math.ceil(sum(samples_per_row(recipe)) / recipe.settings.batch_size)
+
+
 def count_steps(recipe: Contrastive) -> int:
-    steps_per_epoch = math.ceil(sum(samples_per_row(recipe)) / recipe.settings.batch_size)
-    return recipe.settings.total_steps(steps_per_epoch)
+    return recipe.settings.total_steps(steps_per_epoch(recipe))
 
 
 @lru_cache(maxsize=2)
@@ -115,7 +118,7 @@ class Batches(Dataset):
         self.samples_per_row = np.array(samples_per_row(recipe))
         self.first_sample = self.samples_per_row.cumsum() - self.samples_per_row  # of each row
         self.samples = int(self.samples_per_row.sum())
-        self.steps_per_epoch = math.ceil(self.samples / settings.batch_size)
+        self.steps_per_epoch = steps_per_epoch(recipe)
         self.steps = count_steps(recipe)
 
         self.batch_size = settings.batch_size

@@ -76,7 +76,7 @@ def _separator(path: Path, row_by_cell: dict[str, int]) -> str | None:
 
     A tab, slash or bar counts only in a cell that has no arrow and is not a first level, as "Audio/Video" may be.
     """
-    arrows_by_cell = {cell: arrows for cell in row_by_cell if (arrows := ARROW.findall(cell))}
+    arrows_by_cell = {cell: ARROW.findall(cell) for cell in row_by_cell if ARROW.search(cell)}
     cell_counts = Counter(arrow for arrows in arrows_by_cell.values() for arrow in dict.fromkeys(arrows))
     occurrences = Counter(arrow for arrows in arrows_by_cell.values() for arrow in arrows)
     first_levels = set(map(_first_level, arrows_by_cell))

@@ -93,7 +93,8 @@ def _require_plain_names(path: Path, names: dict[int, str]) -> None:
     """Refuse a flat list that seems to state levels or ids in a way that is not read."""
     if all(map(_NUMBERING.match, names.values())):
         raise file_error(path, min(names), f"the lines start with numbers or ids. {_ONE_PATH_A_LINE}")
-    marks = {row: mark for row, name in names.items() if (mark := _OTHER_SEPARATOR.search(name))}
+    searched = {row: _OTHER_SEPARATOR.search(name) for row, name in names.items()}
+    marks = {row: mark for row, mark in searched.items() if mark}
     starts = Counter(names[row][: mark.start()] for row, mark in marks.items())
     starts.update(name for name in set(names.values()) if name in starts)
     if 2 * sum(count for count in starts.values() if count > 1) > len(names):
