@@ -5,7 +5,7 @@
     python benchmarks/trees.py size MODEL PHOTOS
 
 `outside` asks how often an image goes to the root of four small trees, with and without one of their classes in it.
-The two manifests list COCO's `objects`. The first chooses the root's bias, and the second reports on ROOT_BIAS.
+The two manifests list COCO's `objects`. The first chooses the root's bias, and the second reports on hyplib's.
 `specificity` compares `classify` with a softmax over the leaves' bare names, at equal accuracy, on labelled photos.
 `size` gives the time and peak memory of a map on a tree as large as Google's product taxonomy (Linux). The first 5,000
 photos of the folder are used once, and then ten times each. The times leave out the model's work.
@@ -27,7 +27,7 @@ from hyplib.data.paths import list_images
 from hyplib.data.readers import read_records
 from hyplib.data.trees import Tree, read_tree
 from hyplib.evaluation.prompts import class_embeddings, class_names
-from hyplib.evaluation.taxonomy import LOGIT_SCALE, ROOT_BIAS, Classifier, answer, outcomes
+from hyplib.evaluation.taxonomy import LOGIT_SCALE, Classifier, answer, outcomes, root_bias
 from hyplib.plots.photo_map import PhotoMap
 
 # Four of COCO's supercategories, each with all its classes.
@@ -65,11 +65,12 @@ def outside(model, choosing_file, reporting_file, images):
     vectors = model.index_vectors([record.image for record in records])
     means = {bias / 10: root_rates(classifiers, records, vectors, bias / 10).loc["mean"] for bias in range(-20, 31)}
     best = max(means, key=lambda bias: (means[bias] - WANTED).min())
-    print(f"On {len(records):,} images, a bias of {best} exceeds both aims by the most. ROOT_BIAS is {ROOT_BIAS}.")
+    shipped = root_bias(model)
+    print(f"On {len(records):,} images, a bias of {best} exceeds both aims by the most. hyplib's is {shipped}.")
 
     records = read_records(reporting_file, images)
     vectors = model.index_vectors([record.image for record in records])
-    print(f"On {len(records):,} other images:", root_rates(classifiers, records, vectors, ROOT_BIAS).round(1), sep="\n")
+    print(f"On {len(records):,} other images:", root_rates(classifiers, records, vectors, shipped).round(1), sep="\n")
 
 
 def specificity(model, photos, tree_file):

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.sparse.csgraph import shortest_path
+from tiny import tiny_siglip
 
 import hyplib
 from hyplib import HyplibError, geometry
@@ -21,7 +22,8 @@ from hyplib.data.readers import read_records
 from hyplib.data.trees import read_tree
 from hyplib.evaluation.layout import lay_out, place
 from hyplib.evaluation.prompts import node_names
-from hyplib.evaluation.taxonomy import INNER_BIAS, ROOT_BIAS, answer
+from hyplib.evaluation.taxonomy import INNER_BIAS, ROOT_BIAS, SIGLIP_ROOT_BIAS, Classifier, answer
+from hyplib.models import checkpoint
 
 PROMPTS = ["{}"]
 
@@ -81,6 +83,16 @@ def test_classify_and_the_task_against_a_plain_loop(model, rows, confidence):
     summary = hyplib.evaluate(model, "taxonomy", rows, confidence=confidence, prompts=PROMPTS).summary()
     assert summary["metrics"] == pytest.approx(expected, abs=1e-4)
     assert all(low <= summary["metrics"][name] <= high for name, (low, high) in summary["intervals"].items())
+
+
+def test_siglip_has_a_root_bias_of_its_own_also_once_it_is_saved(rows, tmp_path):
+    siglip = hyplib.load(tiny_siglip(tmp_path / "siglip"), "cpu")
+    checkpoint.save(siglip, tmp_path / "saved")
+    image = siglip.index_vectors(rows[0]["image"])
+    root, dog = (100 * siglip.query_vectors(["something", "dog"]) @ image[0]).tolist()
+    for model in (siglip, hyplib.load(tmp_path / "saved", "cpu")):
+        probabilities = next(Classifier(model, read_tree(["dog", "cat"]), PROMPTS).probabilities(image))[0]
+        assert (probabilities[0] / probabilities[1]).log() == pytest.approx(root - dog + SIGLIP_ROOT_BIAS, abs=1e-3)
 
 
 def test_the_answer_backs_off_step_by_step():

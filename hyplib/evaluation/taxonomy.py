@@ -17,9 +17,11 @@ from hyplib.evaluation.statistics import by_image
 from hyplib.models.model import Model
 
 LOGIT_SCALE = 100  # CLIP's, from cosines to logits
-# Added to the logit of the root, whose neutral name stands for all that the tree lacks. `benchmarks/trees.py` chose it.
+# These are added to a node's logit, and `benchmarks/trees.py` chose them. The root's neutral name stands for all that
+# the tree lacks. A model that was trained with SigLIP's sigmoid loss puts that name nearer to every image.
 ROOT_BIAS = 0.6
-INNER_BIAS = -1.0  # the same for an inner node, whose name also fits its children's images and would take too many
+SIGLIP_ROOT_BIAS = -1.0
+INNER_BIAS = -1.0  # an inner node's name also fits its children's images, and would take too many
 MANY_LEAVES = 200  # above this, 80 prompts a leaf would take too long, and each gets one
 CONFIDENCES = [step / 100 for step in range(100)] + [0.995, 0.999, 1.0]  # the candidates of `confidence_for`
 
@@ -29,6 +31,10 @@ def require_fraction(name: str, value: float) -> float:
     if not (isinstance(value, int | float) and 0 <= value <= 1):
         raise HyplibError(f"{name} is {value!r}. Give a number from 0 to 1, such as 0.9.")
     return value
+
+
+def root_bias(model: Model) -> float:
+    return SIGLIP_ROOT_BIAS if "logit_bias" in model.logit_terms else ROOT_BIAS
 
 
 def over_nodes(tree: Tree, probabilities: Tensor) -> Tensor:
@@ -105,7 +111,7 @@ class Classifier:
         self.leaves = self.nodes[tree.leaves]
         self.biases = torch.full((len(tree.paths),), INNER_BIAS, dtype=torch.float64)
         self.biases[tree.leaves] = 0
-        self.biases[0] = ROOT_BIAS
+        self.biases[0] = root_bias(model)
 
     def probabilities(self, vectors: Tensor) -> Iterator[Tensor]:
         """Each node's own probability, without that of its descendants, as (images, nodes) blocks."""
