@@ -93,5 +93,6 @@ def without_kernel(monkeypatch):
     """Lets a notebook's cells run in the test's own process."""
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda _: None)
     monkeypatch.setitem(sys.modules, "umap", SimpleNamespace(UMAP=lambda **_: PCA(2)))  # it compiles for half a minute
+    monkeypatch.setattr("hyplib.evaluation.layout.STEPS", 20)  # notebook 09 makes dozens, which nbval runs in full
     yield
     torch.set_default_dtype(torch.float32)  # the first notebook works in float64
