@@ -20,6 +20,8 @@ benchmarks:
   new-wording: {task: mcq, path: negation/new_wording.csv, images: coco/val2017}
   held-out-objects: {task: mcq, path: negation/held_out_objects.csv, images: coco/val2017}
   validation: {task: mcq, path: negation/validation_questions.csv, images: coco_labelled}
+  validation-choices: {task: mcq, path: negation/validation_choices.csv, images: coco_labelled}
+  validation-cifar100: {task: classification, path: cifar100/train}  # ours has the first 50 images of each class
   validation-plain: {task: retrieval, path: negation/validation_plain.jsonl}
   validation-negated: {task: retrieval, path: negation/validation_negated.jsonl}
 

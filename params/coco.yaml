@@ -1,4 +1,4 @@
-# Negation on OpenAI's ViT-B/32. HANCLIP has the paper's size and settings, but COCO captions in place of CC-Neg.
+# Negation on OpenAI's ViT-B/32. HANCLIP has the paper's size and schedule, but our alpha, and COCO captions in place of CC-Neg.
 #   hyplib fetch coco
 #   hyplib run coco
 name: coco
@@ -10,24 +10,26 @@ data:
   root: data  # laid out as in docs/data.md
   train: coco_captioned/train.jsonl
 
-hanclip: &printed
-  lift: fixed
-  radius: 2.0
-  curvature: 0.1
-  tuning: lora
-  layers: null
-  lora_rank: 2
-  lora_dropout: 0.25
-  rows: 20000
-  sample_rows: true
-  batch_size: 64
-  epochs: 1
-  lr: 1.0e-4
-  weight_decay: 0.05
-  warmup_steps: 200
-  temperature: 0.01
+hanclip:
+  alpha: 10  # chosen on validation data, with benchmarks/hanclip.yaml; the paper prints 1
+  <<: &tuning
+    lift: fixed
+    radius: 2.0
+    curvature: 0.1
+    tuning: lora
+    layers: null
+    lora_rank: 2
+    lora_dropout: 0.25
+    rows: 20000
+    sample_rows: true
+    batch_size: 64
+    epochs: 1
+    lr: 1.0e-4
+    weight_decay: 0.05
+    warmup_steps: 200
+    temperature: 0.01
 contrastive:  # the same rows, adapters and schedule as the Euclidean control, with no negation in them
-  <<: *printed
+  <<: *tuning
   geometry: euclidean
 absence:
   data: {path: coco_labelled/train.jsonl, also: [coco_captioned/train.jsonl]}
@@ -49,7 +51,8 @@ ablations:
       benchmarks: [voc-mcq, mcq, negated, pairs]
       cells: &models
         pretrained: {published: CLIP B/32}
-        HANCLIP: {recipe: hanclip, published: HANCLIP on CLIP B/32}
+        HANCLIP: {recipe: hanclip}
+        alpha 1 as printed: {recipe: hanclip, alpha: 1, published: HANCLIP on CLIP B/32}
         Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
         no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP, seeds: 1}
         plain contrastive: {recipe: contrastive, against: HANCLIP, seeds: 1}

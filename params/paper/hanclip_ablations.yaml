@@ -12,6 +12,7 @@ ablations:
         both losses: {}
         base: {recipe: pretrained}
         no angular loss: {alpha: 0}
+        alpha 10: {alpha: 10}  # the value that we found best
         no text to image: {text_to_image_weight: 0}
         no image to text: {image_to_text_weight: 0}
         no text to text: {text_to_text_weight: 0}
@@ -30,4 +31,4 @@ ablations:
       question: How much angular loss?
       recipe: hanclip
       benchmarks: [negated, mcq]
-      sweep: {alpha: [1, 0, 0.25, 0.5, 0.75, 1.5, 2]}
+      sweep: {alpha: [1, 0, 0.25, 0.5, 0.75, 1.5, 2, 10]}  # we found the last one best

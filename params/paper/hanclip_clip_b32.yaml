@@ -1,4 +1,4 @@
-# HANCLIP on OpenAI's ViT-B/32, with the paper's settings. docs/reproducing.md maps its tables to these studies.
+# HANCLIP on OpenAI's ViT-B/32, with the paper's settings, some of them inferred. docs/reproducing.md maps its tables to these studies.
 name: hanclip_clip_b32
 backbone: ViT-B-32-quickgelu:openai
 notebooks: [4]
@@ -26,7 +26,7 @@ hanclip:
   weight_decay: 0.05
   warmup_steps: 200
   temperature: 0.01
-  alpha: 1.0
+  alpha: 1.0  # as printed
 
 benchmarks:
   negated: {task: retrieval, protocol: negbench-negated-retrieval, path: negbench/COCO_val_negated_retrieval_llama3.1_rephrased_affneg_true.csv, images: coco/val2017, show: [i2t_r1, i2t_r5, i2t_r10, t2i_r1, t2i_r5, t2i_r10, rsum]}
@@ -55,6 +55,7 @@ ablations:
         base: {published: CLIP B/32}
         HANCLIP: {recipe: hanclip, published: HANCLIP on CLIP B/32}
         Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
+        alpha 10: {recipe: hanclip, alpha: 10, against: HANCLIP}  # the value that we found best
     forgetting:
       question: Are classification and plain retrieval kept?
       benchmarks: [imagenet, cifar10, cifar100, coco, flickr30k, urban1k, sharegpt4v]

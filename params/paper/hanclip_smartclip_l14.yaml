@@ -1,4 +1,4 @@
-# HANCLIP on SmartCLIP L/14, with the paper's settings.
+# HANCLIP on SmartCLIP L/14, with the paper's settings, some of them inferred.
 extends: hanclip_clip_b32
 name: hanclip_smartclip_l14
 backbone: ViT-L-14-quickgelu:weights/smartclip-L.pt
@@ -12,6 +12,7 @@ ablations:
         base: {published: SmartCLIP L/14}
         HANCLIP: {recipe: hanclip, published: HANCLIP on SmartCLIP L/14}
         Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
+        alpha 10: {recipe: hanclip, alpha: 10, against: HANCLIP}  # the value that we found best
     forgetting:
       question: Are classification and plain retrieval kept?
       benchmarks: [imagenet, cifar10, cifar100, coco, flickr30k, urban1k, sharegpt4v]
