@@ -42,12 +42,12 @@ hyfl_terms:
 hanclip:
   caption: >-
     CLIP B/32 on NegBench after `hyplib run coco`, which trains on 20,000 rows as the paper does. VOC is whole, and COCO
-    is 2,871 of its 5,000 photos. HANCLIP and its control have three seeds.
+    is 2,871 of its 5,000 photos. The rows with an angular loss have three seeds.
   columns: [VOC multiple choice, COCO multiple choice, negated text-to-image R@1]
   rows:
     pretrained: ["38.7 [37.3, 40.1]", "39.0 [37.6, 40.5]", "26.9 [25.7, 28.1]"]
-    HANCLIP: ["38.0 [36.5, 39.4]", "37.1 [35.5, 38.8]", "29.4 [28.2, 30.6]"]
-    Euclidean control: ["42.7 [41.3, 44.1]", "41.0 [39.3, 42.8]", "30.2 [29.0, 31.5]"]
+    HANCLIP, alpha 10: ["42.3 [40.6, 44.0]", "40.2 [38.3, 42.2]", "30.0 [28.9, 31.3]"]
+    alpha 1 as printed: ["38.0 [36.5, 39.4]", "37.1 [35.5, 38.8]", "29.4 [28.2, 30.6]"]
     no angular loss: ["37.8 [36.5, 39.2]", "37.1 [35.7, 38.6]", "29.4 [28.1, 30.5]"]
     plain contrastive: ["39.8 [38.4, 41.2]", "40.2 [38.8, 41.7]", "29.1 [27.9, 30.3]"]
 contrastive:
