@@ -6,6 +6,7 @@ extends: coco
 
 hyfl:  # as in the preset long_captions, but only the text tower trains
   data: {path: coco/narratives_train.jsonl, also: [coco/comprecap_train.jsonl]}
+  lift: lossless
   stretch: 4
   tuning: full
   layers: null

@@ -60,7 +60,8 @@ def our_step(recipe, arch, device, cached_images=False, workers=0):
     model = given["model"]
     if cached_images:
         model.encode_image([record.image for record in recipe.records])
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], recipe.settings.lr, fused=True)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.AdamW(trainable, recipe.settings.peak_lr(1), fused=True)
     stream = enumerate(batches.stream(model, 0, workers, given["bf16"]))
 
     def step():

@@ -3,7 +3,7 @@
 import itertools
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -44,8 +44,9 @@ Weight = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
 Perturbation = Annotated[str, AfterValidator(_known_perturbation)]
 Code = Annotated[str, Field(pattern=_CUSTOM_CODE), _OR_CALLABLE, _AS_TEXT]
-LiftName = Annotated[Literal["lossless", "scaled", "paper", "fixed", "clipped", "raw"], _OR_CUSTOM, _AS_TEXT]
-ScorerName = Literal["plain", "clauses", "entailment", "words", "gromov"]
+_LIFTS = Literal["hubness", "lossless", "scaled", "paper", "fixed", "clipped", "raw"]
+LiftName = Annotated[_LIFTS, _OR_CUSTOM, _AS_TEXT]
+ScorerName = Literal["plain", "cosine", "clauses", "entailment", "words", "gromov"]
 
 
 def with_settings(section: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -152,11 +153,14 @@ class RecipeSettings(Section):
     data: DataSource | None = None  # by default data.train
     start_from: str | None = None  # another recipe's name; by default the backbone
     geometry: Literal["hyperbolic", "euclidean"] = "hyperbolic"
-    lift: LiftName = "lossless"
+    lift: LiftName = "hubness"
     dimension: Annotated[int, Field(ge=2)] | None = None  # of a trained projection; None for none
     radius: Annotated[float, Field(gt=0, le=20)] = 1.2
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 1.0
     learn_curvature: bool = True  # if the lift learns anything
+    bank_size: Annotated[int, Field(ge=1, le=100_000)] = 2048  # the images, and the texts, that `hubness` keeps
+    hub_neighbours: Count = 16
+    hub_weight: Annotated[float, Field(ge=0, le=2)] = 0.75  # 0 keeps no bank
     stretch: Annotated[int, Field(ge=1, le=16)] = 1
     towers: Literal["text", "vision", "both", "none"] = "text"
     tuning: Literal["lora", "full"] = "full"
@@ -169,7 +173,7 @@ class RecipeSettings(Section):
     variants: Count | None = None  # use only so many captions or rewordings of a photo, one an epoch
     batch_size: Annotated[int, Field(ge=2)] = 64
     micro_batch_size: Count | None = None
-    epochs: Count | None = None  # None: 4, but at least 48 steps, which a small set needs to learn a new word
+    epochs: Count | None = None  # None: `default_epochs`, but at least the 48 steps that a small set needs
     steps: Annotated[int, Field(ge=0)] | None = None  # in place of epochs; 0 leaves the model untrained
     lr: Positive = 2e-4
     weight_decay: Weight = 0.025
@@ -177,10 +181,15 @@ class RecipeSettings(Section):
     temperature: Positive = 0.01
     losses: dict[Name, CustomLoss] = {}
 
+    default_epochs: ClassVar[int] = 4
+
     def total_steps(self, per_epoch: int) -> int:
         if self.steps is not None:
             return self.steps
-        return self.epochs * per_epoch if self.epochs else max(4 * per_epoch, 48)
+        return self.epochs * per_epoch if self.epochs else max(self.default_epochs * per_epoch, 48)
+
+    def peak_lr(self, steps: int) -> float:
+        return self.lr
 
 
 class HyFLSettings(RecipeSettings):
@@ -197,10 +206,17 @@ class HyFLSettings(RecipeSettings):
     distill_weight: Weight = 0.05
     entailment_weight: Weight = 0.1
     entropy_weight: Weight = 0.1
+    perturbed_cone_weight: Weight = 0.0  # ours: a disturbed caption's cone should hold the whole caption and the image
     distill_temperature: Positive = 0.005
     entailment_temperature: Positive = 0.07
     cone_constant: Positive = 1.0
     aperture_scale: Positive = 1.2
+
+    @model_validator(mode="after")
+    def _has_perturbed_captions(self) -> Self:
+        if self.perturbed_cone_weight and not self.perturb:
+            raise ValueError("perturbed_cone_weight needs perturbed captions, so set perturb too, as in [drop50]")
+        return self
 
 
 class HANCLIPSettings(RecipeSettings):
@@ -208,16 +224,23 @@ class HANCLIPSettings(RecipeSettings):
     radius: Annotated[float, Field(gt=0, le=20)] = 2.0
     curvature: Annotated[float, Field(ge=0.01, le=10)] = 0.1
     tuning: Literal["lora", "full"] = "lora"
+    layers: Count | None = None  # the top layer alone learns negation only by forgetting retrieval
     batch_size: Annotated[int, Field(ge=2)] = 32
-    epochs: Count | None = 4
-    lr: Positive = 5e-3
+    lr: Positive | None = None  # type: ignore[assignment]
     weight_decay: Weight = 0.05
     templates: str | None = None  # a text file of P' templates
     text_to_image_weight: Weight = 1.0
     image_to_text_weight: Weight = 1.0
     text_to_text_weight: Weight = 1.0
-    alpha: Weight = 1.0
+    alpha: Weight = 10.0  # at the printed 1, the angular loss has next to no share of the gradient
     negative_commas: bool = True  # CC-Neg's loader strips them from N
+
+    default_epochs: ClassVar[int] = 1
+
+    def peak_lr(self, steps: int) -> float:
+        """Unless `lr` is given, a run of any length moves as far as the paper's 313 steps. Further, retrieval falls."""
+        paper_rate = 1e-4 if self.tuning == "lora" else 5e-6
+        return self.lr or paper_rate * 313 / max(steps, 48)
 
     @field_validator("lift")
     @classmethod

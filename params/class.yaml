@@ -14,6 +14,6 @@ benchmarks:
   far: {task: long-retrieval, path: far.jsonl, limit: 16, overflow: cut}
 
 hyfl: {batch_size: 16, epochs: 3}
-hanclip: {batch_size: 16}
+hanclip: {batch_size: 8}
 absence: {batch_size: 4, steps: 32}
 one_model: {batch_size: 2}

@@ -60,6 +60,13 @@ ablations:
       question: Are plain retrieval and classification kept?
       benchmarks: [coco, cifar10, cifar100]
       cells: *models
+    hubness:
+      question: What does moving hubs outward gain, with no training?
+      benchmarks: [coco, negated, voc-mcq, mcq, cifar100]
+      cells:
+        pretrained: {}
+        hubness: &hubness {recipe: contrastive, geometry: hyperbolic, lift: hubness, steps: 0, seeds: 1}
+        Euclidean control: {<<: *hubness, geometry: euclidean, against: hubness}
     absence:
       question: Do clause scoring and the absence recipe read negation, and at what cost?
       benchmarks: [voc-mcq, mcq, negated, coco, cifar100]

@@ -11,6 +11,7 @@ data:
   train: {path: coco/narratives_train.jsonl, also: [coco/comprecap_train.jsonl]}
 
 hyfl:  # as in paper/hyfl_b16, but for the lift, and for a batch and a warm-up that suit so few rows
+  lift: lossless
   stretch: 4
   towers: both
   tuning: full
@@ -34,6 +35,7 @@ benchmarks:
     perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]
     perturbation_seeds: 1
     show: [r1, drop30_r1, drop50_r1, no_first_r1, shuffle_r1, keep2_r1, keep3_r1]
+  originals: {task: originals, path: coco/narratives_test.jsonl, also: [coco/comprecap_test.jsonl], overflow: cut, perturbation_seeds: 1}
 
 ablations:
   studies:
@@ -54,3 +56,22 @@ ablations:
       recipe: hyfl
       benchmarks: [disturbed]
       cells: *models
+    originals:
+      question: At what rank does a disturbed caption find its original?
+      recipe: hyfl
+      benchmarks: [originals]
+      cells:
+        by distance: {}
+        by cosine: {scorer: cosine}
+        by entailment: {scorer: entailment}
+        pretrained: {recipe: pretrained}
+        "paper's lift, by distance": {lift: paper}
+        "paper's lift, by cosine": {lift: paper, scorer: cosine, against: "paper's lift, by distance"}
+        "paper's lift, by entailment": {lift: paper, scorer: entailment, against: "paper's lift, by distance"}
+    hubness:
+      question: What does moving hubs outward gain on CLIP B/32, with no training?
+      benchmarks: [narratives, comprecap, did-bench, short]
+      cells:
+        pretrained: &b32 {backbone: "ViT-B-32-quickgelu:openai"}
+        hubness: &hubness {<<: *b32, recipe: contrastive, steps: 0}
+        Euclidean control: {<<: *hubness, geometry: euclidean, against: hubness}

@@ -23,16 +23,13 @@ hyfl:
   lr: 1.0e-2
   temperature: 0.03
 
-hanclip:
+hanclip:  # adapters on every text layer, and our alpha of 10
   variants: 1
-  layers: 2
-  lora_rank: 8
-  batch_size: 32
-  epochs: 4
-  lr: 5.0e-3
-  alpha: 1.0
+  batch_size: 16
+  epochs: 2
+  lr: 2.0e-3
 
-absence:  # adapters on every text layer, since the top ones alone cannot learn it
+absence:  # likewise on every layer, since the top ones alone cannot learn it
   batch_size: 8
   steps: 40
   warmup_steps: 5

@@ -14,8 +14,10 @@ from tiny import tiny_clip
 
 import hyplib
 from hyplib import HyplibError
+from hyplib.config import RecipeSettings
 from hyplib.parameters import load_config
 from hyplib.runs.check import check
+from hyplib.training import loop
 from hyplib.training.recipes import RECIPES, Contrastive
 
 RECIPE = """
@@ -214,3 +216,23 @@ def test_an_error_in_the_users_code_shows_their_line(command, tmp_path, argument
     (tmp_path / "mine.py").write_text(MISTAKES)
     (tmp_path / "broken.py").write_text("\n1 / 0\n")
     assert line in command("train", "tiny.yaml", *arguments)[0]
+
+
+class Dropping(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Dropout(0.9))
+
+    def forward(self, features, modality):
+        return torch.nn.functional.normalize(self.layers(features), dim=-1)
+
+
+def test_a_custom_lift_drops_nothing_during_validation(backbone, scenes, tmp_path):
+    settings = {"backbone": backbone, "out": tmp_path / "run", "steps": 1, "lift": Dropping}
+    model = hyplib.train("contrastive", scenes / "test.jsonl", **settings)
+    seen = []
+    model.lift.own.register_forward_hook(lambda module, *_: seen.append(module.training))
+    model.lift.train()
+    recipe = Contrastive(RecipeSettings(), [])
+    loop.validation_scores(model, recipe, lambda: {"length": model.encode_text("a dog").norm().item()}, bf16=False)
+    assert seen == [False] and model.lift.training

@@ -5,9 +5,10 @@ import torch
 from photos import album, table
 
 import hyplib
-from hyplib.config import AbsenceSettings
+from hyplib.config import AbsenceSettings, HANCLIPSettings
 from hyplib.parameters import load_config, validated
 from hyplib.runs.run import Run
+from hyplib.training.loop import learning_rate
 from hyplib.training.recipes import Contrastive
 
 THINGS = ("dog", "cat", "bus", "kite")
@@ -56,3 +57,15 @@ def test_a_long_text_is_read_to_its_end(backbone, command, tmp_path):
 def test_the_absence_recipe_is_by_default_that_of_the_preset_coco():
     reported, default = load_config("coco").absence.model_dump(), AbsenceSettings().model_dump()
     assert {name for name in default if default[name] != reported[name]} == {"data"}
+
+
+@pytest.mark.parametrize("per_epoch", [1, 48, 625, 10_000])
+def test_hanclips_default_rates_add_up_to_the_papers_on_data_of_any_size(per_epoch):
+    def total(settings, steps):
+        return sum(learning_rate(settings, step, steps) for step in range(steps))
+
+    default = HANCLIPSettings()
+    paper = load_config("coco").hanclip
+    assert total(default, default.total_steps(per_epoch)) == pytest.approx(total(paper, 313), rel=0.05)
+    assert default.alpha == paper.alpha
+    assert learning_rate(HANCLIPSettings(lr=0.5), 1, per_epoch) == 0.5

@@ -1,6 +1,7 @@
 """Metrics against scikit-learn and plain loops. A stand-in model looks each embedding up by name."""
 
 import math
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from hyplib.evaluation.scorers import Scorer
 from hyplib.evaluation.statistics import by_image, interval, relative_drop, score_interval, verdict
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
+from hyplib.text.captions import perturb
 
 
 class Lookup(Model):
@@ -39,7 +41,7 @@ class Lookup(Model):
 
     image_features = text_features
 
-    def encode_text(self, texts, overflow=None):
+    def encode_text(self, texts, overflow=None, hubness=True):
         return self.lift(self.text_features(texts), "text")
 
     def token_lengths(self, texts):
@@ -297,3 +299,24 @@ def test_a_protocol_spells_its_classes_as_its_reference_does():
     ):
         metrics(model := Lookup(), "classification", records, protocol=protocol, prompts=["{}"])
         assert model.vectors.keys() - {record.image for record in records} == expected
+
+
+@pytest.mark.parametrize("scorer", ["plain", "cosine", "entailment"])
+def test_the_rank_of_an_original_equals_a_plain_count(scorer):
+    model = Lookup()
+    texts = [f"One {i}. Two {i} and more. Three {i} with others. Four {i} to end." for i in range(12)]
+    records = [Record(f"{i}.png", long_captions=(text,)) for i, text in enumerate(texts)]
+    score = {
+        "plain": lambda u, v: -geometry.distance(u, v, 0.5),
+        "cosine": lambda u, v: torch.cosine_similarity(u, v, dim=-1),
+        "entailment": lambda u, v: -geometry.exterior_angle(u, v, 0.5),
+    }[scorer]
+    ranks = {"drop50": [], "no_first": []}
+    for name, seed, (i, text) in product(ranks, range(2), enumerate(texts)):
+        scores = score(model.encode_text([perturb(text, name, seed)]), model.encode_text(texts))
+        ranks[name].append(int((scores >= scores[i]).sum()))
+    found = metrics(model, "originals", records, scorer=scorer, perturbations=[*ranks], perturbation_seeds=2)
+    assert found["mean_rank"] == pytest.approx(np.mean([*ranks.values()]))
+    assert found["rank_variance"] == pytest.approx(np.var([*ranks.values()]))
+    assert found["drop50_mean_rank"] == pytest.approx(np.mean(ranks["drop50"]))
+    assert found["drop50_r1"] == pytest.approx(100 * np.mean(np.equal(ranks["drop50"], 1)))

@@ -72,6 +72,16 @@ def test_a_half_trained_model_is_refused_until_it_is_kept(alpha, folder):
     assert [row["loss"] for row in log] == pytest.approx(EXPECTED[f"hanclip, alpha {alpha}"], rel=1e-3)
 
 
+def test_a_job_that_began_under_the_former_default_alpha_keeps_it_and_a_new_folder_does_not():
+    with steps_taken() as steps:
+        logs = [opened(f"keep={keep}").log("hanclip") for keep in ("true", "false")]
+    assert steps == [2, 3, 4, 5] and logs[0] == logs[1]
+    assert [row["loss"] for row in logs[0]] == pytest.approx(EXPECTED["hanclip, alpha 1"], rel=1e-3)
+    assert opened("hanclip.alpha=3").config.hanclip.alpha == 3
+    opened("out=new", "hanclip.alpha=1").log("hanclip")
+    assert opened("out=new", "keep=true").config.hanclip.alpha == 10
+
+
 def test_keep_accepts_no_other_data_settings_or_number_of_steps():
     with steps_taken() as steps:
         opened("keep=true", "hanclip.epochs=1").log("hanclip")

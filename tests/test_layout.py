@@ -26,7 +26,7 @@ CORE_MAY_IMPORT = """
     text.captions text.negation text.absence
     data.records data.images data.jpeg data.hashes data.fingerprints data.denials
     models.architecture models.blocks models.cache models.cached_tower models.checkpoint models.clause_vectors
-    models.devices models.encoder models.inputs models.lift models.towers models.weight_hashes
+    models.devices models.encoder models.hubs models.inputs models.lift models.towers models.weight_hashes
 """.split()  # noqa: SIM905
 
 

@@ -16,8 +16,11 @@ FIXTURES = Path(__file__).with_name("format1")
 BACKBONE, SCENES = str(FIXTURES / "backbone"), FIXTURES / "run/scenes"
 SHORT = {"steps": 3, "batch_size": 4, "lr": 1e-3, "device": "cpu", "backbone": BACKBONE}
 ADAPTERS = {"tuning": "lora", "layers": 2, "temperature": 0.01}
+ACTIVE_CONES = {"cone_constant": 0.1, "radius": 2, "aperture_scale": 0.5}
 OWN = {
-    "contrastive": ADAPTERS,
+    "contrastive": ADAPTERS | {"lift": "lossless"},
+    "hyfl": {"lift": "lossless"},
+    "hanclip": {"alpha": 1, "layers": 1},
     "hierarchy": {"dimension": 2, "contrast_weight": 1, "cone_weight": 1},
 }
 TRAININGS = {
@@ -26,9 +29,11 @@ TRAININGS = {
     for geometry in ("hyperbolic", "euclidean")
 } | {
     "both towers in full": ("hyfl", {"towers": "both", "tuning": "full", "layers": None, "lift": "paper"}),
-    "active cones": ("hyfl", {"cone_constant": 0.1, "radius": 2, "aperture_scale": 0.5, "perturb": ["drop50"]}),
-    "dropout in micro-batches": ("hanclip", {"lora_dropout": 0.25, "micro_batch_size": 3, "layers": None}),
-    "a projection": ("contrastive", ADAPTERS | {"dimension": 4, "towers": "vision"}),
+    "active cones": ("hyfl", OWN["hyfl"] | ACTIVE_CONES | {"perturb": ["drop50"]}),
+    "dropout in micro-batches": ("hanclip", {"alpha": 1, "lora_dropout": 0.25, "micro_batch_size": 3}),
+    "a projection": ("contrastive", OWN["contrastive"] | {"dimension": 4, "towers": "vision"}),
+    "HANCLIP's defaults": ("hanclip", {"lr": None}),
+    "hubness": ("hyfl", {"hub_neighbours": 2}),
     "depth alone": ("hierarchy", {}),
 }
 SCORES = {

@@ -38,7 +38,7 @@ class BagOfWords(Model):
     def image_features(self, names):
         return torch.tensor([[name.count(thing) for thing in THINGS[:-1]] + [0.6, 1, 9, 0] for name in names])
 
-    def encode_text(self, texts, overflow=None):
+    def encode_text(self, texts, overflow=None, hubness=True):
         return self.lift(self.text_features(texts), "text")
 
     def token_lengths(self, texts):

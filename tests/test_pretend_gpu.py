@@ -128,6 +128,7 @@ def test_every_task_scores_as_on_the_processor(make_run, backbone, scenes, tmp_p
         (hyfl, "long-retrieval", {"data": test, "perturb": "drop50", "perturbation_seeds": 1}),
         (backbone, "long-retrieval", {"data": scenes / "far.jsonl", "overflow": "windows", "limit": 4}),
         (hyfl, "text-retrieval", published("coco")),
+        *((hyfl, "originals", {"data": test, "perturb": "drop50", "scorer": x}) for x in ("cosine", "entailment")),
         (hyfl, "mcq", {"data": scenes / "mcq.csv"}),
         (tiny_siglip(tmp_path / "siglip"), "mcq", {"data": scenes / "mcq.csv", "scorer": "clauses"}),
         (hyfl, "hard-negatives", published("sugarcrepe-replace")),

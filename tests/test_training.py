@@ -38,6 +38,24 @@ def test_each_recipe_learns(make_run, recipe, geometry):
     assert ("curvature" in log[0]) == (geometry == "hyperbolic")
 
 
+def test_the_share_of_penalised_rows_follows_the_cones_width(make_run):
+    wide, narrow = (make_run().log("hyfl", aperture_scale=scale)[0] for scale in (2, 0.01))
+    assert (wide["entailment"], wide["penalised_texts"], wide["penalised_images"]) == (0, 0, 0)
+    assert (narrow["penalised_texts"], narrow["penalised_images"]) == (1, 1)
+
+
+def test_a_perturbed_caption_learns_to_entail_the_whole_one_and_its_image(make_run):
+    run = make_run()
+    settings = {"perturb": ["drop50"], "cone_constant": 0.1, "steps": 8, "rows": 8, "lift": "scaled"}
+    gentle, firm = (run.log("hyfl", perturbed_cone_weight=weight, **settings) for weight in (1e-6, 100))
+    assert firm[0]["perturbed_cone"] == gentle[0]["perturbed_cone"]
+    assert firm[-1]["perturbed_cone"] < gentle[-1]["perturbed_cone"] - 0.05
+    control = run.log("hyfl", perturbed_cone_weight=1, geometry="euclidean", **settings)[0]
+    assert "perturbed" in control and "perturbed_cone" not in control
+    with pytest.raises(HyplibError, match="set perturb too"):
+        run.log("hyfl", perturbed_cone_weight=1)
+
+
 def test_hyfl_logs_its_terms_and_its_control_lacks_two(make_run):
     run = make_run()
     step, control = run.log("hyfl")[0], run.log("hyfl", geometry="euclidean")[0]
@@ -51,6 +69,8 @@ def test_hyfl_logs_its_terms_and_its_control_lacks_two(make_run):
         "image_radius",
         "text_radius",
         "saturated_cones",
+        "penalised_texts",
+        "penalised_images",
     }
     assert control["long"] == pytest.approx(step["long"], rel=0.05)  # the temperatures are matched
 
@@ -66,7 +86,7 @@ def test_the_lossless_lift_starts_by_ranking_as_its_teacher(make_run):
 def test_a_continued_model_keeps_its_context_and_lift(make_run):
     run = make_run()
     parent, child = run.model("hyfl"), run.model("hanclip", start_from="hyfl")
-    assert (child.context_length, child.curvature, child.lift.kind) == (134, parent.curvature, "lossless")
+    assert (child.context_length, child.curvature, child.lift.kind) == (134, parent.curvature, "hubness")
     assert not torch.equal(child.encode_text("a dog"), parent.encode_text("a dog"))
 
 

@@ -35,7 +35,7 @@ def read_items(benchmark: Benchmark, use: str = "test") -> list[Any]:
     if benchmark.partial and item_kind != "guided":
         return _items_with_images(benchmark, use)
     if item_kind == "records":
-        records = read_source(benchmark, use, need_images=benchmark.task != "text-retrieval")
+        records = read_source(benchmark, use, need_images=TASKS[benchmark.task].reads_images)
         return _without_unlabelled(benchmark, records)
     require_paths(benchmark)
     if benchmark.also:
@@ -90,7 +90,7 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
     if benchmark.scorer not in scorers:
         offered = " or ".join(scorers)
         raise HyplibError(f"The task {benchmark.task} has only the {offered} scorer. Leave the scorer out.")
-    if benchmark.perturbations and benchmark.task not in ("retrieval", "long-retrieval"):
+    if benchmark.perturbations and not task.perturbs:
         raise HyplibError(f"Perturbations belong to the retrieval tasks, not to {benchmark.task}. Leave them out.")
     if benchmark.metrics and task.reads == "guided":
         raise HyplibError(f"The task {benchmark.task} takes no metric of your own. Leave `metrics` out.")
@@ -101,7 +101,7 @@ def read_benchmark(benchmark: Benchmark, use: str = "test") -> list[Any]:
         check_records(items, benchmark)
         if benchmark.task not in ("classification", "hierarchy", "taxonomy"):
             say_placeholders(items, benchmark.path)
-    if benchmark.task != "text-retrieval":
+    if task.reads_images:
         check_images(image_paths(items), "A test set is never made smaller silently.")
     return items
 

@@ -12,14 +12,24 @@ class Task(NamedTuple):
     reads: Literal["records", "questions", "guided"]  # its items: `Record`s, `Question`s or `GuidedSet`s
     headline: tuple[str, ...]  # the metrics that tables show by default
     extra_scorers: tuple[str, ...] = ()  # the scorers that it accepts besides "plain"
+    reads_images: bool = True
+    perturbs: bool = False  # whether it takes a benchmark's `perturbations`
 
 
 _MATCHING_SCORERS = ("clauses", "entailment")  # for the tasks that match texts with images
 
 TASKS = {
-    "retrieval": Task("retrieval", "records", ("i2t_r1", "t2i_r1"), _MATCHING_SCORERS),
-    "long-retrieval": Task("retrieval", "records", ("i2t_r1", "t2i_r1"), _MATCHING_SCORERS),
-    "text-retrieval": Task("text_retrieval", "records", ("map", "precision_at_r")),
+    "retrieval": Task("retrieval", "records", ("i2t_r1", "t2i_r1"), _MATCHING_SCORERS, perturbs=True),
+    "long-retrieval": Task("retrieval", "records", ("i2t_r1", "t2i_r1"), _MATCHING_SCORERS, perturbs=True),
+    "text-retrieval": Task("text_retrieval", "records", ("map", "precision_at_r"), reads_images=False),
+    "originals": Task(
+        "find_originals",
+        "records",
+        ("mean_rank", "rank_variance"),
+        ("cosine", "entailment"),
+        reads_images=False,
+        perturbs=True,
+    ),
     "mcq": Task(
         "multiple_choice",
         "questions",

@@ -42,7 +42,7 @@ class Landscape:
     def of(scorer: Scorer, texts: Sequence[str], images: Tensor) -> "Landscape":
         """Embed `texts`, beside images that are embedded already. The scorers "words" and "gromov" are controls."""
         model = scorer.model
-        embeddings = model.encode_text(texts, scorer.overflow)
+        embeddings = model.encode_text(texts, scorer.overflow, hubness=False)  # a hub is general, yet lies far out
         if scorer.name == "words":
             radii = embeddings.new_tensor([len(text.split()) for text in texts])
         elif model.curvature is None:  # a sphere has no origin, so the empty text is its root

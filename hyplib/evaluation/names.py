@@ -63,8 +63,12 @@ def score_name(benchmark: str, metric: str) -> str:
     return f"{benchmark_name(benchmark)}, {metric_name(metric)}"
 
 
+def is_percentage(metric: str) -> bool:
+    return not metric.endswith(("mistake_distance", "mean_rank", "rank_variance"))
+
+
 def direction(metric: str) -> int:
     """The sign of an improvement: 1 if higher is better, -1 if lower is, and 0 for a control, where neither is."""
     if metric == "shuffled_images":
         return 0
-    return -1 if re.search("relative_drop|others_in_cone|half_spaces|mistake_distance", metric) else 1
+    return -1 if re.search("relative_drop|others_in_cone|half_spaces", metric) or not is_percentage(metric) else 1

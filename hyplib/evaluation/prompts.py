@@ -61,4 +61,4 @@ def class_embeddings(model: Model, names: Sequence[str], templates: Sequence[str
     features = model.text_features(prompts).unflatten(0, (len(names), len(templates)))
     direction = F.normalize(F.normalize(features, dim=-1).mean(1), dim=-1)
     norm = features.norm(dim=-1).mean(1, keepdim=True)
-    return model.lift(direction * norm, "text"), prompts
+    return model.lift(direction * norm, "text", hubness=False), prompts

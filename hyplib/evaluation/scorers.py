@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,8 +64,8 @@ class Scorer:
         if self.name == "entailment" and self.model.curvature is None:
             raise HyplibError("The entailment scorer needs a hyperbolic model, and this one is Euclidean. Use plain.")
 
-    def text_vectors(self, texts: Sequence[str]) -> Tensor:
-        return self.model.query_vectors(texts, self.overflow, "plain")
+    def text_vectors(self, texts: Sequence[str], hubness: bool = True) -> Tensor:
+        return self.model.query_vectors(texts, self.overflow, "plain", hubness)
 
     def _gallery(self, images: Sequence[str]) -> Tensor:
         """The images' embeddings. They are cached, since every perturbation of the captions is ranked against them."""
@@ -87,12 +88,16 @@ class Scorer:
         offsets = gallery.mean(0) @ neutral_vector(self.text_vectors) * (1 - 1 / scales)
         return Products(torch.column_stack([vectors / scales[:, None], offsets]), F.pad(gallery, (0, 1), value=1))
 
-    def ranking(self, texts: Sequence[str], images: Sequence[str]) -> Scores:
+    def ranking(self, texts: Sequence[str], images: Sequence[str], hubness: bool = True) -> Scores:
         """(texts, images) scores for retrieval."""
         if self.name == "clauses":
             return self._ranking_by_clause(texts, images)
-        embeddings = self.model.encode_text(texts, self.overflow)
-        gallery = self._gallery(images)
+        return self.between(self.model.encode_text(texts, self.overflow, hubness), self._gallery(images))
+
+    def between(self, embeddings: Tensor, gallery: Tensor) -> Scores:
+        """Scores of texts' embeddings against those of a gallery, which may be images or texts."""
+        if self.name == "cosine":
+            return Products(F.normalize(embeddings, dim=-1), F.normalize(gallery, dim=-1))
         if self.name == "entailment":  # the nearer an image lies to the axis of a text's cone, the higher it scores
             curvature = self.model.curvature or FLAT
             return PlanarScores(embeddings, gallery, lambda text, image: -exterior_angle(text, image, curvature))
@@ -102,7 +107,7 @@ class Scorer:
         """Scores for multiple choice. The rows are the first question's options, then the second's, and so on."""
         texts = [text for question_options in options for text in question_options]
         if self.name != "clauses":
-            return self.ranking(texts, images)
+            return self.ranking(texts, images, hubness=False)
         readings: list[Reading | None] = []
         for question_options in options:
             option_readings = [read_query(text) for text in question_options]
@@ -111,7 +116,8 @@ class Scorer:
                 readings += option_readings
             else:
                 readings += [None] * len(question_options)
-        return Products(clause_vectors(texts, readings, self.text_vectors, summed=True), self._index_vectors(images))
+        vectors = clause_vectors(texts, readings, partial(self.text_vectors, hubness=False), summed=True)
+        return Products(vectors, self._index_vectors(images))
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
         """The conditions of a measurement, which a reader needs in order to compare one score with another."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
+from hyplib.evaluation.names import is_percentage
 from hyplib.evaluation.ratios import Array, Ratios, Values, parts_of, per_image
 
 NO_VERDICT = "no verdict"  # stands in for the verdict on a model that has hardly trained
@@ -85,7 +86,7 @@ def _metric_range(metric: str) -> tuple[float, float]:
     """The lowest and the highest value that a metric can take."""
     if metric.endswith("relative_drop"):
         return -np.inf, 100
-    if metric == "mistake_distance":
+    if not is_percentage(metric):
         return 0, np.inf
     if metric.endswith(("above_shuffled", "tau")):
         return -100, 100

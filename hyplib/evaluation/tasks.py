@@ -4,6 +4,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -31,7 +32,7 @@ from hyplib.evaluation.ratios import Ratios, Values, weighted_sum
 from hyplib.evaluation.scorers import Scorer, plain_scores
 from hyplib.evaluation.statistics import Result, by_image, relative_drop
 from hyplib.evaluation.taxonomy import Classifier
-from hyplib.text.captions import is_placeholder, normalised, perturb
+from hyplib.text.captions import PERTURBATIONS, is_placeholder, normalised, perturb
 from hyplib.text.negation import HELD_OUT_TEMPLATES, negated_positive
 
 SHUFFLES = 10  # how often multiple choice is repeated with wrong images
@@ -40,7 +41,7 @@ LONG_CAPTION_WORDS = 20  # captions count as long if their median has this many
 
 def _caption_field(records: Sequence[Record], benchmark: Benchmark) -> str:
     """The field of the records that holds the task's captions. Data with only one kind serves both retrieval tasks."""
-    if benchmark.task == "long-retrieval":
+    if benchmark.task in ("long-retrieval", "originals"):
         return "long_captions" if any(record.long_captions for record in records) else "captions"
     return "captions" if any(record.captions for record in records) else "long_captions"
 
@@ -180,7 +181,7 @@ def text_retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
     boundaries = np.flatnonzero(np.diff([-1, *owners, -1])).tolist()  # where each image's captions start, and the end
     queries = boundaries[:-1]
     targets = [range(start + 1, stop) for start, stop in pairwise(boundaries)]
-    embeddings = scorer.model.encode_text(texts, scorer.overflow)
+    embeddings = scorer.model.encode_text(texts, scorer.overflow, hubness=False)  # no image takes part
     scores = plain_scores(scorer.model.lift, embeddings[queries], embeddings)
     average_precisions = []
     r_precisions = []
@@ -192,6 +193,35 @@ def text_retrieval(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
         "precision_at_r": 100 * np.array(r_precisions),
     }
     return Result(values, scorer.protocol(texts, texts))
+
+
+def find_originals(scorer: Scorer, records: list[Record], benchmark: Benchmark) -> Result:
+    """The rank, from 1, at which a perturbed caption finds its original among all the whole captions.
+
+    Its mean and variance are over all of the benchmark's perturbations, or by default over every kind.
+    """
+    texts, owners = _captions_and_owners(records, benchmark)
+    ids = torch.tensor(np.unique([normalised(text) for text in texts], return_inverse=True)[1])  # equal texts are one
+    encode = partial(scorer.model.encode_text, overflow=scorer.overflow, hubness=False)
+    originals = encode(texts)
+    seeds = range(benchmark.perturbation_seeds)
+
+    def ranks_under(name: str, seed: int) -> np.ndarray:
+        scores = scorer.between(encode([perturb(text, name, seed) for text in texts]), originals)
+        return 1 + first_hit_ranks(scores, ids, ids, (ids, ids))[0].clamp_max(len(texts) - 1).numpy()
+
+    def mean_of(outcomes: np.ndarray) -> Ratios:
+        """`outcomes` is (draws, captions), and keeps its unit, where `by_image` would give percent."""
+        return by_image(outcomes.mean(0) / 100, owners, len(records))
+
+    names = benchmark.perturbations or PERTURBATIONS
+    ranks = {name: np.stack([ranks_under(name, seed) for seed in seeds]) for name in names}
+    pooled = np.concatenate(list(ranks.values()))
+    values: dict[str, Values] = {"mean_rank": mean_of(pooled), "rank_variance": mean_of((pooled - pooled.mean()) ** 2)}
+    for name, draws in ranks.items():
+        values[f"{name}_mean_rank"] = mean_of(draws)
+        values[f"{name}_r1"] = mean_of(100 * (draws == 1))
+    return Result(values, scorer.protocol(texts, texts) | {"perturbation_seeds": len(seeds)})
 
 
 def multiple_choice(scorer: Scorer, questions: list[Question], benchmark: Benchmark) -> Result:

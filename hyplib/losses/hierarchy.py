@@ -7,7 +7,7 @@ A *chain* is a list of texts from general to specific. `texts` is (n, levels, d)
 from torch import Tensor
 
 from hyplib.geometry.kernels import Curvature
-from hyplib.geometry.scores import cone_excess
+from hyplib.losses.cones import cone_penalty
 
 
 def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -33,6 +33,7 @@ def cones(
 
     `images` is (n, d), and `has_image`, (n,), is false for a chain without an image.
     """
-    text_excess = cone_excess(texts[:, :-1], texts[:, 1:], cone_constant, curvature).relu()
-    image_excess = cone_excess(texts, images[:, None], cone_constant, curvature).relu()
+    constant = float(cone_constant * curvature**0.5)  # `cone_constant` is a length, so that flat space has cones too
+    text_excess = cone_penalty(texts[:, :-1], texts[:, 1:], curvature, constant)
+    image_excess = cone_penalty(texts, images[:, None], curvature, constant)
     return _masked_mean(text_excess, real[:, 1:]) + _masked_mean(image_excess, real & has_image[:, None])

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyplib.geometry.kernels import Curvature, einstein_midpoint, exterior_angle, half_aperture, similarity
+from hyplib.geometry.kernels import Curvature, einstein_midpoint, half_aperture, similarity
+from hyplib.losses.cones import cone_penalty
 
 
 def distillation(
@@ -52,9 +53,9 @@ def entailment(
     `own` is the (n, d) global embedding of the tokens' modality. `other`, the other modality's, weights the tokens.
     """
     parent = einstein_midpoint(tokens, token_weights(tokens, mask, other, curvature, temperature), curvature)
-    aperture = half_aperture(parent, cone_constant, curvature)
-    penalty = (exterior_angle(parent, own, curvature) - aperture_scale * aperture).relu()
-    return Entailment(penalty, aperture >= math.pi / 2 - 1e-6, parent)
+    penalty = cone_penalty(parent, own, curvature, cone_constant, aperture_scale)
+    saturated = half_aperture(parent.detach(), cone_constant, curvature) >= math.pi / 2 - 1e-6
+    return Entailment(penalty, saturated, parent)
 
 
 def radius_entropy(texts: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from hyplib.models.architecture import describe_mismatches
 from hyplib.models.blocks import merge_adapters
 from hyplib.models.checkpoint import EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, LOCK, TRAINED_ON
 from hyplib.models.conversion import config_to_transformers, to_transformers
-from hyplib.models.lift import CLIP_NORM, MODALITY_INDEX
+from hyplib.models.hubs import MODALITY_INDEX
+from hyplib.models.lift import CLIP_NORM
 from hyplib.models.model import Model
 from hyplib.models.model_card import model_card
 from hyplib.models.weight_hashes import State
@@ -107,6 +108,8 @@ def _write_lift(model: Model, folder: Path) -> None:
     if lift.kind == "clipped":
         description["radius"] = "scale * min(norm(features), max_norm)"
         description["max_norm"] = CLIP_NORM
+    if lift.bank:
+        description["hubness"] = "adds gain * max(0, mean cosine with the nearest neighbours in the bank - floor)"
     terms = {"scale": lift.log_scale.exp(), "typical_norm": lift.typical_norm, "exponent": lift.exponent}
     for modality, index in MODALITY_INDEX.items():
         if model.curvature is None:  # with ones, the formula leaves a feature as it is
@@ -119,7 +122,7 @@ def _write_lift(model: Model, folder: Path) -> None:
         "resize_tensor": model.backbone.image_reader.resize_tensor,
     }
     write_json(folder / EXPORTED_LIFT, description)
-    if lift.kind == "depth" or lift.projection:
+    if lift.kind == "depth" or lift.projection or lift.bank:
         _save_weights({key: value.cpu() for key, value in lift.state_dict().items()}, folder / EXPORTED_LIFT_WEIGHTS)
 
 

@@ -1,7 +1,7 @@
 """The lift, which turns a backbone's features into embeddings: tangent vectors at the origin of hyperbolic space."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,18 @@ from torch import Tensor, nn
 from hyplib.errors import HyplibError
 from hyplib.geometry.kernels import similarity
 from hyplib.geometry.scores import FLAT, gromov_product
+from hyplib.models.hubs import MODALITY_INDEX, Bank, Modality
 
-Modality = Literal["image", "text"]
-MODALITY_INDEX = {"image": 0, "text": 1}  # into the parameters that have a value for each modality
+LOSSLESS = ("lossless", "hubness")  # the kinds that train as the lossless lift
 CURVATURE_RANGE = (0.01, 10.0)
 DEPTH_UNITS = 128  # the hidden width of the network that predicts a text's depth
 CLIP_NORM = 2.3  # where Ermolov et al. (2022) clip features before the exponential map
 DEPTH_LEAK = 0.05  # the slope of the radius beyond the deepest level, so that very specific texts keep their order
+
+
+def _bias(embeddings: Tensor) -> Tensor:
+    """What a Euclidean model with a bank subtracts from these embeddings' cosines: (..., d) -> (..., 1)."""
+    return embeddings.norm(dim=-1, keepdim=True) - 1
 
 
 class Projection(nn.Module):
@@ -50,10 +55,12 @@ class Lift(nn.Module):
 
     paper      s |f|, with s learned for each modality, starting at 1 / sqrt(d)
     lossless   r0 (|f| / typical_norm)^g, with r0 and g learned for each modality, starting at `radius` and 0
+    hubness    as lossless, and once it has a `bank`, hubs lie further out
     fixed      `radius`, with the curvature fixed too
     raw        `radius` |f|, likewise. At radius 2 this is the Poincare ball's exponential map of f
     clipped    `radius` min(|f|, CLIP_NORM), likewise
-    euclidean  |f|, so the feature is unchanged. Scores are cosines
+    euclidean  |f|, so the feature is unchanged. Scores are cosines. With a `bank`, it is 1 plus a bias,
+               which scores subtract
     depth      `radius` for an image; for a text, a small network predicts it from f. Scores are Gromov products
     own        a custom lift, whose output is the embedding
 
@@ -77,6 +84,8 @@ class Lift(nn.Module):
             raise HyplibError(f"dimension is {dimension}, but the backbone's features have {width}. Lower it.")
         self.kind = kind
         self.dimension = dimension
+        self.bank: Bank | None = None
+        self.corrects_hubs = kind == "hubness"  # whether training ends by giving it a bank. Its control does too
         self.projection = Projection(width, dimension) if dimension else None
         self.own: nn.Module | None = None if own is None else own(dimension or width)
         scale = width**-0.5 if kind == "paper" and not dimension else radius
@@ -113,9 +122,9 @@ class Lift(nn.Module):
         """Make the layers trainable and, where this kind learns them and it is allowed, the radii and the curvature."""
         for module in self.children():
             module.requires_grad_(True)
-        self.log_scale.requires_grad_(radii and self.kind in ("paper", "lossless"))
-        self.log_curvature.requires_grad_(radii and curvature and self.kind in ("paper", "lossless", "own"))
-        self.exponent.requires_grad_(radii and self.kind == "lossless")
+        self.log_scale.requires_grad_(radii and self.kind in ("paper", *LOSSLESS))
+        self.log_curvature.requires_grad_(radii and curvature and self.kind in ("paper", "own", *LOSSLESS))
+        self.exponent.requires_grad_(radii and self.kind in LOSSLESS)
 
     @torch.no_grad()
     def clamp_(self) -> None:
@@ -137,7 +146,10 @@ class Lift(nn.Module):
     def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
         """Score (n, d) image embeddings against (m, d) text embeddings: (n, m). Higher is closer."""
         score: Any = gromov_product if self.kind == "depth" else similarity
-        return score(images, texts, self.curvature)
+        scores = score(images, texts, self.curvature)
+        if self.curvature is None and self.bank:
+            return scores - _bias(images) - _bias(texts).mT
+        return scores
 
     def _text_radius(self, features: Tensor) -> Tensor:
         """The radii that the depth network predicts from texts' unprojected features: (..., d) -> (..., 1)."""
@@ -149,13 +161,18 @@ class Lift(nn.Module):
         straight_through = bounded.detach() + (depth - depth.detach())
         return self.text_radii[0].lerp(self.text_radii[1], straight_through)
 
-    def forward(self, features: Tensor, modality: Modality) -> Tensor:
+    def forward(self, features: Tensor, modality: Modality, hubness: bool = True) -> Tensor:
+        """(..., width) -> (..., d). Without `hubness`, hubs stay where they are."""
+        embeddings = self._with_radius(features, modality)
+        return self.bank(embeddings, modality) if self.bank and hubness else embeddings
+
+    def _with_radius(self, features: Tensor, modality: Modality) -> Tensor:
         projected = self.head(features, modality)
         index = MODALITY_INDEX[modality]
         if self.kind == "depth" and modality == "text":
             return projected if self.own else F.normalize(projected, dim=-1) * self._text_radius(features)
         if self.kind in ("euclidean", "own"):
-            return projected
+            return F.normalize(projected, dim=-1) if self.bank else projected
         norm = projected.norm(dim=-1, keepdim=True).clamp_min(1e-12)
         length = norm.clamp_max(CLIP_NORM) if self.kind == "clipped" else norm
         radius = self.log_scale[index].exp() * (length / self.typical_norm[index]) ** self.exponent[index]
@@ -166,9 +183,13 @@ class Lift(nn.Module):
 
         Euclidean: unit vectors. Hyperbolic: (space, time) on the unit hyperboloid, with a query's time negated,
         so that the product is -cosh(sqrt(curvature) * distance). `depth` gives unit vectors: its images
-        share one radius, so the cosine orders them for any one query.
+        share one radius, so the cosine orders them for any one query. With a Euclidean bank, two more coordinates
+        subtract both biases.
         """
         direction = F.normalize(embeddings.float(), dim=-1)
+        if self.curvature is None and self.bank:
+            terms = [-_bias(embeddings), torch.ones_like(direction[..., :1])]
+            return torch.cat([direction, *(terms if query else reversed(terms))], dim=-1)
         if self.curvature is None or self.kind == "depth":
             return direction
         radius = embeddings.norm(dim=-1, keepdim=True) * math.sqrt(self.curvature.item())

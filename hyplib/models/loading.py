@@ -14,8 +14,9 @@ from hyplib.models.architecture import Backbone
 from hyplib.models.backbones import find_folder, read_backbone
 from hyplib.models.checkpoint import DESCRIPTION, EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, TRAIN_AGAIN, TRAINED_ON, WEIGHTS
 from hyplib.models.devices import pick_device
+from hyplib.models.hubs import MODALITY_INDEX, Bank
 from hyplib.models.inputs import ImageReader, Tokenizer
-from hyplib.models.lift import MODALITY_INDEX, Lift
+from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 from hyplib.models.names import is_model_folder, split_open_clip_name
 from hyplib.models.weight_files import read_weights
@@ -32,6 +33,9 @@ def _load_lift(folder: Path, description: dict[str, Any], width: int, state: Sta
     lift = Lift(
         description["lift"], width, dimension=description.get("dimension"), own=custom_lift if class_name else None
     )
+    if "bank.images" in state:
+        lift.bank = Bank(state["bank.images"], state["bank.texts"], neighbours=1)
+        lift.corrects_hubs = True
     try:
         lift.load_state_dict(state)
     except RuntimeError as error:
@@ -81,7 +85,7 @@ def _load_export(name: str, folder: Path) -> Model:
         backbone.image_reader = replace(backbone.image_reader, resize_tensor=inputs["resize_tensor"])
     model = Model(backbone, state)
     has_layers = description["kind"] == "depth" or description.get("dimension")  # format 2 recorded no dimension
-    if has_layers or (folder / EXPORTED_LIFT_WEIGHTS).is_file():
+    if has_layers or "hubness" in description or (folder / EXPORTED_LIFT_WEIGHTS).is_file():
         lift_state = read_weights(folder / EXPORTED_LIFT_WEIGHTS)
         dimension = len(lift_state["projection.weight"]) if "projection.weight" in lift_state else None
         lift_description = {"lift": description["kind"], "dimension": dimension}

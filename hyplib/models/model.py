@@ -25,11 +25,14 @@ class Model(DualEncoder):
         return self.lift(self.image_features(images), "image")
 
     @torch.no_grad()
-    def encode_text(self, texts: Iterable[str] | str, overflow: str = "windows") -> Tensor:
+    def encode_text(self, texts: Iterable[str] | str, overflow: str = "windows", hubness: bool = True) -> Tensor:
         """Texts -> (m, d).
 
         `overflow` is for texts that are longer than the context. "windows" splits such a text into pieces that fit
         and joins their embeddings. "cut" truncates it.
+
+        The lift `hubness` holds back a text that suits many images. Where texts compete as equals, as class names and
+        the options of a question do, pass `hubness=False`.
         """
         if overflow not in ("cut", "windows"):
             raise unknown("overflow", overflow, ("cut", "windows"))
@@ -37,7 +40,7 @@ class Model(DualEncoder):
         items = self.text.read(texts)
         too_long = [i for i, item in enumerate(items) if item.length > self.context_length]
         if overflow != "windows" or not too_long:
-            return self.lift(self.encode_batches(self.cached_text, items), "text")
+            return self.lift(self.encode_batches(self.cached_text, items), "text", hubness)
 
         def fits(window: str) -> bool:
             return self.token_lengths([window])[0] <= self.context_length
@@ -47,12 +50,14 @@ class Model(DualEncoder):
         for i in too_long:
             windows_by_text[i] += later_windows(texts[i], fits)
         all_windows = [window for windows in windows_by_text for window in windows]
-        embeddings_by_text = self.encode_text(all_windows, "cut").split([len(windows) for windows in windows_by_text])
+        counts = [len(windows) for windows in windows_by_text]
+        embeddings_by_text = self.encode_text(all_windows, "cut", hubness=False).split(counts)
         joined = []
         for windows, embeddings in zip(windows_by_text, embeddings_by_text, strict=True):
             weights = embeddings.new_tensor(window_weights(windows[0], windows[1:]))
             joined.append(self.join(embeddings, weights))
-        return torch.stack(joined)
+        whole_texts = torch.stack(joined)
+        return self.lift.bank(whole_texts, "text") if self.lift.bank and hubness else whole_texts
 
     def join(self, embeddings: Tensor, weights: Tensor | None = None) -> Tensor:
         """Combine k embeddings into one: (..., k, d), (..., k) -> (..., d).
@@ -74,17 +79,20 @@ class Model(DualEncoder):
         """Vectors for any vector index: their inner product with `query_vectors` ranks as `similarity` does."""
         return self.lift.ranking_vectors(self.encode_image(images), query=False)
 
-    def query_vectors(self, texts: Iterable[str] | str, overflow: str = "windows", scorer: str = "clauses") -> Tensor:
+    def query_vectors(
+        self, texts: Iterable[str] | str, overflow: str = "windows", scorer: str = "clauses", hubness: bool = True
+    ) -> Tensor:
         """A search vector for each text, to multiply with `index_vectors`.
 
         With the `scorer` "clauses", the vector of a text with a negation is built from what it affirms and denies.
         With "plain", every text is encoded as it stands. Either way, an image's scores with different texts compare.
+        `overflow` and `hubness` are as for `encode_text`.
         """
         if scorer not in ("plain", "clauses"):
             raise unknown("scorer", scorer, ("plain", "clauses"))
         texts = [texts] if isinstance(texts, str) else list(texts)
         if scorer == "plain":
-            return self.lift.ranking_vectors(self.encode_text(texts, overflow), query=True)
+            return self.lift.ranking_vectors(self.encode_text(texts, overflow, hubness), query=True)
         self.token_lengths(texts)  # raises an error for an overlong text, before it reaches the parser
-        encode = partial(self.query_vectors, overflow=overflow, scorer="plain")
+        encode = partial(self.query_vectors, overflow=overflow, scorer="plain", hubness=hubness)
         return clause_vectors(texts, negated_readings(texts), encode)

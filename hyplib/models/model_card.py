@@ -121,6 +121,7 @@ def model_card(model: Model, format: str) -> str:
     return Template(TEMPLATE, trim_blocks=True, keep_trailing_newline=True).render(
         depth=lift.kind == "depth",
         projection=lift.dimension,
+        bank=lift.bank is not None,
         leak=DEPTH_LEAK,
         format=format,
         space="hyperbolic" if model.curvature else "Euclidean",

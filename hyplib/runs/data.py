@@ -23,6 +23,7 @@ from hyplib.data.sides import limit_rows
 from hyplib.data.trees import read_tree
 from hyplib.errors import HyplibError, unknown
 from hyplib.evaluation.benchmark import read_benchmark, read_items
+from hyplib.evaluation.catalogue import TASKS
 from hyplib.files import json_hash, read_json, say, write_json, writing
 from hyplib.models.checkpoint import RESUME
 from hyplib.parameters import all_benchmarks
@@ -273,7 +274,7 @@ class RunData:
 
     def _benchmark_hashes(self, name: str) -> dict[str, str]:
         benchmark = self.benchmark(name)
-        hashes = data_hashes(self.items(name), read_images=benchmark.task != "text-retrieval")
+        hashes = data_hashes(self.items(name), read_images=TASKS[benchmark.task].reads_images)
         for metric, code in benchmark.metrics.items():
             hashes[f"metric {metric}"] = json_hash(custom_code_hashes(code, metric))
         if benchmark.tree:

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from hyplib.evaluation.names import benchmark_name, direction, metric_name, score_name
+from hyplib.evaluation.names import benchmark_name, direction, is_percentage, metric_name, score_name
 from hyplib.files import without_home
 
 # The special characters that a backslash does not escape.
@@ -248,7 +248,8 @@ def export_files(lines: pd.DataFrame, question: str = "") -> dict[str, str]:
     # The conditions go into the caption, where a reader cannot miss them. The settings are too long for it.
     conditions = note.removesuffix(_single_spaced(_settings_note(lines)))
     spread = " Each is the mean ± standard deviation over seeds." if lines.seeds.max() > 1 else ""
-    caption = f"{question} Scores are percentages, and the best is bold.{spread} {conditions}"
+    exceptions = "" if lines[lines.shown].metric.map(is_percentage).all() else ", but for ranks and edges"
+    caption = f"{question} Scores are percentages{exceptions}, and the best is bold.{spread} {conditions}"
     files[".tex"] = f"% {note}\n{to_latex(_with_full_headings(_latex_scores(lines), lines), caption)}"
     if len(difference_table):
         caption = f"{question} Paired differences in points, with 95% intervals. {conditions}"

@@ -20,7 +20,7 @@ from hyplib.errors import HyplibError
 from hyplib.evaluation import benchmark as scoring
 from hyplib.evaluation.catalogue import TASKS, task_named
 from hyplib.evaluation.statistics import Result
-from hyplib.files import as_json, checksum, read_json, say, verify
+from hyplib.files import FORMAT, as_json, checksum, read_json, say, verify
 from hyplib.models import checkpoint, loading
 from hyplib.models.devices import device_name, pick_device, uses_bf16
 from hyplib.models.model import Model
@@ -31,6 +31,7 @@ from hyplib.runs.report import write_report
 from hyplib.runs.results import Provenance
 from hyplib.store import copies, format1
 from hyplib.store.folder import ENVIRONMENT, PARAMS, REPORT, RESULTS, RunFolder, as_yaml, environment, run_folder
+from hyplib.store.former_defaults import with_former_defaults
 from hyplib.store.jobs import Job
 from hyplib.store.keys import FirstStep, TrainingRecord, Wanted
 from hyplib.store.models import Store
@@ -49,12 +50,12 @@ def _fitted_to_folder(config: Config, store: Store) -> Config:
     backbone = Path(config.backbone).expanduser()
     if backbone.resolve().parent == store.folder.path.resolve() and (original := copies.original_of(backbone)):
         config = config.model_copy(update={"backbone": str(original)})
-    # A default that has changed since format 1 must not restart an old job.
+    # A default that has changed since an earlier release must not restart that release's job.
     latest = map(store.latest, [] if config.force else [*RECIPE_NAMES, *config.recipes])
-    old_models = [model for model in latest if model and model.record.format1]
+    old_models = [model for model in latest if model and model.record.first_format < FORMAT]
     if config.keep or any(model.half_trained or model.record.kept for model in old_models):
         for model in old_models:
-            config = format1.with_old_defaults(config, model.record.format1 or {})
+            config = with_former_defaults(config, model.record)
     return config
 
 
@@ -160,10 +161,11 @@ class Work:
         return recipe
 
     def trained_on(self, job: Job) -> np.ndarray:
-        """The hashes of the images and groups that the job's model and its ancestors train on."""
+        """The hashes of the images and groups that the job's model and its ancestors train on, or keep in a bank."""
         hashes = [np.empty(0, np.uint64)]
+        has_bank = any(ancestor.settings.lift == "hubness" and ancestor.settings.hub_weight for ancestor in job.lineage)
         for ancestor in job.lineage:
-            if ancestor.settings.steps != 0:
+            if ancestor.settings.steps != 0 or has_bank:
                 rows = self.data.rows(ancestor.recipe, ancestor.settings)
                 hashes.append(self.data.once(("image hashes", id(rows)), partial(all_image_hashes, rows)))
         return np.concatenate(hashes)

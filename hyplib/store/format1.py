@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 from PIL import Image
 
-from hyplib.config import RECIPE_NAMES, Config
+from hyplib.config import RECIPE_NAMES
 from hyplib.data.hashes import hash_files
 from hyplib.data.records import Record
 from hyplib.files import json_hash
@@ -26,40 +26,6 @@ _GENERATED = [
     "figures/*.json",
     "tables/*",
 ]
-# The defaults that have changed since.
-_CONTRASTIVE_DEFAULTS = {"variants": 1, "tuning": "lora", "layers": 2, "batch_size": 32, "epochs": 4, "lr": 5e-3}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "hyfl": {"variants": 1},
-    "hanclip": {"variants": 1},
-    "hierarchy": {"variants": 1, "text_radii": [0.7, 1.1]},
-    "absence": {
-        "variants": 1,
-        "rows": 64,
-        "epochs": 12,
-        "tuning": "full",
-        "layers": 1,
-        "lora_rank": 8,
-        "lr": 4e-4,
-        "batch_size": 32,
-        "weight_decay": 0.05,
-        "temperature": 0.01,
-        "score_weight": 0,
-    },
-}
-
-
-def with_old_defaults(config: Config, old: dict[str, Any]) -> Config:
-    """`config`, with each setting that it leaves out at format 1's default, if the `old` model has that."""
-    recipe = old["settings"]["recipe"]
-    section = config.recipes.get(recipe) or getattr(config, recipe, None)
-    if section is None:
-        return config
-    defaults = _DEFAULTS.get(recipe, _CONTRASTIVE_DEFAULTS)
-    values = {name: default for name, default in defaults.items() if old["settings"].get(name) == default}
-    values |= {name: getattr(section, name) for name in section.model_fields_set}
-    section = type(section).model_validate(values)
-    changed = {"recipes": config.recipes | {recipe: section}} if recipe in config.recipes else {recipe: section}
-    return config.model_copy(update=changed)
 
 
 def written_files(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hyplib.files import json_hash
+from hyplib.files import FORMAT, json_hash
 
 # A key holds what these settings resolve to: the number of steps, and the hashes of the data.
 RESOLVED = ("epochs", "steps", "rows", "sample_rows", "templates")
@@ -32,6 +32,7 @@ class TrainingRecord:
     environment: dict[str, Any] = field(default_factory=dict)
     started: float = 0.0  # when training last started or resumed
     kept: list[dict[str, Any]] = field(default_factory=list)  # the versions of the code that `keep` has accepted
+    first_format: int = FORMAT  # that of the release which began to train the model
     format1: dict[str, Any] | None = None  # the file as format 1 wrote it
 
     def as_json(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class StoredModel:
     def read(folder: Path, run_folder: Path) -> "StoredModel":
         """Reads every format. The file itself is upgraded only when it is next saved."""
         contents = read_json(folder / RECORD)
+        contents.setdefault("first_format", contents["format"])
         if contents["format"] == 1:
             contents = format1.migrated(contents, run_folder)
         if contents.get("settings", {}).get("hanclip.lift") == "paper":  # its name in formats 1 and 2

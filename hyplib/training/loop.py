@@ -27,6 +27,7 @@ from hyplib.models import checkpoint
 from hyplib.models.devices import device_name, seed_random, to_device, uses_bf16
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.lift import Lift
+from hyplib.training.bank import fill_bank, keeps_bank
 from hyplib.training.batches import Batches, MicroBatch, stable_id
 from hyplib.training.processes import barrier, make_accelerator, sum_gradients
 from hyplib.training.progress import Progress
@@ -64,7 +65,7 @@ def train(
     if batches.batch_size < settings.batch_size:
         say(f"There are only {batches.samples} rows, so a batch holds {batches.batch_size}, not {settings.batch_size}.")
     trained_on = model.trained_on
-    if main and batches.steps:  # now, since this may read every image, and nothing should delay the last save
+    if main and (batches.steps or keeps_bank(model, recipe)):  # now, so that reading every image delays no save
         trained_on = np.union1d(trained_on, all_image_hashes(recipe.all_records))
 
     # 2. The optimiser. Gains, biases and the lift's few numbers do not decay.
@@ -75,7 +76,7 @@ def train(
         {"params": [p for p in trainable if p.ndim >= 2], "weight_decay": settings.weight_decay},
         {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
     ]
-    optimiser = torch.optim.AdamW(groups, settings.lr, fused=model.device.type in ("cpu", "cuda"))
+    optimiser = torch.optim.AdamW(groups, fused=model.device.type in ("cpu", "cuda"))
 
     # 3. Resume. The seed and the step fix the schedule, the rows and the dropout, so none of those is stored.
     progress = Progress()
@@ -109,7 +110,7 @@ def train(
                 require_finite(largest_values(model, recipe, parts[0], bf16), "After the last step")
             validates = validate is not None and (last or progress.step % trainer.validate_every == 0)
             if main and validate and validates:
-                logged |= {f"validation_{metric}": value for metric, value in validate().items()}
+                logged |= validation_scores(model, recipe, validate, bf16)
             if validates:  # the other processes wait here, since NCCL would time out on a long validation
                 barrier()
             progress.log.append({"step": progress.step, **logged})
@@ -121,6 +122,7 @@ def train(
                 barrier()
             bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
             bar.update()
+        fill_bank(model, recipe, bf16)
 
     # 5. Save.
     progress.collect()
@@ -135,9 +137,10 @@ def train(
 
 def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
     """Linear warm-up, then a cosine towards zero."""
+    peak = settings.peak_lr(steps)
     if step < settings.warmup_steps:
-        return settings.lr * (step + 1) / settings.warmup_steps
-    return settings.lr * (1 + math.cos(math.pi * (step - settings.warmup_steps) / (steps - settings.warmup_steps))) / 2
+        return peak * (step + 1) / settings.warmup_steps
+    return peak * (1 + math.cos(math.pi * (step - settings.warmup_steps) / (steps - settings.warmup_steps))) / 2
 
 
 def backward(
@@ -238,6 +241,15 @@ def largest_values(model: DualEncoder, recipe: Contrastive, part: MicroBatch, bf
         scores = model.similarity(outputs["image"], outputs[recipe.main_role])
         weights = torch.stack([weight.abs().max() for weight in model.parameters() if weight.requires_grad])
     return {"a weight": weights.max().item(), "a score": scores.abs().max().item()}
+
+
+def validation_scores(model: DualEncoder, recipe: Contrastive, validate: Callable[[], Numbers], bf16: bool) -> Numbers:
+    """The scores of the model as it would be if training ended now."""
+    fill_bank(model, recipe, bf16)
+    with model.inference():
+        scores = validate()
+    model.lift.bank = None
+    return {f"validation_{metric}": value for metric, value in scores.items()}
 
 
 def require_finite(numbers: Numbers, when: str) -> None:

@@ -12,7 +12,7 @@ from hyplib.errors import HyplibError
 from hyplib.geometry.scores import slope_on_cosine
 from hyplib.models.blocks import run_block
 from hyplib.models.encoder import DualEncoder
-from hyplib.models.lift import Lift
+from hyplib.models.lift import LOSSLESS, Lift
 from hyplib.training.batches import Batches
 
 CALIBRATION_ROWS = 128
@@ -42,9 +42,13 @@ def prepare_lift(model: DualEncoder, batches: Batches) -> None:
     other_head = "depth" in (old.kind, new.kind) or new.own is not None or new.dimension not in (None, old.dimension)
     is_new = old.curvature is None or other_head
     lift = new if is_new else old
+    if new.kind == "hubness" and lift.kind in ("lossless", "fixed"):  # their radii have no other job
+        lift.kind = "hubness"
+        lift.corrects_hubs = True
+    lift.bank = None  # its features would go stale as the towers train
 
     needs_slope = is_control and batches.steps > 0 and lift.kind != "depth"
-    needs_norms = lift.kind == "lossless" and not is_control
+    needs_norms = lift.kind in LOSSLESS and not is_control
     if needs_slope or (is_new and (lift.projection or needs_norms)):
         _calibrate(lift, reference, batches, is_new, needs_slope)
     if is_control:
@@ -70,7 +74,7 @@ def _calibrate(lift: Lift, model: DualEncoder, batches: Batches, is_new: bool, n
     if is_new and lift.projection:
         roles = torch.stack([text_features(role) for role in sample.texts])
         lift.projection.start_at_principal_axes(images, roles, sample.constants["group_id"].to(model.device) >= 0)
-    if is_new and lift.kind == "lossless":
+    if is_new and lift.kind in LOSSLESS:
         norms = [lift.head(images, "image").norm(dim=-1).mean(), lift.head(texts, "text").norm(dim=-1).mean()]
         lift.typical_norm.copy_(torch.stack(norms))
     if needs_slope:

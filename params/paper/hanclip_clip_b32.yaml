@@ -1,4 +1,4 @@
-# HANCLIP on OpenAI's ViT-B/32, with the paper's settings, some of them inferred. docs/reproducing.md maps its tables to these studies.
+# HANCLIP on OpenAI's ViT-B/32, with the printed settings and those that we inferred. docs/reproducing.md maps its tables to these studies.
 name: hanclip_clip_b32
 backbone: ViT-B-32-quickgelu:openai
 notebooks: [4]

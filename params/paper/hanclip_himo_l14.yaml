@@ -1,4 +1,4 @@
-# HANCLIP on HiMo-CLIP L/14, with the paper's settings, some of them inferred.
+# HANCLIP on HiMo-CLIP L/14, with the printed settings and those that we inferred.
 extends: hanclip_clip_b32
 name: hanclip_himo_l14
 backbone: ViT-L-14-quickgelu:weights/himo-clip-L.pt

@@ -1,4 +1,4 @@
-# HANCLIP on Long-CLIP B/16, with the paper's settings, some of them inferred.
+# HANCLIP on Long-CLIP B/16, with the printed settings and those that we inferred.
 extends: hanclip_clip_b32
 name: hanclip_longclip_b16
 backbone: ViT-B-16-quickgelu:weights/longclip-B.pt

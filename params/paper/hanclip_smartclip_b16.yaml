@@ -1,4 +1,4 @@
-# HANCLIP on SmartCLIP B/16, with the paper's settings, some of them inferred.
+# HANCLIP on SmartCLIP B/16, with the printed settings and those that we inferred.
 extends: hanclip_clip_b32
 name: hanclip_smartclip_b16
 backbone: ViT-B-16-quickgelu:weights/smartclip-B.pt

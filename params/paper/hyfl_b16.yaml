@@ -1,4 +1,4 @@
-# HyFL-CLIP on OpenAI's ViT-B/16, with the paper's settings. docs/reproducing.md maps its tables to these studies.
+# HyFL-CLIP on OpenAI's ViT-B/16, with the printed settings and those that we inferred. docs/reproducing.md maps its tables to these studies.
 name: hyfl_b16
 backbone: ViT-B-16-quickgelu:openai
 notebooks: [4]
@@ -42,6 +42,7 @@ benchmarks:
   dci-perturbed: {task: long-retrieval, protocol: dci, path: dci/DCI_test.json, images: dci/photos, perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]}
   long-dci-perturbed: {task: long-retrieval, protocol: long-dci, path: dci/dci_long.csv, images: dci/photos, perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]}
   urban1k-perturbed: {task: long-retrieval, protocol: urban1k, path: Urban1k, perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]}
+  urban1k-originals: {task: originals, path: Urban1k, overflow: cut}
   coco: {task: retrieval, protocol: coco, path: coco/annotations/captions_val2017.json, images: coco/val2017}
   flickr30k: {task: retrieval, protocol: flickr30k, path: flickr30k/results_20130124.token, images: flickr30k/flickr30k-images}
   coco-text: {task: text-retrieval, protocol: coco-karpathy, path: karpathy/dataset_coco.json, images: coco}
@@ -76,9 +77,10 @@ ablations:
       benchmarks: [sugarcrepe]
       cells: *models
     entailment_ranking:
-      question: Does entailment rank disturbed captions better than distance does?
+      question: At what rank does a disturbed caption find its original?
       recipe: hyfl
-      benchmarks: [urban1k-perturbed]
+      benchmarks: [urban1k-originals]
       cells:
         by distance: {}
+        by cosine: {scorer: cosine}
         by entailment: {scorer: entailment}

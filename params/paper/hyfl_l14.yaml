@@ -1,4 +1,4 @@
-# HyFL-CLIP on OpenAI's ViT-L/14, with the paper's settings.
+# HyFL-CLIP on OpenAI's ViT-L/14, with the printed settings and those that we inferred.
 extends: hyfl_b16
 name: hyfl_l14
 backbone: ViT-L-14-quickgelu:openai
@@ -33,9 +33,10 @@ ablations:
       benchmarks: [sugarcrepe]
       cells: *models
     entailment_ranking:
-      question: Does entailment rank disturbed captions better than distance does?
+      question: At what rank does a disturbed caption find its original?
       recipe: hyfl
-      benchmarks: [urban1k-perturbed]
+      benchmarks: [urban1k-originals]
       cells:
         by distance: {}
+        by cosine: {scorer: cosine}
         by entailment: {scorer: entailment}

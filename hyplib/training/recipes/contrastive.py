@@ -90,6 +90,10 @@ class Contrastive:
         captions = record.captions or record.long_captions
         return {"caption": captions[variant % len(captions)]}
 
+    def bank_texts(self, record: Record) -> Sequence[str]:
+        """The texts of a row that stand for future queries, in the bank of the lift `hubness`."""
+        return [*record.captions, *record.long_captions]
+
     def constants(self, texts: dict[str, list[Any]]) -> Outputs:
         """Further tensors for the batch, each with one row for each row of `texts`."""
         return {}

@@ -1,16 +1,20 @@
 """HyFL-CLIP: contrast on long and short captions, with distillation, entailment and entropy."""
 
 import random
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from hyplib.config import HyFLSettings
 from hyplib.data.records import Record
 from hyplib.losses import hyfl
+from hyplib.losses.cones import cone_penalty
 from hyplib.losses.contrastive import info_nce
 from hyplib.models.encoder import DualEncoder
+from hyplib.models.hubs import Modality
 from hyplib.models.inputs import ImageInput, TextInput
-from hyplib.models.lift import Lift, Modality
+from hyplib.models.lift import Lift
 from hyplib.models.towers import Features
 from hyplib.text.captions import PERTURBATIONS, sentences
 from hyplib.training.recipes.contrastive import Contrastive, Outputs, matches
@@ -41,6 +45,9 @@ class HyFL(Contrastive):
         if self.settings.perturb:
             texts["perturbed"] = PERTURBATIONS[rng.choice(self.settings.perturb)](long, rng)
         return texts
+
+    def bank_texts(self, record: Record) -> Sequence[str]:
+        return record.long_captions  # short ones lie nearer to images, and would crowd these out
 
     def outputs(self, model: DualEncoder, images: list[ImageInput], texts: dict[str, list[TextInput]]) -> Outputs:
         if not self.weights().get("entailment"):
@@ -82,8 +89,12 @@ class HyFL(Contrastive):
             "distill": settings.distill_weight,
             "perturbed": 1.0,
         }
-        if settings.geometry == "hyperbolic":  # these two have no Euclidean form
-            weights |= {"entailment": settings.entailment_weight, "entropy": settings.entropy_weight}
+        if settings.geometry == "hyperbolic":  # these have no Euclidean form
+            weights |= {
+                "entailment": settings.entailment_weight,
+                "entropy": settings.entropy_weight,
+                "perturbed_cone": settings.perturbed_cone_weight,
+            }
         return weights
 
     def terms(self, batch: Outputs, lift: Lift) -> Outputs:
@@ -106,10 +117,16 @@ class HyFL(Contrastive):
             terms["entailment"] = batch["text_penalty"].mean() + batch["image_penalty"].mean()
         if curvature is not None:
             terms["entropy"] = hyfl.radius_entropy(batch["long"])
+        if curvature is not None and self.settings.perturbed_cone_weight:
+            children = torch.stack([batch["long"], image])
+            penalties = cone_penalty(batch["perturbed"], children, curvature, self.settings.cone_constant)
+            terms["perturbed_cone"] = penalties.sum(0).mean()
         return terms
 
     def diagnostics(self, batch: Outputs, lift: Lift) -> Outputs:
         diagnostics = super().diagnostics(batch, lift)
         if "text_saturated" in batch:
             diagnostics["saturated_cones"] = (batch["text_saturated"] + batch["image_saturated"]).mean() / 2
+            for modality in ("text", "image"):
+                diagnostics[f"penalised_{modality}s"] = (batch[f"{modality}_penalty"] > 0).float().mean()
         return diagnostics
