@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torch.nn import Module
 
 from hyplib import search
 from hyplib.config import CONFIDENCE, RECIPE_NAMES, Benchmark
 from hyplib.data.image_lists import ImageList, as_table, read_image_list
 from hyplib.data.images import check_images
-from hyplib.data.parsers.rows import Table, as_file
+from hyplib.data.parsers.memory import Table, as_file
 from hyplib.data.readers import read_texts
 from hyplib.data.trees import holds_tree, read_tree
 from hyplib.errors import HyplibError, unknown
@@ -36,6 +37,7 @@ from hyplib.runs.work import Work
 from hyplib.text.captions import PERTURBATIONS
 
 Location = str | Path
+ModelLike = Module | Location  # a `Model`, an open_clip or transformers model, or the name of one
 _RUN_OPTIONS = ("backbone", "seed", "device", "force", "keep", "trainer")
 _SOURCE_OPTIONS = ("images", "split", "protocol", "count", "held_back", "limit", "also")
 
@@ -51,7 +53,7 @@ def _pop_options(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any
     return {name: options.pop(name) for name in names if name in options}
 
 
-def _loaded(model: Model | Location, device: str = "auto") -> Model:
+def _loaded(model: ModelLike, device: str = "auto") -> Model:
     return model if isinstance(model, Model) else load(model, device)
 
 
@@ -92,7 +94,7 @@ def train(
 
 
 def _scored(
-    models: Sequence[Model | Location], task: str, data: Table, options: dict[str, Any]
+    models: Sequence[ModelLike], task: str, data: Table, options: dict[str, Any]
 ) -> tuple[Benchmark, list[Result]]:
     device = options.pop("device", "auto")
     perturb = options.pop("perturb", None) or []
@@ -106,7 +108,7 @@ def _scored(
     return benchmark, [scoring.evaluate(model, benchmark, items) for model in loaded]
 
 
-def evaluate(model: Model | Location, task: str, data: Table, **options: Any) -> Result:
+def evaluate(model: ModelLike, task: str, data: Table, **options: Any) -> Result:
     """Score a model, or the name of one. The result has `metrics`, and `summary()` adds their 95% intervals.
 
     `options` are those of `hyplib eval`: images, scorer, overflow, perturb, device, and any setting of a benchmark.
@@ -114,21 +116,34 @@ def evaluate(model: Model | Location, task: str, data: Table, **options: Any) ->
     return _scored([model], task, data, options)[1][0]
 
 
-def compare(models: Mapping[str, Model | Location], task: str, data: Table, **options: Any) -> pd.DataFrame:
-    """A line for each model and metric, with the paired difference from the first model. Options are `evaluate`'s."""
+def compare(
+    models: Mapping[str, ModelLike | Sequence[ModelLike]], task: str, data: Table, **options: Any
+) -> pd.DataFrame:
+    """A line for each model and metric, with the paired difference from the first model. Options are `evaluate`'s.
+
+    A list stands for the seeds of one model, which are pooled.
+    """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise HyplibError("Give two or more models to compare, each under a name of its own.")
-    benchmark, results = _scored(list(models.values()), task, data, options)
+    seeds: dict[str, Any] = {
+        name: model if isinstance(model, list | tuple) else [model] for name, model in models.items()
+    }
+    counts = {len(models) for models in seeds.values()}
+    if 0 in counts or len(counts - {1}) > 1:
+        raise HyplibError("Seeds are compared in pairs, so give each name one model, or the same number of them.")
+    benchmark, scored = _scored([model for models in seeds.values() for model in models], task, data, options)
+    in_order = iter(scored)
+    results = {name: [next(in_order) for _ in models] for name, models in seeds.items()}
     first = next(iter(models))
     shown = scoring.headline_metrics(benchmark)
     return pd.DataFrame(
         {"model": name, "benchmark": task, **line, "against": None if name == first else first}
-        for name, result in zip(models, results, strict=True)
-        for line in compared([result], [] if name == first else results[:1], shown)
+        for name in models
+        for line in compared(results[name], [] if name == first else results[first], shown)
     )
 
 
-def walk(model: Model | Location, photo: ImageLike, texts: Table) -> list[dict[str, Any]]:
+def walk(model: ModelLike, photo: ImageLike, texts: Table) -> list[dict[str, Any]]:
     """`traverse`'s steps, each with its `text`, `radius` and `score`."""
     texts = texts if isinstance(texts, str | Path | pd.DataFrame) else list(texts)
     model = _loaded(model)
@@ -149,7 +164,7 @@ def walk(model: Model | Location, photo: ImageLike, texts: Table) -> list[dict[s
     return [{"text": texts[i], "radius": radii[i], "score": scores[i]} for i in steps]
 
 
-def traverse(model: Model | Location, photo: ImageLike, texts: Table) -> list[str]:
+def traverse(model: ModelLike, photo: ImageLike, texts: Table) -> list[str]:
     """The texts met on the way from a photo to the root, specific to general. In a tree they are one path."""
     return [step["text"] for step in walk(model, photo, texts)]
 
@@ -162,7 +177,7 @@ def _indexed(model: Model, photos: ImageList) -> search.Index:
 
 
 def find(
-    model: Model | Location,
+    model: ModelLike,
     photos: Table,
     query: str = "",
     top: int = 10,
@@ -187,7 +202,7 @@ def find(
 
 
 def classify(
-    model: Model | Location,
+    model: ModelLike,
     photos: Table,
     tree: Table,
     confidence: float | None = None,
@@ -227,7 +242,7 @@ def classify(
 
 
 def photo_map(
-    model: Model | Location,
+    model: ModelLike,
     photos: Table,
     tree: Table,
     confidence: float = CONFIDENCE,
@@ -253,7 +268,7 @@ def photo_map(
 
 
 def embed(
-    model: Model | Location,
+    model: ModelLike,
     data: Table,
     folder: Location,
     *,
@@ -270,7 +285,7 @@ def embed(
     return search.embed(_loaded(model, device), paths, Path(folder).expanduser(), skip_unreadable, album)
 
 
-def check(data: Table, images: Location | None = None, model: Model | Location | None = None) -> dict[str, Any]:
+def check(data: Table, images: Location | None = None, model: ModelLike | None = None) -> dict[str, Any]:
     """What a manifest or folder holds, and what is wrong with it. Tokens are counted as `model` does, or else CLIP."""
     if model is None:
         return checking.check(data, images, Tokenizer.load("clip").lengths)
@@ -278,6 +293,6 @@ def check(data: Table, images: Location | None = None, model: Model | Location |
     return checking.check(data, images, model.token_lengths, model.context_length)
 
 
-def export(model: Model | Location, folder: Location, format: str = "transformers") -> None:
+def export(model: ModelLike, folder: Location, format: str = "transformers") -> None:
     """Write a model that transformers or open_clip loads, into a new or empty folder."""
     exporting.export(_loaded(model, "cpu"), folder, format)

@@ -41,6 +41,7 @@ _AS_TEXT = PlainSerializer(lambda code, info: IN_PYTHON if callable(code) and in
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]  # these become file names
 Perturbation = Annotated[str, AfterValidator(_known_perturbation)]
 Code = Annotated[str, Field(pattern=_CUSTOM_CODE), _OR_CALLABLE, _AS_TEXT]
@@ -167,7 +168,7 @@ class RecipeSettings(Section):
     layers: Count | None = 1  # how many of the top layers train; None for all
     lora_rank: Count = 8
     lora_scale: Positive | None = None  # None: 1 / sqrt(rank)
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    lora_dropout: Fraction = 0.0
     rows: Count | None = None  # train on so many rows
     sample_rows: bool = False  # draw them at random, not from the top
     variants: Count | None = None  # use only so many captions or rewordings of a photo, one an epoch
@@ -178,7 +179,11 @@ class RecipeSettings(Section):
     lr: Positive = 2e-4
     weight_decay: Weight = 0.025
     warmup_steps: Annotated[int, Field(ge=0)] = 2
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    max_gradient_norm: Positive | None = None  # None: no clipping
+    min_crop: Annotated[float, Field(gt=0, le=1)] = 1.0  # the least share of an image that a random crop keeps
     temperature: Positive = 0.01
+    learn_temperature: bool = False
     losses: dict[Name, CustomLoss] = {}
 
     default_epochs: ClassVar[int] = 4
@@ -190,6 +195,31 @@ class RecipeSettings(Section):
 
     def peak_lr(self, steps: int) -> float:
         return self.lr
+
+    def from_scratch(self) -> Self:
+        """The settings for a backbone with random weights."""
+        return self
+
+
+class MERUSettings(RecipeSettings):
+    lift: LiftName = "scaled"
+    towers: Literal["text", "vision", "both", "none"] = "both"
+    layers: Count | None = None
+    lr: Positive | None = None  # type: ignore[assignment]
+    weight_decay: Weight = 0.2
+    warmup_steps: Annotated[int, Field(ge=0)] = 10
+    betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    min_crop: Annotated[float, Field(gt=0, le=1)] = 0.5
+    temperature: Positive = 0.07
+    learn_temperature: bool = True
+    entailment_weight: Weight = 0.2
+    cone_constant: Positive = 0.1
+
+    def peak_lr(self, steps: int) -> float:
+        return self.lr or 1e-5  # the paper's rate would wreck a pretrained model
+
+    def from_scratch(self) -> Self:
+        return self.model_copy(update={"lr": self.lr or 5e-4})
 
 
 class HyFLSettings(RecipeSettings):
@@ -392,6 +422,7 @@ class Config(Section):
     absence: AbsenceSettings = Field(default=AbsenceSettings(), description="Negation, distilled from clause scoring.")
     one_model: dict[str, Any] = {}  # changes to `absence`, for when notebook 06 continues HyFL with it
     contrastive: RecipeSettings = Field(default=RecipeSettings(), description="Plain InfoNCE on images and captions.")
+    meru: MERUSettings = Field(default=MERUSettings(), description="MERU, from random weights or as a fine-tune.")
     hierarchy: HierarchySettings = Field(default=HierarchySettings(), description="General texts near the origin.")
     recipes: dict[Name, CustomRecipe] = {}
     trainer: Trainer = Trainer()

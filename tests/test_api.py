@@ -155,7 +155,7 @@ def test_check_asks_the_recipe(command, scenes, monkeypatch):
         usable = staticmethod(lambda records: [])
 
     monkeypatch.setitem(RECIPES, "picky", Picky)
-    assert check(scenes / "train.jsonl")["recipes"] == ["contrastive", "hyfl", "hanclip", "absence"]
+    assert check(scenes / "train.jsonl")["recipes"] == ["contrastive", "meru", "hyfl", "hanclip", "absence"]
     assert Picky.needs in command("check", scenes / "train.jsonl")[1]
 
 

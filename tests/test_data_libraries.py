@@ -225,11 +225,14 @@ OFFERS = {
     "one caption": ([DOG, DOG], []),
     "one training row": ([DOG | {"split": "train"}, CAT | {"split": "test"}], []),
     "only test rows": ([DOG | {"split": "test"}, CAT | {"split": "test"}], []),
-    "one thing": ([DOG | {"caption": f"a dog in {x}"} for x in ("rain", "snow")], ["contrastive", "hanclip", "hyfl"]),
+    "one thing": (
+        [DOG | {"caption": f"a dog in {x}"} for x in ("rain", "snow")],
+        ["contrastive", "hanclip", "hyfl", "meru"],
+    ),
     "labels alone": ([{"objects": ["dog"]}, {"objects": ["cat"]}], ["absence"]),
     "one rare object": (
         [CAT, *(DOG | {"caption": f"dog {i}"} for i in range(60))],
-        ["absence", "contrastive", "hanclip", "hyfl"],
+        ["absence", "contrastive", "hanclip", "hyfl", "meru"],
     ),
     "a lone chain": ([DOG | {"chain": "pet > dog"}, CAT, {"image": None, "chain": "pet > cat"}], ["hierarchy"]),
 }

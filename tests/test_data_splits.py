@@ -79,7 +79,7 @@ def test_check_reports_each_problem(records, tmp_path):
     assert report["lengths"]["captions"]["over_context"] == 1
     rows = {kind: [problem["row"] for problem in report[kind]] for kind in ("repeated", "unreadable", "missing")}
     assert rows == {"repeated": [3], "unreadable": [4], "missing": [5]}
-    assert report["recipes"] == ["contrastive", "hanclip"]  # no caption names a thing whose absence could be stated
+    assert report["recipes"] == ["contrastive", "meru", "hanclip"]  # no caption names a thing that could be absent
     assert "row 5: the image lost.bmp" in describe(report) and "hyfl needs a long_caption" in describe(report)
 
 

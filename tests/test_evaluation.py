@@ -31,7 +31,7 @@ class Lookup(Model):
         torch.nn.Module.__init__(self)
         self.image = SimpleNamespace(read=SimpleNamespace())
         self.lift, self.vectors, self.rng = (
-            Lift(kind, 8, curvature=0.5),
+            Lift(kind, 8, curvature=0.5).requires_grad_(False),
             dict(vectors),
             torch.Generator().manual_seed(0),
         )

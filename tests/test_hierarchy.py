@@ -227,7 +227,7 @@ def test_an_own_lift_is_in_training_mode_only_while_it_trains(train):
 
 
 def test_texts_past_the_deepest_level_keep_their_order_and_none_strays_inward():
-    lift, radii = Lift("depth", 4, 3.0), []
+    lift, radii = Lift("depth", 4, 3.0).requires_grad_(False), []
     lift.text_radii = torch.tensor([1.0, 2.0])
     for depth in (-1.0, 0.0, 0.5, 1.0, 1.2, 1.4):
         lift.depth[2].bias.fill_(depth)

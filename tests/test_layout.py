@@ -24,7 +24,7 @@ CORE = ("geometry", "losses", "training")
 CORE_MAY_IMPORT = """
     errors files memory code_hashes config custom_code
     text.captions text.negation text.absence
-    data.records data.images data.jpeg data.hashes data.fingerprints data.denials
+    data.records data.images data.jpeg data.members data.hashes data.fingerprints data.denials
     models.architecture models.blocks models.cache models.cached_tower models.checkpoint models.clause_vectors
     models.devices models.encoder models.hubs models.inputs models.lift models.towers models.weight_hashes
 """.split()  # noqa: SIM905

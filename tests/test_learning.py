@@ -25,7 +25,7 @@ OWN = {
 }
 TRAININGS = {
     f"{recipe}, {geometry}": (recipe, {"geometry": geometry} | OWN.get(recipe, {}))
-    for recipe in ("contrastive", "hyfl", "hanclip", "absence", "hierarchy")
+    for recipe in ("contrastive", "meru", "hyfl", "hanclip", "absence", "hierarchy")
     for geometry in ("hyperbolic", "euclidean")
 } | {
     "both towers in full": ("hyfl", {"towers": "both", "tuning": "full", "layers": None, "lift": "paper"}),

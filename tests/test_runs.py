@@ -138,6 +138,7 @@ def test_a_damaged_cache_entry_is_computed_again(backbone, scenes, tmp_path, dam
 def test_a_continued_control_has_its_twins_slope(make_run):
     run = make_run()
     twins_start, records = run.model("hyfl"), run.training_records("contrastive")
+    twins_start.lift.bank = None  # as while it trains
     images = twins_start.encode_image([record.image for record in records]).double()
     texts = twins_start.encode_text([record.captions[0] for record in records]).double()
     # The law of cosines, differentiated by autograd.
@@ -205,7 +206,7 @@ def test_saved_files_follow_the_umask(command, scenes, tmp_path, umask):
     finally:
         os.umask(earlier)
     files = snapshot(tmp_path / "made")
-    assert len([path for path in files if path.suffix in (".safetensors", ".npy")]) == 7
+    assert len([path for path in files if path.suffix in (".safetensors", ".npy")]) == 8
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o666 & ~umask}
 
 

@@ -56,7 +56,7 @@ def shrunk(name, backbone, layouts):
         )
         source |= {"held_back": N} if protocol.startswith(("sharegpt4v", "ccneg")) else {}
         source |= {"prompts": ["a {}"]} if source.get("task") == "classification" else {}
-        source |= {"perturbation_seeds": 1} if "perturbations" in source else {}
+        source |= {"perturbation_seeds": 1} if "perturbations" in source or source.get("task") == "originals" else {}
     for study in values["ablations"]["studies"].values():
         study["sweep"] = {key: choices[:2] for key, choices in study.get("sweep", {}).items()}
         for cell in study.get("cells", {}).values():

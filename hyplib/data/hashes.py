@@ -24,6 +24,7 @@ from hyplib.data.fingerprints import (
     is_remembered,
 )
 from hyplib.data.images import file_sizes, image_errors, image_file, image_paths, open_image
+from hyplib.data.members import file_stamp
 from hyplib.errors import HyplibError
 from hyplib.files import cache_folder
 
@@ -44,12 +45,12 @@ def hash_files(paths: Iterable[str]) -> dict[str, str]:
     with closing(_open_hash_cache()) as cache, ThreadPoolExecutor() as pool:
         for path in dict.fromkeys(paths):
             with image_errors(path):
-                stat = os.stat(path)  # noqa: PTH116 (a Path for each of a million images is slow)
-            stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {path!a}"
+                inode, size, modified, changed = file_stamp(path)
+            stamp = f"{inode} {size} {modified} {changed} {path!a}"
             if cached := cache.execute("SELECT digest FROM photos WHERE stamp = ?", [stamp]).fetchone():
                 hashes[path] = cached[0]
             else:  # a file that has just been written could change again without getting a new timestamp
-                stamps[path] = stamp if time.time() - stat.st_ctime > 2 else None
+                stamps[path] = stamp if time.time() - changed / 1e9 > 2 else None
         uncached = list(stamps)
         for start in trange(0, len(uncached), 1000, desc="reading photos", unit_scale=1000, delay=5, disable=None):
             chunk = uncached[start : start + 1000]

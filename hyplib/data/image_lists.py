@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from hyplib.data.images import is_image
-from hyplib.data.parsers.rows import Table, as_file
+from hyplib.data.parsers.memory import Table, as_file
 from hyplib.data.readers import read_rows
 from hyplib.data.records import Record
 from hyplib.errors import file_error

@@ -1,7 +1,6 @@
 """Recognises image files, checks them, and decodes them to upright 8-bit RGB."""
 
 import io
-import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from hyplib.data.jpeg import decode_without_end_marker
+from hyplib.data.members import Member, file_stamp
 from hyplib.data.records import GuidedSet
 from hyplib.errors import HyplibError
 
@@ -119,7 +119,8 @@ def _decode(source: str | Path | Image.Image) -> Image.Image:
         stored = _open_header(file)
         if stored.format == "HEIF" and stored.width * stored.height > MAX_FULL_SIZE_PIXELS:
             with _PILLOW_LOCK:  # not through Pillow's plugin, which would hold all pixels twice
-                stored = Image.fromarray(np.asarray(pillow_heif.open_heif(source))[::4, ::4])
+                file.seek(0)
+                stored = Image.fromarray(np.asarray(pillow_heif.open_heif(file))[::4, ::4])
         try:
             return _as_displayed(stored, draft=True)
         except OSError as error:
@@ -163,7 +164,7 @@ def file_sizes(paths: Iterable[str]) -> dict[str, int]:
     sizes = {}
     for path in paths:
         with suppress(OSError, ValueError):  # callers look for copies, and a missing file has none
-            sizes[path] = os.stat(path).st_size  # noqa: PTH116 (a Path for each of a million rows is slow)
+            sizes[path] = file_stamp(path)[1]
     return sizes
 
 
@@ -252,9 +253,12 @@ def _within_limit(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def image_file(path: str | Path) -> Iterator[io.BufferedReader]:
+def image_file(path: str | Path) -> Iterator[io.BufferedReader | io.BytesIO]:
     """Open an image file for reading, inside `image_errors`."""
     with image_errors(path):
+        if member := Member.of(path):
+            yield io.BytesIO(member.read())
+            return
         if not Path(path).is_file() and Path(path).exists():  # opening a pipe would block for ever
             raise OSError("it is not a file")
         with Path(path).open("rb") as file:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE
-from hyplib.data.parsers.rows import Table, as_file
+from hyplib.data.parsers.memory import Table, as_file
 from hyplib.data.readers import read_rows, sugarcrepe_files
 from hyplib.data.records import Question
 from hyplib.data.sides import select_split, split_names

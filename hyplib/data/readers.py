@@ -15,8 +15,10 @@ from hyplib.data.parsers.chains import HIERARCAPS, split_chains
 from hyplib.data.parsers.folder_names import FolderSplit, folder_splits, folders_below, split_by_paths, unclear_level
 from hyplib.data.parsers.folders import files_in, metadata_in, read_folder
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE, SUGARCREPE, has_signature, open_file, unread_columns
+from hyplib.data.parsers.memory import Table, as_file, tables_folder
 from hyplib.data.parsers.parquet import shards_in
-from hyplib.data.parsers.rows import Table, as_file, open_text, tables_folder, texts
+from hyplib.data.parsers.rows import open_text, texts
+from hyplib.data.parsers.webdataset import expanded, read_shard, tar_shards
 from hyplib.data.paths import ImageFinder, require_no_namesakes, scan_folder
 from hyplib.data.protocols import PROTOCOLS, Protocol
 from hyplib.data.records import Record, group_key
@@ -155,8 +157,8 @@ def missing_path_messages(source: DataSource) -> list[str]:
     """A message for each file or folder of a source that does not exist, with where to get it."""
     publisher = protocol_of(source).publisher
     advice = f": get it from {publisher}" if publisher else ""
-    paths = [*source.paths().values(), *(source.also or ())]
-    return [f"{path} is missing{advice}" for path in paths if not Path(path).exists()]
+    paths = [file for path in (*source.paths().values(), *(source.also or ())) for file in expanded(Path(path))]
+    return [f"{path} is missing{advice}" for path in paths if not path.exists()]
 
 
 def require_paths(source: DataSource) -> None:
@@ -184,7 +186,7 @@ def is_text_only_hierarcaps(
 
 def is_plain_text(path: Path) -> bool:
     """Whether a path is read as one text per line, rather than as a manifest or a folder."""
-    if path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".gz"):
+    if path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".gz", ".tar"):
         return False
     return not (path.is_file() and has_signature(path))  # a pipe can be read only once
 
@@ -210,12 +212,14 @@ def read_rows(
 
     Returns the format's name, the records, and the finder, which lists the missing images.
     """
-    if not path.exists():
-        raise HyplibError(f"{path} does not exist. Check the path.")
+    if missing := next((file for file in expanded(path) if not file.exists()), None):
+        raise HyplibError(f"{missing} does not exist. Check the path.")
     if path.is_dir() and (tables := metadata_in(path)):
         return _read_imagefolder(path, tables, images)
     was_in_memory = path.parent == tables_folder()  # the paths of such rows start at the current folder
     finder = ImageFinder(path, images, Path.cwd() if was_in_memory else None)
+    if path.suffix.lower() == ".tar" and not path.is_dir():
+        return "WebDataset", _tar_rows(path), finder
     if not path.is_dir():
         format_name, lazy_rows = open_file(path, held_back, only_test)
     elif files := sugarcrepe_files(path):
@@ -223,6 +227,8 @@ def read_rows(
         lazy_rows = chain.from_iterable(open_file(file)[1] for file in files)
     elif rows := read_folder(path):
         return "folder", rows, finder
+    elif tar_shards(path):  # before Parquet, since img2dataset writes a table of addresses beside each shard
+        return "WebDataset", _tar_rows(path), finder
     elif shards := shards_in(path):
         format_name = "Parquet files"
         lazy_rows = _shard_rows(shards)
@@ -242,6 +248,14 @@ def read_rows(
     if any(row.chains for row in rows):
         split_chains(path, rows)
     return format_name, rows, finder
+
+
+def _tar_rows(path: Path) -> list[Record]:
+    with _gc_disabled():
+        rows = [row for shard, split in tar_shards(path).items() for row in read_shard(shard, split)]
+    if not rows:
+        raise file_error(path, 0, "no shard holds an image. A sample is KEY.jpg with its caption in KEY.txt.")
+    return rows
 
 
 def _shard_rows(split_by_shard: dict[Path, str | None]) -> Iterator[Record]:
@@ -278,7 +292,7 @@ def ignored_data_hint(path: str | Path) -> str:
     """A hint for an error about missing data: which columns or files were ignored, and how to have them read."""
     path = Path(path)
     if not path.is_dir():
-        return unread_columns(path)
+        return "" if path.suffix.lower() == ".tar" else unread_columns(path)
     if tables := metadata_in(path):
         return unread_columns(tables[0])
     images, skipped, _ = scan_folder(path)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hyplib.data.parsers.chains import HIERARCAPS, Chain
-from hyplib.data.parsers.rows import Table, as_file, open_text
+from hyplib.data.parsers.memory import Table, as_file
+from hyplib.data.parsers.rows import open_text
 from hyplib.data.parsers.taxonomies import lines_state_levels, paths_in_lines, paths_in_rank_table
 from hyplib.data.readers import ignored_data_hint, is_plain_text, read_rows
 from hyplib.data.records import Record

@@ -55,6 +55,7 @@ def compared(results: Sequence[Result], baseline: Sequence[Result], shown: Seque
             "high": high,
             "seeds": len(results),
             "seed_sd": seed_scores.std(ddof=1) if len(results) > 1 else np.nan,
+            "seed_scores": seed_scores.round(4).tolist(),
             **_difference_columns(results, baseline, metric),
             **protocol,
         }

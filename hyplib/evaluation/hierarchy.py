@@ -80,7 +80,7 @@ def _with_gromov_score(texts: Tensor, images: Tensor, radii: Tensor) -> Landscap
     rescaled_radii = level_mean + level_std * (radii - radii.mean()) / radius_std
     texts = F.normalize(texts, dim=-1) * rescaled_radii.clamp(1e-3, defaults.radius)[:, None]
     images = defaults.radius * F.normalize(images)
-    return Landscape(texts, images, radii, Lift("depth", 1).to(images.device))
+    return Landscape(texts, images, radii, Lift("depth", 1).requires_grad_(False).to(images.device))
 
 
 def _kendall_tau(radii: Sequence[float]) -> float:

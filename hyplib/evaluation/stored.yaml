@@ -50,6 +50,17 @@ hanclip:
     alpha 1 as printed: ["38.0 [36.5, 39.4]", "37.1 [35.5, 38.8]", "29.4 [28.2, 30.6]"]
     no angular loss: ["37.8 [36.5, 39.2]", "37.1 [35.7, 38.6]", "29.4 [28.1, 30.5]"]
     plain contrastive: ["39.8 [38.4, 41.2]", "40.2 [38.8, 41.7]", "29.1 [27.9, 30.3]"]
+alpha:
+  caption: >-
+    CLIP B/32 with adapters, after 20,000 rows with each alpha and one seed, on validation data. The pretrained model
+    scores 40.0 and 26.4.
+  columns: [multiple choice, negated text-to-image R@1]
+  rows:
+    "0": ["41.5", "27.6"]
+    "10": ["48.0", "28.5"]
+    "20": ["50.1", "27.2"]
+    "30": ["50.6", "26.4"]
+    "100": ["51.1", "25.1"]
 contrastive:
   caption: >-
     CLIP B/32 after `hyplib run coco`, which tunes adapters on 20,000 COCO captions with one seed. Retrieval is among 2,871

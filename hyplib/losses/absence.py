@@ -21,7 +21,9 @@ def score_drift(texts: Tensor, targets: Tensor, images: Tensor) -> Tensor:
     return ((F.normalize(texts, dim=-1) - targets) @ F.normalize(images, dim=-1).T).square().mean()
 
 
-def choice(images: Tensor, options: Tensor, targets: Tensor, curvature: Curvature | None, temperature: float) -> Tensor:
+def choice(
+    images: Tensor, options: Tensor, targets: Tensor, curvature: Curvature | None, temperature: float | Tensor
+) -> Tensor:
     """KL(targets || model) of the softmax over a question's k options, for each image and each question.
 
     `images` is (n, d). `options` and their `targets` are (m, k, d), for m questions.

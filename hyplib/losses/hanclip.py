@@ -14,22 +14,23 @@ def contrastive_terms(
     wrapped: Tensor,
     negative: Tensor,
     curvature: Curvature | None,
-    temperature: float = 0.01,
+    temperature: float | Tensor = 0.01,
     matches: Tensor | None = None,
-    text_temperature: float | None = None,
+    text_temperature: float | Tensor | None = None,
 ) -> dict[str, Tensor]:
     """Three cross-entropies on (n, d) embeddings: P' against I; I against P' and N; P' against P and N.
 
     The last has the `text_temperature`, if one is given.
     """
+    text_temperature = temperature if text_temperature is None else text_temperature
 
-    def term(queries: Tensor, *candidates: Tensor, temperature: float = temperature) -> Tensor:
+    def term(queries: Tensor, *candidates: Tensor, temperature: float | Tensor = temperature) -> Tensor:
         return cross_entropy(similarity(queries, torch.cat(candidates), curvature) / temperature, matches)
 
     return {
         "text_to_image": term(wrapped, images),
         "image_to_text": term(images, wrapped, negative),
-        "text_to_text": term(wrapped, positive, negative, temperature=text_temperature or temperature),
+        "text_to_text": term(wrapped, positive, negative, temperature=text_temperature),
     }
 
 

@@ -17,7 +17,7 @@ def distillation(
     teacher_texts: Tensor,
     teacher_images: Tensor,
     curvature: Curvature | None,
-    temperature: float = 0.005,
+    temperature: float | Tensor = 0.005,
     teacher_temperature: float = 0.005,
 ) -> Tensor:
     """Mean over texts of KL(teacher || student), each a softmax over the images. The teacher is Euclidean."""

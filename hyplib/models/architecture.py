@@ -40,6 +40,7 @@ class Backbone:
     commit: str | None = None  # of its repository on the Hugging Face hub
     hashes: dict[str, str] = field(default_factory=dict)  # of each pretrained tensor, if it is downloadable
     shared_state: State = field(default_factory=dict)  # the pretrained tensors, if several models share them
+    scaled_lift: State = field(default_factory=dict)  # a hyperbolic backbone's `log_scale` and `log_curvature`
 
     def build(self, state: State) -> Any:
         """Build open_clip's `CustomTextCLIP` from `state`. Float32 tensors are used as they are, without a copy."""

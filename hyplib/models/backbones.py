@@ -25,6 +25,7 @@ from hyplib.models.architecture import Backbone, construct_clip
 from hyplib.models.checkpoint import EXPORTED_LIFT_WEIGHTS, TRAINED_ON
 from hyplib.models.conversion import config_from_transformers, from_clip_file, from_transformers
 from hyplib.models.inputs import ImageReader, Tokenizer
+from hyplib.models.meru_files import meru_state, read_meru
 from hyplib.models.names import (
     CONFIG_FILES,
     OPEN_CLIP_CONFIG,
@@ -33,8 +34,10 @@ from hyplib.models.names import (
     is_open_clip,
     local_folder,
     open_clip_weights,
+    random_seed,
     split_open_clip_name,
     transformers_folder,
+    weights_file,
 )
 from hyplib.models.weight_files import read_weights
 from hyplib.models.weight_hashes import State, state_hashes
@@ -178,7 +181,7 @@ def _read_transformers(name: str, folder: Path) -> tuple[Backbone, State]:
         if not any((folder / file).is_file() for file in VOCABULARY_FILES):
             raise ValueError(f"it has none of {', '.join(VOCABULARY_FILES)}")
         tokenizer = Tokenizer.load("transformers", str(folder))
-        reader = _transformers_image_reader(folder, config)
+        reader = transformers_image_reader(folder, config)
     except (OSError, ValueError) as error:
         raise HyplibError(f"{name} is not a transformers CLIP or SigLIP with its tokenizer: {error}") from error
     state: State = {}
@@ -194,12 +197,12 @@ def _default_mean_and_std(siglip: bool) -> tuple[Any, Any]:
     return open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
 
 
-def _transformers_image_reader(folder: Path, config: Any) -> ImageReader:
+def transformers_image_reader(folder: Path | None, config: Any) -> ImageReader:
     """The image preprocessing that a transformers folder specifies. An unsupported setting raises ValueError."""
     siglip = config.model_type == "siglip"
     settings: dict[str, Any] = {}
     for name in ("preprocessor_config.json", "processor_config.json"):
-        if (folder / name).is_file():
+        if folder and (folder / name).is_file():
             contents = json.loads((folder / name).read_text(encoding="utf-8"))
             settings |= contents.get("image_processor", contents)
 
@@ -260,11 +263,11 @@ def _read_architecture(arch: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return {key: value for key, value in config.items() if key != "preprocess_cfg"}, preprocessing
 
 
-def _open_clip_image_reader(arch: str, config: dict[str, Any], settings: dict[str, Any]) -> ImageReader:
+def open_clip_image_reader(arch: str, config: dict[str, Any], settings: dict[str, Any]) -> ImageReader:
     """The image preprocessing that open_clip's `settings` specify."""
     size = config["vision_cfg"].get("image_size", 224)
     supported = {
-        "size": (size, [size, size]),
+        "size": (size, [size, size], (size, size)),
         "mode": ("RGB",),
         "resize_mode": ("shortest", "squash"),
         "interpolation": ("bicubic", "bilinear"),
@@ -291,15 +294,10 @@ def _reject_unknown_tag(arch: str, tag: str) -> None:
         raise unknown(f"tag of {arch}", tag, ["random", *pretrained.list_pretrained_tags_by_model(arch)])
 
 
-def _open_clip_weights(arch: str, tag: str, config: dict[str, Any]) -> State:
-    """The weights in the file `tag`, or seeded random weights if `tag` is "random"."""
-    if tag == "random":
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            return dict(construct_clip(config).state_dict())
-    _reject_unknown_tag(arch, tag)
-    contents = read_weights(Path(tag).expanduser())
-    return from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
+def _random_weights(config: dict[str, Any], seed: int) -> State:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return dict(construct_clip(config).state_dict())
 
 
 def _reject_ambiguous_file(arch: str, file: Path) -> None:
@@ -336,8 +334,15 @@ def _read_open_clip(name: str, arch: str, tag: str, commit: str | None) -> tuple
         commit = file.parent.name if pretrained_config.get("hf_hub") else None
     else:
         _reject_ambiguous_file(arch, Path(tag).expanduser())
-    reader = _open_clip_image_reader(arch, config, pretrained_config or preprocessing)
-    state = _open_clip_weights(arch, tag, config)
+    reader = open_clip_image_reader(arch, config, pretrained_config or preprocessing)
+    if (seed := random_seed(tag)) is not None:
+        state = _random_weights(config, seed)
+    else:
+        _reject_unknown_tag(arch, tag)
+        contents = read_weights(Path(tag).expanduser())
+        if meru_weights := meru_state(contents):
+            return read_meru(name, meru_weights, config if arch.endswith(".json") else None)
+        state = from_clip_file(contents, "siglip" if "timm_model_name" in config["vision_cfg"] else "clip")
     tokenizer = _open_clip_tokenizer(arch, config["text_cfg"])
     return Backbone(name, config, tokenizer, reader, downloadable=bool(pretrained_config), commit=commit), state
 
@@ -355,22 +360,29 @@ def _read_folder(name: str, commit: str | None) -> tuple[Backbone, State]:
     return backbone, state
 
 
+def _read_file(name: str, file: Path) -> tuple[Backbone, State]:
+    """Read a file that is named without an architecture, which only MERU's kind can be."""
+    if state := meru_state(read_weights(file)):
+        return read_meru(name, state)
+    raise HyplibError(f"{name} does not record its architecture. Name both, as in ViT-B-16-gelu:{name}.")
+
+
 def check_name(name: str) -> None:
     """Raise an error for a model name that cannot load, as far as can be told without downloading anything."""
     if arch_and_tag := split_open_clip_name(name):
         arch, tag = arch_and_tag
         _read_architecture(arch)
-        if not pretrained.get_pretrained_cfg(arch, tag) and tag != "random":
+        if not pretrained.get_pretrained_cfg(arch, tag) and random_seed(tag) is None:
             _reject_unknown_tag(arch, tag)
             _reject_ambiguous_file(arch, Path(tag).expanduser())
     elif folder := local_folder(name):
         _weight_patterns(name, folder)  # reads its configuration
-    else:
+    elif not weights_file(name):
         hub_id(name)
 
 
 def read_backbone(name: str, commit: str | None = None, shared: bool = False) -> tuple[Backbone, State]:
-    """Read another library's model by hub id or folder, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
+    """Read another library's model by hub id, folder or file, or open_clip's ARCH:TAG, ARCH:FILE or ARCH:random.
 
     With `shared`, a downloadable backbone returns the same tensors as last time, unless they were edited in place.
     """
@@ -381,6 +393,8 @@ def read_backbone(name: str, commit: str | None = None, shared: bool = False) ->
             return previous, previous.shared_state
     if arch_and_tag := split_open_clip_name(name):
         backbone, state = _read_open_clip(name, *arch_and_tag, commit)
+    elif file := weights_file(name):
+        backbone, state = _read_file(name, file)
     else:
         backbone, state = _read_folder(name, commit)
     if backbone.downloadable:

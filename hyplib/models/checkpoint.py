@@ -108,11 +108,12 @@ def _crc(tensor: torch.Tensor) -> str:
     return str(zlib.crc32(tensor.float().numpy().data))
 
 
-def save_resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
+def save_resume(path: Path, model: torch.nn.Module, optimiser: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
     """Write the trainable weights, the optimiser's state and `progress` to one file."""
     tensors: State = {f"weight/{name}": value for name, value in model.named_parameters() if value.requires_grad}
-    # A custom lift may update its buffers as it trains, as batch normalisation does.
-    tensors |= {f"weight/{name}": value for name, value in model.lift.named_buffers("lift")}
+    # A custom lift or recipe may update its buffers as it trains, as batch normalisation does.
+    buffers = model.named_buffers()
+    tensors |= {f"weight/{name}": value for name, value in buffers if name.startswith(("lift.", "recipe."))}
     for index, state in optimiser.state_dict()["state"].items():
         tensors |= {f"{kind}/{index}": value for kind, value in state.items()}
     tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
@@ -138,7 +139,7 @@ def read_resume(path: Path) -> tuple[dict[str, Any], State]:
 
 
 @torch.no_grad()
-def resume(path: Path, model: DualEncoder, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
+def resume(path: Path, model: torch.nn.Module, optimiser: torch.optim.Optimizer) -> dict[str, Any]:
     """Restore the weights and the optimiser's state that `save_resume` wrote, and return the progress."""
     progress, tensors = read_resume(path)
     weights = model.state_dict()

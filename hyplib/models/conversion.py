@@ -12,7 +12,7 @@ from hyplib.models.towers import KEPT_POSITIONS, ImageTower, TextTower, Tower
 from hyplib.models.weight_hashes import State
 
 
-def _block_names(old_prefix: str, new_prefix: str, names: dict[str, str]) -> dict[str, str]:
+def block_names(old_prefix: str, new_prefix: str, names: dict[str, str]) -> dict[str, str]:
     """Extend a mapping of the names within a block to full names, in which # stands for the block's number."""
     return {f"{old_prefix}.#.{old}": f"{new_prefix}.#.{new}" for old, new in names.items()}
 
@@ -37,7 +37,7 @@ _TEXT = {
     "text_model.embeddings.token_embedding": "text.token_embedding",
     "text_model.embeddings.position_embedding.weight": "text.positional_embedding",
     "text_model.final_layer_norm": "text.ln_final",
-    **_block_names("text_model.encoder.layers", "text.transformer.resblocks", _BLOCK),
+    **block_names("text_model.encoder.layers", "text.transformer.resblocks", _BLOCK),
     "logit_": "logit_",
 }
 NAMES = {
@@ -50,7 +50,7 @@ NAMES = {
         "vision_model.embeddings.position_embedding.weight": "visual.positional_embedding",
         "vision_model.pre_layrnorm": "visual.ln_pre",
         "vision_model.post_layernorm": "visual.ln_post",
-        **_block_names("vision_model.encoder.layers", "visual.transformer.resblocks", _BLOCK),
+        **block_names("vision_model.encoder.layers", "visual.transformer.resblocks", _BLOCK),
     },
     "siglip": {
         **_TEXT,
@@ -63,7 +63,7 @@ NAMES = {
         "vision_model.head.attention.out_proj": "visual.trunk.attn_pool.proj",
         "vision_model.head.layernorm": "visual.trunk.attn_pool.norm",
         "vision_model.head.mlp": "visual.trunk.attn_pool.mlp",
-        **_block_names("vision_model.encoder.layers", "visual.trunk.blocks", _TIMM_BLOCK),
+        **block_names("vision_model.encoder.layers", "visual.trunk.blocks", _TIMM_BLOCK),
     },
 }
 TRANSPOSED = ("text.text_projection", "visual.proj")
@@ -83,7 +83,7 @@ def _rename_key(key: str, names: dict[str, str]) -> str:
     return key
 
 
-def _rename_keys(state: State, names: dict[str, str]) -> State:
+def rename_keys(state: State, names: dict[str, str]) -> State:
     return {_rename_key(key, names): value for key, value in state.items()}
 
 
@@ -114,7 +114,7 @@ def from_transformers(state: State, kind: str) -> State:
         if missing := [key for key in qkv_keys if key not in state]:
             raise HyplibError(f"The weights lack {missing[0]}. Download them again.")
         state[q_key.replace("q_proj", "qkv")] = torch.cat([state.pop(key) for key in qkv_keys])
-    state = _rename_keys(state, NAMES[kind])
+    state = rename_keys(state, NAMES[kind])
     for key, value in list(state.items()):
         if key in TRANSPOSED:
             state[key] = value.T.contiguous()
@@ -140,7 +140,7 @@ def to_transformers(state: State, kind: str) -> State:
             q = state.pop(f"{ATTENTION_POOL}q.{part}")
             kv = state.pop(f"{ATTENTION_POOL}kv.{part}")
             state[f"{ATTENTION_POOL}qkv.{part}"] = torch.cat([q, kv])
-    state = _rename_keys(state, {new: old for old, new in NAMES[kind].items()})
+    state = rename_keys(state, {new: old for old, new in NAMES[kind].items()})
     fused_keys = [key for key in state if ".qkv." in key]
     for key in fused_keys:
         for part, value in zip("qkv", state.pop(key).chunk(3), strict=True):

@@ -52,7 +52,8 @@ class DualEncoder(nn.Module):
         self.cache = FeatureCache()
         self.cached_text = CachedTower(self.text, self.cache)
         self.cached_image = CachedTower(self.image, self.cache)
-        self.lift = Lift("euclidean", self.width)
+        self.lift = Lift("paper" if backbone.scaled_lift else "euclidean", self.width)
+        self.lift.load_state_dict(backbone.scaled_lift, strict=False)
         # The backbone's logit scale and bias, which checkpoints and exports carry along.
         self.logit_terms = {name: value.detach() for name, value in clip.named_parameters(recurse=False)}
         self.history: dict[str, Any] = {}  # how it was trained, as its checkpoint records it

@@ -15,6 +15,7 @@ from hyplib.errors import HyplibError, unknown
 from hyplib.files import atomic, locked, write_json, writing
 from hyplib.models.architecture import describe_mismatches
 from hyplib.models.blocks import merge_adapters
+from hyplib.models.borrowed import BorrowedModel
 from hyplib.models.checkpoint import EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, LOCK, TRAINED_ON
 from hyplib.models.conversion import config_to_transformers, to_transformers
 from hyplib.models.hubs import MODALITY_INDEX
@@ -143,6 +144,8 @@ def export(model: Model, folder: str | Path, format: str = "transformers") -> No
     """Merge the model's adapters, in place, and write it into a new or empty folder for the library `format`."""
     if format not in WRITERS:
         raise unknown("format", format, WRITERS)
+    if isinstance(model, BorrowedModel):
+        raise HyplibError("A model in memory is its own library's already. Save it with that.")
     folder = Path(folder).expanduser()
     _leftovers(folder)  # refuses the user's folder before the lock's file is made in it
     if model.lift.own is not None:

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyplib.errors import HyplibError
+from hyplib.errors import HyplibError, unknown
 from hyplib.geometry.kernels import similarity
 from hyplib.geometry.scores import FLAT, gromov_product
 from hyplib.models.hubs import MODALITY_INDEX, Bank, Modality
 
 LOSSLESS = ("lossless", "hubness")  # the kinds that train as the lossless lift
+KINDS = ("paper", *LOSSLESS, "fixed", "raw", "clipped", "euclidean", "depth", "own")
 CURVATURE_RANGE = (0.01, 10.0)
 DEPTH_UNITS = 128  # the hidden width of the network that predicts a text's depth
 CLIP_NORM = 2.3  # where Ermolov et al. (2022) clip features before the exponential map
@@ -64,6 +65,8 @@ class Lift(nn.Module):
     depth      `radius` for an image; for a text, a small network predicts it from f. Scores are Gromov products
     own        a custom lift, whose output is the embedding
 
+    A new lift is trainable in what its kind learns. "scaled" is another name for "paper".
+
     With a `dimension`, a trained projection comes first.
 
     "Own" means custom, and checkpoints store that name. The argument `own` is the user's module class, and the
@@ -82,6 +85,9 @@ class Lift(nn.Module):
         super().__init__()
         if (dimension or 0) > width:
             raise HyplibError(f"dimension is {dimension}, but the backbone's features have {width}. Lower it.")
+        kind = "paper" if kind == "scaled" else kind  # checkpoints know it by its first name
+        if kind not in KINDS:
+            raise unknown("lift", kind, ["scaled", *KINDS])
         self.kind = kind
         self.dimension = dimension
         self.bank: Bank | None = None
@@ -105,7 +111,7 @@ class Lift(nn.Module):
             nn.init.zeros_(output_layer.weight)
             nn.init.constant_(output_layer.bias, 0.5)
             self.depth = nn.Sequential(hidden_layer, nn.GELU(), output_layer)
-        self.requires_grad_(False).eval()
+        self.unfreeze()
 
     @property
     def curvature(self) -> Tensor | None:

@@ -12,13 +12,14 @@ from hyplib.errors import HyplibError
 from hyplib.files import json_hash, read_json, verify
 from hyplib.models.architecture import Backbone
 from hyplib.models.backbones import find_folder, read_backbone
+from hyplib.models.borrowed import BorrowedModel
 from hyplib.models.checkpoint import DESCRIPTION, EXPORTED_LIFT, EXPORTED_LIFT_WEIGHTS, TRAIN_AGAIN, TRAINED_ON, WEIGHTS
 from hyplib.models.devices import pick_device
 from hyplib.models.hubs import MODALITY_INDEX, Bank
 from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
-from hyplib.models.names import is_model_folder, split_open_clip_name
+from hyplib.models.names import is_model_folder, split_open_clip_name, weights_file
 from hyplib.models.weight_files import read_weights
 from hyplib.models.weight_hashes import State, format1_hash
 
@@ -91,7 +92,7 @@ def _load_export(name: str, folder: Path) -> Model:
         lift_description = {"lift": description["kind"], "dimension": dimension}
         model.lift = _load_lift(folder, lift_description, model.width, lift_state, custom_lift=None)
     elif description["curvature"] is not None:
-        model.lift = Lift(description["kind"], model.width, curvature=description["curvature"])
+        model.lift = Lift(description["kind"], model.width, curvature=description["curvature"]).requires_grad_(False)
         for modality, index in MODALITY_INDEX.items():
             terms = description[modality]
             model.lift.log_scale[index] = math.log(terms["scale"])
@@ -124,24 +125,36 @@ def _load_folder(name: str, custom_lift: Any, share_weights: bool) -> Model:
 
 
 @torch.inference_mode(False)
-def load(name: str | Path, device: str = "auto", lift: Any = None, *, share_weights: bool = False) -> Model:
+def load(
+    name: str | Path | torch.nn.Module,
+    device: str = "auto",
+    lift: Any = None,
+    *,
+    share_weights: bool = False,
+    tokenizer: Any = None,
+) -> Model:
     """Load a trained or pretrained model.
 
     `name` is open_clip's ARCH:TAG, ARCH:FILE or ARCH:random, or else a folder or a hub id. That may hold a checkpoint,
     an export, or a CLIP or SigLIP of transformers, open_clip or sentence-transformers. A pretrained backbone loads as
-    a Euclidean model, at its own context length.
+    a Euclidean model, at its own context length. A .pth file of MERU, HyCoCLIP or UNCHA loads with its lift.
+
+    `name` may also be an open_clip or transformers model in memory, which stays on its device. Then `lift` is a `Lift`
+    to score with, and `tokenizer` is the model's, if that is neither CLIP's nor where the model was loaded from.
 
     A model with a custom lift needs that class as `lift`, since a checkpoint holds only its name and weights.
 
     With `share_weights`, the model shares a downloaded backbone's frozen weights with other models that were loaded
     this way, so it must not be edited in place.
     """
+    if isinstance(name, torch.nn.Module):
+        return BorrowedModel(name, lift, tokenizer)
     target_device = pick_device(device)
     try:
-        if split_open_clip_name(str(name)):
+        if split_open_clip_name(str(name)) or weights_file(str(name)):
             model = Model(*read_backbone(str(name), shared=share_weights))
         else:
             model = _load_folder(str(name), lift, share_weights)
     except KeyError as error:
         raise HyplibError(f"The description of {name} is damaged: it lacks {error}. Restore it.") from error
-    return model.to(target_device)
+    return model.requires_grad_(False).eval().to(target_device)

@@ -33,6 +33,18 @@ def local_folder(name: str) -> Path | None:
     return _as_path(name) if _as_path(name).is_dir() else None
 
 
+def weights_file(name: str) -> Path | None:
+    """The PyTorch file that `name` names, if there is one and it is no part of a model's folder."""
+    path = _as_path(name)
+    return path if path.suffix == ".pth" and path.is_file() and not is_model_folder(path.parent) else None
+
+
+def random_seed(tag: str) -> int | None:
+    """The seed of the tag "random", which is 0, or of one such as "random7". Any other tag gives None."""
+    match = re.fullmatch(r"random(\d*)", tag)
+    return int(match[1] or 0) if match else None
+
+
 def is_model_folder(folder: Path) -> bool:
     return any((folder / file).is_file() for file in CONFIG_FILES)
 

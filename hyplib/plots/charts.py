@@ -146,6 +146,18 @@ def training_curves(log: Sequence[Mapping[str, float]], title: str) -> go.Figure
     return styled(figure, title, 90 + 120 * rows).update_layout(showlegend=False, margin_t=75)
 
 
+def score_curves(table: pd.DataFrame, axis: str, title: str) -> go.Figure:
+    """A panel for each column of scores, along the table's rows, which are evenly spaced values of `axis`."""
+    figure = make_subplots(len(table.columns), 1, shared_xaxes=True, subplot_titles=list(map(plain, table.columns)))
+    for row, name in enumerate(table, 1):
+        line = {"name": plain(name), "line_color": COLOURS[0], "mode": "lines+markers"}
+        figure.add_scatter(x=list(map(plain, table.index)), y=table[name].astype(float), **line, row=row, col=1)
+    figure.update_annotations(font_size=13)
+    figure.update_xaxes(type="category").update_xaxes(title=plain(axis), row=len(table.columns))
+    figure.update_yaxes(nticks=5, ticksuffix="%")
+    return styled(figure, title, 130 + 150 * len(table.columns)).update_layout(showlegend=False, margin_t=75)
+
+
 def triangles(sides: Mapping[str, tuple[float, float, float]], title: str) -> go.Figure:
     """Triangles P, P', N from their side lengths (P to N, P to P', P' to N), with P at the origin."""
     figure = go.Figure()

@@ -14,7 +14,7 @@ from hyplib.data.fingerprints import copy_keys
 from hyplib.data.hashes import fingerprint_files
 from hyplib.data.images import image_problem
 from hyplib.data.parsers.formats import MULTIPLE_CHOICE
-from hyplib.data.parsers.rows import Table, as_file
+from hyplib.data.parsers.memory import Table, as_file
 from hyplib.data.readers import ignored_data_hint, is_text_only_hierarcaps, merge_rows, read_rows
 from hyplib.data.records import Record, placeholders
 from hyplib.data.sides import require_groups_apart, require_known_splits, select_split

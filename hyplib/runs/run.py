@@ -89,11 +89,15 @@ class Run(Work):
 
     def stored(self, name: str) -> None:
         """Display one of the tables that ship with hyplib, from its runs on public data."""
+        self.display(self.stored_table(name))
+
+    def stored_table(self, name: str) -> pd.DataFrame:
+        """The table that `stored` displays, with its cells as text. It prints where they come from."""
         known = yaml.safe_load((files("hyplib.evaluation") / "stored.yaml").read_text("utf-8"))
         if name not in known:
             raise unknown("stored table", name, known)
         print(f"Stored results, which this notebook has not measured. {known[name]['caption']}")
-        self.display(pd.DataFrame.from_dict(known[name]["rows"], "index", columns=known[name]["columns"]))
+        return pd.DataFrame.from_dict(known[name]["rows"], "index", columns=known[name]["columns"])
 
     def finding(self, name: str, text: str, table: str | None = None) -> None:
         """Print a sentence about the results, and save it for the report, which links it to its `table`."""

@@ -39,7 +39,7 @@ from hyplib.store.scores import stored_score
 from hyplib.store.stored import StoredModel, weights_hash
 from hyplib.training import loop
 from hyplib.training.batches import SKIP_ADVICE, count_steps
-from hyplib.training.first_step import first_step_terms
+from hyplib.training.first_step import first_step_terms, seeded
 from hyplib.training.processes import barrier, make_accelerator
 from hyplib.training.recipes import Contrastive
 
@@ -140,15 +140,16 @@ class Work:
             raise HyplibError(f"trainer.tracker is {tracker}, which is not installed. Run: pip install {tracker}")
         rows = self.data.rows(job.recipe, job.settings)
         parent = job.parents[0] if job.parents else None
-        recipe = job.recipe_class(
-            job.settings,
-            rows,
-            name=job.recipe,
-            skip_unreadable=self.config.data.skip_unreadable,
-            missing_images=sorted(self.data.source_rows(job.recipe, job.settings).missing_images),
-            parent_records=self.data.rows(parent.recipe, parent.settings) if parent else (),
-            twin=twin,
-        )
+        with seeded(job.seed):  # its constructor may make parameters
+            recipe = job.recipe_class(
+                job.settings,
+                rows,
+                name=job.recipe,
+                skip_unreadable=self.config.data.skip_unreadable,
+                missing_images=sorted(self.data.source_rows(job.recipe, job.settings).missing_images),
+                parent_records=self.data.rows(parent.recipe, parent.settings) if parent else (),
+                twin=twin,
+            )
         job.custom_lift()  # loading custom code checks it
         recipe.custom_losses  # noqa: B018
         if not recipe.skip_unreadable:
@@ -228,7 +229,7 @@ class Work:
         record = TrainingRecord(
             recipe=job.recipe,
             settings=job.named_settings(),
-            backbone=self.backbone_hash(job.backbone),
+            backbone=self.backbone_hash(job.initial_weights),
             data=data,
             parents=None if parents is None else [weights_hash(parent) for parent in parents],
             code=job.code_hashes(),
@@ -272,7 +273,7 @@ class Work:
         if len(parents) > 1:
             twin = self._load(parents[1], lift)
             twin.text.stretch(job.settings.stretch)
-        start = parents[0] if parents else job.backbone
+        start = parents[0] if parents else job.initial_weights
         # A custom recipe might edit frozen weights, so it gets its own.
         return self._load(start, lift, shared=job.recipe in RECIPE_NAMES), self.recipe(job, twin)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from hyplib.data.parsers.rows import Table, as_file
+from hyplib.data.parsers.memory import Table, as_file
 from hyplib.data.paths import absolute, list_images
 from hyplib.data.readers import read_records, sugarcrepe_files
 from hyplib.errors import HyplibError

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from torch import Tensor
 from tqdm import tqdm
 
 from hyplib.data.images import image_problem
+from hyplib.data.members import file_stamp
 from hyplib.errors import HyplibError
 from hyplib.files import json_hash, say
 from hyplib.models.cache import FeatureCache
@@ -22,8 +22,7 @@ Vectors = dict[str, Tensor]  # a (1, d) vector by the photo's path
 def _file_stamp(path: str) -> tuple[int, ...]:
     """A file's size and its times of change, or () if it cannot be reached."""
     with suppress(OSError, ValueError):  # encoding the file will report the error
-        stat = Path(path).stat()
-        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        return file_stamp(path)[1:]
     return ()
 
 

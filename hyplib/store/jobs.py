@@ -1,5 +1,6 @@
 """A job: one model to train, as the parameters describe it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from hyplib.training import loop
 from hyplib.training.custom import load_custom_lift
 from hyplib.training.recipes import RECIPES, Contrastive
 
+_RANDOM = re.compile(r":random\d*$")
 NOT_RECORDED = {"data", "micro_batch_size"}  # the data has hashes of its own, and the other only bounds memory
 
 
@@ -43,7 +45,15 @@ class Job:
             validated = recipe_class.Settings.model_validate(with_settings(section, settings))
         if validated.start_from not in (None, *RECIPE_NAMES):
             raise unknown("start_from", str(validated.start_from), RECIPE_NAMES)
-        return Job(recipe, validated, config.seed if seed is None else seed, backbone or config.backbone, config)
+        backbone = backbone or config.backbone
+        if _RANDOM.search(backbone) and validated.start_from is None:
+            validated = validated.from_scratch()
+        return Job(recipe, validated, config.seed if seed is None else seed, backbone, config)
+
+    @property
+    def initial_weights(self) -> str:
+        """The name to load the backbone by. ARCH:random follows the seed."""
+        return f"{self.backbone}{self.seed}" if self.backbone.endswith(":random") and self.seed else self.backbone
 
     @property
     def recipe_class(self) -> type[Contrastive]:

@@ -15,7 +15,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
+from torchvision.transforms.v2 import InterpolationMode, RandomResizedCrop
 
+from hyplib.data.images import open_image
 from hyplib.data.records import placeholder_keys
 from hyplib.errors import HyplibError
 from hyplib.memory import reuse_freed_memory
@@ -153,7 +155,7 @@ class Batches(Dataset):
 
     def __getitem__(self, index: int) -> MicroBatch | HyplibError:
         try:
-            return self.load(self.picks(index))
+            return self.load(self.picks(index), draw=f"{self.seed} {index // self.per_step}")
         except HyplibError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
 
@@ -178,14 +180,19 @@ class Batches(Dataset):
         ]
         return {role: [by_role[role] for by_role in texts] for role in texts[0]}
 
-    def load(self, samples: list[Sample]) -> MicroBatch:
-        """Decode and tokenise these samples."""
+    def load(self, samples: list[Sample], draw: str = "") -> MicroBatch:
+        """Decode and tokenise these samples. `draw` seeds their random crops, and without it there are none."""
         skipped: list[str] = []
-        rows, images = zip(*(self._first_readable(row, skipped) for row, _ in samples), strict=True)
+        crops = bool(draw) and self.recipe.settings.min_crop < 1
+        crop_seeds = [f"{draw} {sample}" if crops else "" for sample in samples]
+        found = [self._first_readable(row, skipped, seed) for (row, _), seed in zip(samples, crop_seeds, strict=True)]
+        rows, images = zip(*found, strict=True)
         captions = self.captions([(row, variant) for row, (_, variant) in zip(rows, samples, strict=True)])
 
         ids = {f"{role}_id": list(map(self._caption_id, column, rows)) for role, column in captions.items()}
         ids["group_id"] = list(map(self._group_id, rows, images))
+        for image, seed in zip(images, crop_seeds, strict=True):
+            image.key += seed  # a crop's features are not the whole image's
         constants = {name: torch.tensor(values) for name, values in ids.items()} | self.recipe.constants(captions)
 
         texts = {role: self.read_text(column) for role, column in captions.items()}
@@ -196,14 +203,15 @@ class Batches(Dataset):
     def _image_path(self, row: int) -> str:
         return self.recipe.records[row].image if self.recipe.uses_images else ""
 
-    def _first_readable(self, row: int, skipped: list[str]) -> tuple[int, ImageInput]:
+    def _first_readable(self, row: int, skipped: list[str], crop_seed: str) -> tuple[int, ImageInput]:
         """The row and its image or, if the user allows skipping, the next row whose image can be read."""
         for offset in range(MAX_SKIPS_IN_A_ROW):
             candidate = (row + offset) % len(self.recipe.records)
             try:
                 image = ImageInput.of(self._image_path(candidate) or BLANK)
-                is_cached = self.cache_key and self.cache.contains([self.cache_key + image.key])[0]
-                if not is_cached:
+                if crop_seed:
+                    image.pixels = self.read_image(self._cropped(open_image(image.source), crop_seed))
+                elif not (self.cache_key and self.cache.contains([self.cache_key + image.key])[0]):
                     image.pixels = self.read_image(image.source, self.fast_resize)
                 return candidate, image
             except HyplibError as error:
@@ -213,6 +221,14 @@ class Batches(Dataset):
         raise HyplibError(
             f"{MAX_SKIPS_IN_A_ROW} images in a row cannot be read, from {skipped[0]} on. Check the paths."
         )
+
+    def _cropped(self, image: Image.Image, seed: str) -> Image.Image:
+        """A random part of the image, of at least `min_crop` of its area, at the tower's size."""
+        area = (self.recipe.settings.min_crop, 1)
+        crop = RandomResizedCrop(self.read_image.size, area, interpolation=InterpolationMode.BICUBIC)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(stable_id(seed))
+            return crop(image)
 
     def _caption_id(self, caption: str, row: int) -> int:
         """Equal for equal captions, but a placeholder such as "N/A" matches no other row."""

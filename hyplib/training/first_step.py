@@ -21,7 +21,7 @@ WEIGHT_NOISE = 0.01
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Fix the random generators that custom code may draw from, and restore them afterwards."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
@@ -29,6 +29,7 @@ def _seeded(seed: int) -> Iterator[None]:
     np.random.seed(seed % 2**32)
     try:
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
             yield
     finally:
         random.setstate(python_state)
@@ -48,6 +49,7 @@ def _first_batch(model: DualEncoder, recipe: Contrastive, seed: int) -> Outputs:
         if weight.requires_grad:
             weight.add_(WEIGHT_NOISE * torch.randn(weight.shape, generator=generator).to(weight))
     model.eval()
+    recipe.learned.to(model.device).eval()
     pieces = []
     for index in range(batches.per_step):
         part = batches.load(batches.picks(index))
@@ -61,7 +63,7 @@ def first_step_terms(model: DualEncoder, recipe: Contrastive, seed: int) -> dict
 
     It runs in float32, in one process and without dropout, so that the numbers do not depend on the machine.
     """
-    with _seeded(seed):
+    with seeded(seed):
         batch = _first_batch(model, recipe, seed)
         embeddings = [tensor.requires_grad_() for tensor in batch.values() if tensor.is_floating_point()]
         terms, weights = loop.loss_terms(recipe, batch, model.lift)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from hyplib.config import RecipeSettings, Trainer
@@ -69,19 +69,20 @@ def train(
         trained_on = np.union1d(trained_on, all_image_hashes(recipe.all_records))
 
     # 2. The optimiser. Gains, biases and the lift's few numbers do not decay.
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    learners = learning_modules(model, recipe.learned.to(model.device))
+    trainable = [parameter for parameter in learners.parameters() if parameter.requires_grad]
     if batches.steps and not trainable:
         raise HyplibError("Nothing in this model can learn. Set towers to text, or give it a dimension.")
     groups = [
         {"params": [p for p in trainable if p.ndim >= 2], "weight_decay": settings.weight_decay},
         {"params": [p for p in trainable if p.ndim < 2], "weight_decay": 0.0},
     ]
-    optimiser = torch.optim.AdamW(groups, fused=model.device.type in ("cpu", "cuda"))
+    optimiser = torch.optim.AdamW(groups, betas=settings.betas, fused=model.device.type in ("cpu", "cuda"))
 
     # 3. Resume. The seed and the step fix the schedule, the rows and the dropout, so none of those is stored.
     progress = Progress()
     if folder and (folder / checkpoint.RESUME).is_file():
-        progress = Progress(**checkpoint.resume(folder / checkpoint.RESUME, model, optimiser))
+        progress = Progress(**checkpoint.resume(folder / checkpoint.RESUME, learners, optimiser))
 
     # 4. The steps.
     description = {"recipe": recipe.name, "settings": settings.model_dump(mode="json", exclude={"data"}), "seed": seed}
@@ -101,8 +102,10 @@ def train(
             logged["lr"] = learning_rate(settings, step, batches.steps)
             for group in optimiser.param_groups:
                 group["lr"] = logged["lr"]
+            if settings.max_gradient_norm:
+                torch.nn.utils.clip_grad_norm_(trainable, settings.max_gradient_norm)
             optimiser.step()
-            model.lift.clamp_()
+            recipe.after_step(model.lift)
             progress.advance(parts, model.context_length, time.perf_counter() - started)
 
             last = progress.step == batches.steps
@@ -118,7 +121,7 @@ def train(
             if not last and progress.step % trainer.save_every == 0:
                 progress.collect()
                 if main and folder:
-                    checkpoint.save_resume(folder / checkpoint.RESUME, model, optimiser, asdict(progress))
+                    checkpoint.save_resume(folder / checkpoint.RESUME, learners, optimiser, asdict(progress))
                 barrier()
             bar.set_postfix(loss=f"{logged['loss']:.3f}", refresh=False)
             bar.update()
@@ -130,9 +133,16 @@ def train(
     earlier = {"started_from": model.history} if model.history else {}
     model.history = description | progress.summary(recipe, model.context_length) | machine | earlier
     model.trained_on = trained_on
+    if settings.learn_temperature:
+        model.logit_terms["logit_scale"] = -torch.as_tensor(recipe.temperature(model.lift)).detach().log()
     if main and folder:
         checkpoint.save(model, folder)
     barrier()
+
+
+def learning_modules(model: DualEncoder, recipe_modules: nn.Module) -> nn.ModuleDict:
+    """Everything that may learn, under the names that the resume file uses."""
+    return nn.ModuleDict({**dict(model.named_children()), "recipe": recipe_modules})
 
 
 def learning_rate(settings: RecipeSettings, step: int, steps: int) -> float:
@@ -159,7 +169,8 @@ def backward(
     """
     rank = accelerator.process_index
     seeds = [f"{seed} {rank} {index}" for index in range(len(parts))]
-    parameters = list(model.parameters())  # walking the modules takes as long as a small layer does on a GPU
+    # Listed once, since walking the modules takes as long as a small layer does on a GPU.
+    parameters = [*model.parameters(), *recipe.learned.parameters()]
 
     # First pass: embed every row, without a graph. The last part keeps its graph, which spares its second pass.
     pieces = []
@@ -239,7 +250,8 @@ def largest_values(model: DualEncoder, recipe: Contrastive, part: MicroBatch, bf
     with model.inference():
         outputs = embed(model, recipe, part, "", bf16)
         scores = model.similarity(outputs["image"], outputs[recipe.main_role])
-        weights = torch.stack([weight.abs().max() for weight in model.parameters() if weight.requires_grad])
+        parameters = [*model.parameters(), *recipe.learned.parameters()]
+        weights = torch.stack([weight.abs().max() for weight in parameters if weight.requires_grad])
     return {"a weight": weights.max().item(), "a score": scores.abs().max().item()}
 
 

@@ -37,7 +37,7 @@ def prepare_lift(model: DualEncoder, batches: Batches) -> None:
     is_control = recipe.settings.geometry == "euclidean"
     reference = recipe.twin or model  # a control that continues a control is calibrated on its hyperbolic twin
     old = reference.lift
-    new = recipe.new_lift(model.width).to(model.device)
+    new = recipe.new_lift(model.width).to(model.device).eval()
     # Radii that stand for depth suit only the settings that they were learned with.
     other_head = "depth" in (old.kind, new.kind) or new.own is not None or new.dimension not in (None, old.dimension)
     is_new = old.curvature is None or other_head
@@ -102,7 +102,8 @@ def training_mode(model: DualEncoder, batches: Batches, trainer: Trainer, accele
             tower.run_block = run
             undo.callback(setattr, tower, "run_block", run_block)
         model.lift.train()
-        if not trainer.cache:
+        batches.recipe.learned.train()
+        if not trainer.cache or batches.recipe.settings.min_crop < 1:  # a random crop is never seen again
             undo.callback(setattr, model.cache, "limit", model.cache.limit)
             model.cache.limit = 0
         try:

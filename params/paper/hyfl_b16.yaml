@@ -42,7 +42,7 @@ benchmarks:
   dci-perturbed: {task: long-retrieval, protocol: dci, path: dci/DCI_test.json, images: dci/photos, perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]}
   long-dci-perturbed: {task: long-retrieval, protocol: long-dci, path: dci/dci_long.csv, images: dci/photos, perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]}
   urban1k-perturbed: {task: long-retrieval, protocol: urban1k, path: Urban1k, perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]}
-  urban1k-originals: {task: originals, path: Urban1k, overflow: cut}
+  urban1k-originals: {task: originals, protocol: urban1k, path: Urban1k}
   coco: {task: retrieval, protocol: coco, path: coco/annotations/captions_val2017.json, images: coco/val2017}
   flickr30k: {task: retrieval, protocol: flickr30k, path: flickr30k/results_20130124.token, images: flickr30k/flickr30k-images}
   coco-text: {task: text-retrieval, protocol: coco-karpathy, path: karpathy/dataset_coco.json, images: coco}

@@ -1,18 +1,16 @@
 """Reads Parquet files, including Hugging Face's, which embed each image's bytes and give its class as a number."""
 
-import hashlib
 import json
 import re
-import secrets
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from hyplib.data.images import is_image, is_system_file
+from hyplib.data.images import is_system_file
 from hyplib.data.parsers.folder_names import folder_splits
+from hyplib.data.parsers.memory import cache_image
 from hyplib.data.parsers.rows import Rows, column_key, expecting
 from hyplib.errors import file_error
-from hyplib.files import cache_folder, writing
 
 _IMAGE_BYTES_COLUMNS = ("image", "img", "imagebytes", "jpg", "png")
 _LABEL_COLUMNS = ("label", "labels", "finelabel")  # CIFAR-100 has a coarse label too, which no benchmark uses
@@ -31,24 +29,6 @@ def shards_in(folder: Path) -> dict[Path, str | None]:
         match = re.match(r"(\w+)-\d+-of-\d+", file.name)
         split_by_shard[file] = match[1].lower() if match else splits.get(parts)
     return split_by_shard
-
-
-def _cache_image(data: bytes, name: str, tag: str) -> str:
-    """Save an image's bytes in the cache and return the path. The hash and `tag` name it, so it is written once."""
-    if is_image(Path(name).name):
-        suffix = Path(name).suffix.lower()
-    elif data[1:4] == b"PNG":
-        suffix = ".png"
-    else:
-        suffix = ".jpg"
-    stem = hashlib.sha256(data).hexdigest()[:24] + tag
-    path = cache_folder().absolute() / "images" / stem[:2] / (stem + suffix)
-    if not path.is_file() or path.stat().st_size != len(data):
-        with writing(path):
-            partial = path.with_name(f".{stem}.{secrets.token_hex(4)}")
-            partial.write_bytes(data)
-            partial.replace(path)
-    return str(path)
 
 
 def _row_converter(
@@ -79,7 +59,7 @@ def _row_converter(
             label = class_names[label] if label >= 0 else None  # Hugging Face writes -1 for a withheld label
         # Each labelled row gets a file of its own, because benchmarks count rows and CIFAR repeats a few images.
         tag = "" if label is None else f"-{path.stem}-{row}"
-        return cells | {"image": _cache_image(data, name, tag) if data else name, "label": label}
+        return cells | {"image": cache_image(data, name, tag) if data else name, "label": label}
 
     return convert
 

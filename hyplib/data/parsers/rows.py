@@ -4,26 +4,19 @@ import ast
 import csv
 import gzip
 import json
-import os
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from PIL import Image
-
 from hyplib.data.images import is_image
-from hyplib.data.records import Record
 from hyplib.errors import HyplibError, file_error, quoted_names
-from hyplib.files import cache_folder, json_hash, write_text
 from hyplib.text.captions import MAX_CAPTION_CHARACTERS, well_formed
 
 Rows = Iterator[tuple[int, Any]]  # each row with its number: a line of a text file, or a position in a list
-Table = Any  # a file or a folder, a DataFrame, or a list of rows
 
 _HEADER_LINES = 30  # a CSV header is looked for in this many lines
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -31,33 +24,6 @@ _LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
 # The start of an object with named fields, alone or in a list, up to its first colon.
 _OBJECT_START = re.compile(rf"(?:\[\s*+(?:(?:{_QUOTED})\s*+,\s*+)*+)?\{{\s*+(?:{_QUOTED})\s*+:")
 _LABEL_STUDIO_FIELD = re.compile("text|choices|[a-z]*labels")
-
-
-def tables_folder() -> Path:
-    """The cache folder in which `as_file` saves rows."""
-    return cache_folder().absolute() / "tables"
-
-
-def as_file(table: Table) -> Path:
-    """The path of a table. Rows in memory are saved in the cache under their hash, for other processes to read."""
-    if isinstance(table, str | os.PathLike):
-        return Path(table).expanduser()
-    if hasattr(table, "notna"):  # a DataFrame
-        table = table.astype(object).where(table.notna(), None).to_dict("records")
-    if not isinstance(table, list | tuple) or not table:
-        raise HyplibError(f"The data is {str(table)[:60]}. Give a path, a DataFrame, or a list of one or more rows.")
-    lines = "".join(json.dumps(row, default=_json_default) + "\n" for row in table)
-    path = tables_folder() / f"rows-{json_hash([lines, str(Path.cwd())])}.jsonl"
-    write_text(path, lines)
-    return path
-
-
-def _json_default(value: Any) -> Any:
-    if isinstance(value, Record):
-        return asdict(value)
-    if isinstance(value, Image.Image):
-        raise HyplibError("A row holds an image in memory. Save it, and give its path.")
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @contextmanager

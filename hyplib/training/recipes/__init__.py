@@ -5,9 +5,11 @@ from hyplib.training.recipes.contrastive import Contrastive
 from hyplib.training.recipes.hanclip import HANCLIP
 from hyplib.training.recipes.hierarchy import Hierarchy
 from hyplib.training.recipes.hyfl import HyFL
+from hyplib.training.recipes.meru import MERU
 
 RECIPES: dict[str, type[Contrastive]] = {
     "contrastive": Contrastive,
+    "meru": MERU,
     "hyfl": HyFL,
     "hanclip": HANCLIP,
     "absence": Absence,

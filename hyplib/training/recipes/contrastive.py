@@ -5,13 +5,15 @@ A row's captions are named by their *role*, such as "long" and "short".
 Nothing in `outputs` may look at another row, so that the loop can cut a batch up and still get its exact gradient.
 """
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from hyplib.config import RecipeSettings, is_custom
 from hyplib.data.records import Record
@@ -23,6 +25,7 @@ from hyplib.models.lift import Lift
 from hyplib.training.custom import load_custom_lift, load_custom_loss
 
 Outputs = dict[str, Tensor]
+MIN_TEMPERATURE = 0.01  # of a learned one, as in CLIP
 
 
 def matches(batch: Outputs, role: str) -> Tensor:
@@ -77,6 +80,17 @@ class Contrastive:
         self.missing_images = missing_images
         self.parent_records = parent_records
         self.twin = twin
+        if settings.learn_temperature:
+            self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
+
+    @property
+    def learned(self) -> nn.Module:
+        """The recipe's attributes that are parameters or modules, which train with the model but are no part of it."""
+        holder = nn.Module()
+        for name, value in vars(self).items():
+            if isinstance(value, nn.Parameter | nn.Module) and not isinstance(value, DualEncoder):
+                setattr(holder, name, value)
+        return holder
 
     @staticmethod
     def usable(records: list[Record]) -> list[Record]:
@@ -102,8 +116,6 @@ class Contrastive:
         settings = self.settings
         custom = load_custom_lift(settings.lift) if is_custom(settings.lift) else None
         kind = "own" if custom else settings.lift
-        if kind == "scaled":  # checkpoints know it by its first name
-            kind = "paper"
         return Lift(kind, width, settings.radius, settings.curvature, settings.dimension, custom)
 
     def embed_texts(self, model: DualEncoder, texts: dict[str, list[TextInput]]) -> Outputs:
@@ -124,13 +136,17 @@ class Contrastive:
     def weights(self) -> dict[str, float]:
         return {"contrastive": 1.0}
 
-    def temperature(self, lift: Lift, base: float | None = None) -> float:
+    @property
+    def base_temperature(self) -> float | Tensor:
+        return self.log_temperature.exp() if self.settings.learn_temperature else self.settings.temperature
+
+    def temperature(self, lift: Lift, base: float | None = None) -> float | Tensor:
         """The softmax temperature.
 
         In a Euclidean control it is divided by the slope of distance on cosine. The control's logits are then as sharp
         as the hyperbolic model's, and only the geometry differs.
         """
-        return (base or self.settings.temperature) / _cached_item(lift.slope, lift.slope._version)
+        return (base or self.base_temperature) / _cached_item(lift.slope, lift.slope._version)
 
     def match_temperatures(self, embed: Callable[[str], Tensor], curvature: Tensor) -> None:
         """Before a Euclidean control trains, measure any slopes other than that between images and texts.
@@ -143,11 +159,19 @@ class Contrastive:
         loss = info_nce(batch["image"], batch["caption"], lift.curvature, self.temperature(lift), positives)
         return {"contrastive": loss}
 
+    @torch.no_grad()
+    def after_step(self, lift: Lift) -> None:
+        """Bring what is learned back within its bounds."""
+        lift.clamp_()
+        if self.settings.learn_temperature:
+            self.log_temperature.clamp_(min=math.log(min(MIN_TEMPERATURE, self.settings.temperature)))
+
     def diagnostics(self, batch: Outputs, lift: Lift) -> Outputs:
         """Numbers to log beside the terms."""
+        learned = {"temperature": self.log_temperature.exp()} if self.settings.learn_temperature else {}
         if lift.curvature is None:
-            return {}
-        return {
+            return learned
+        return learned | {
             "curvature": lift.curvature,
             "image_radius": batch["image"].norm(dim=-1).mean(),
             "text_radius": batch[self.main_role].norm(dim=-1).mean(),

@@ -59,6 +59,6 @@ class HANCLIP(Contrastive):
             lift.curvature,
             temperature=self.temperature(lift),
             matches=matches(batch, "positive"),
-            text_temperature=self.settings.temperature / self.text_slope,
+            text_temperature=self.base_temperature / self.text_slope,
         )
         return terms | {"angular": hanclip.angular(*triplet)}

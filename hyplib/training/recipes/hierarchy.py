@@ -80,7 +80,7 @@ class Hierarchy(Contrastive):
         if settings.contrast_weight and has_image.any():
             positives = torch.stack([matches(batch, role)[has_image][:, has_image] for role in self.levels])
             scores = lift.similarity(images[has_image], texts[has_image].transpose(0, 1))  # (levels, n, n)
-            terms["contrast"] = both_ways(scores / settings.temperature, positives)
+            terms["contrast"] = both_ways(scores / self.base_temperature, positives)
         if settings.cone_weight and lift.curvature is not None:
             terms["cone"] = hierarchy.cones(images, has_image, texts, is_real, settings.cone_constant, lift.curvature)
         return terms
