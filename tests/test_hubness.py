@@ -174,3 +174,15 @@ def test_an_unreadable_image_stays_out_of_the_bank_if_it_may_be_skipped(backbone
     (own_scenes / first["image"]).write_bytes(b"broken")
     settings = {"backbone": backbone, "steps": 0, "out": tmp_path / "run", "skip_unreadable": True}
     assert len(hyplib.train("contrastive", own_scenes / "train.jsonl", **settings).lift.bank.images) == 15
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_a_negated_query_is_corrected_as_its_plain_reading_is(train, geometry):
+    model = train(geometry=geometry, hub_weight=2)
+    texts = ["a dog without a cat", "a kite, but no tree or car", "an illustration of a guitar"]
+
+    def corrections(scorer):
+        return model.query_vectors(texts, scorer=scorer) - model.query_vectors(texts, scorer=scorer, hubness=False)
+
+    assert corrections("plain").abs().max() > 1e-3
+    torch.testing.assert_close(corrections("clauses"), corrections("plain"))

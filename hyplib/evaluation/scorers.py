@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -64,8 +63,9 @@ class Scorer:
         if self.name == "entailment" and self.model.curvature is None:
             raise HyplibError("The entailment scorer needs a hyperbolic model, and this one is Euclidean. Use plain.")
 
-    def text_vectors(self, texts: Sequence[str], hubness: bool = True) -> Tensor:
-        return self.model.query_vectors(texts, self.overflow, "plain", hubness)
+    def text_vectors(self, texts: Sequence[str]) -> Tensor:
+        """The vectors that clause scoring adds up."""
+        return self.model.query_vectors(texts, self.overflow, "plain", hubness=False)
 
     def _gallery(self, images: Sequence[str]) -> Tensor:
         """The images' embeddings. They are cached, since every perturbation of the captions is ranked against them."""
@@ -86,7 +86,8 @@ class Scorer:
         # its scores are shrunk back towards the neutral text's mean score, which an extra coordinate adds.
         scales = vectors.new_tensor([OBJECT_SCALE if names_objects(reading) else 1 for reading in readings])
         offsets = gallery.mean(0) @ neutral_vector(self.text_vectors) * (1 - 1 / scales)
-        return Products(torch.column_stack([vectors / scales[:, None], offsets]), F.pad(gallery, (0, 1), value=1))
+        vectors = vectors / scales[:, None] + self.model.hub_corrections(texts, self.overflow)
+        return Products(torch.column_stack([vectors, offsets]), F.pad(gallery, (0, 1), value=1))
 
     def ranking(self, texts: Sequence[str], images: Sequence[str], hubness: bool = True) -> Scores:
         """(texts, images) scores for retrieval."""
@@ -116,8 +117,7 @@ class Scorer:
                 readings += option_readings
             else:
                 readings += [None] * len(question_options)
-        vectors = clause_vectors(texts, readings, partial(self.text_vectors, hubness=False), summed=True)
-        return Products(vectors, self._index_vectors(images))
+        return Products(clause_vectors(texts, readings, self.text_vectors, summed=True), self._index_vectors(images))
 
     def protocol(self, texts: Sequence[str], images: Sequence[str]) -> dict[str, Any]:
         """The conditions of a measurement, which a reader needs in order to compare one score with another."""

@@ -1,6 +1,6 @@
 """The model that `hyplib.load` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
@@ -94,5 +94,18 @@ class Model(DualEncoder):
         if scorer == "plain":
             return self.lift.ranking_vectors(self.encode_text(texts, overflow, hubness), query=True)
         self.token_lengths(texts)  # raises an error for an overlong text, before it reaches the parser
-        encode = partial(self.query_vectors, overflow=overflow, scorer="plain", hubness=hubness)
-        return clause_vectors(texts, negated_readings(texts), encode)
+        encode = partial(self.query_vectors, overflow=overflow, scorer="plain", hubness=False)
+        vectors = clause_vectors(texts, negated_readings(texts), encode)
+        return vectors + self.hub_corrections(texts, overflow) if hubness else vectors
+
+    @torch.no_grad()
+    def hub_corrections(self, texts: Sequence[str], overflow: str = "windows") -> Tensor | float:
+        """What the lift `hubness` adds to each text's plain query vector.
+
+        A negated text gets the same, and not a sum over its clauses, which would amplify the differences among those.
+        """
+        if not self.lift.bank:
+            return 0.0
+        embeddings = self.encode_text(texts, overflow, hubness=False)
+        moved = self.lift.bank(embeddings, "text")
+        return self.lift.ranking_vectors(moved, query=True) - self.lift.ranking_vectors(embeddings, query=True)
