@@ -1,47 +1,56 @@
-# Which of HANCLIP's settings matter, at the paper's size and on validation data. It shares the models of the preset `coco`.
+# Which of HANCLIP's settings matter, on validation data. It shares the models of the preset `coco`.
 #   hyplib fetch benchmarks/negation.yaml
 #   python benchmarks/negation.py data
 #   hyplib run benchmarks/hanclip.yaml --set trainer.precision=bf16
 extends: negation.yaml
 
 ablations:
-  only: [alpha, readings, small]
+  only: [screen, alpha, tuning, defaults]
   seeds: [0]
   studies:
-    alpha:
-      question: How much angular loss?
+    screen:  # for the paper's own templates, run it again with --set hanclip.templates=FILE
+      question: In a sixth of the steps at six times the rate, does another reading of the paper do better?
       recipe: hanclip
       benchmarks: &validation [validation-choices, validation-negated, validation-plain]
+      set: {steps: 50, warmup_steps: 32, lr: 6.0e-4, alpha: 1}
       cells:
         pretrained: {recipe: pretrained}
-      sweep: {alpha: [0, 1, 3, 10, 30, 100], geometry: [hyperbolic, euclidean]}
-    readings:  # for the paper's own templates, run it again with --set hanclip.templates=FILE
-      question: Does another reading of the paper do better?
-      recipe: hanclip
-      benchmarks: *validation
-      cells:
-        ours: {}
-        three times the rate: {lr: 3.0e-4}
-        full tuning: {towers: both, tuning: full, lr: 5.0e-6}
+        alpha 1: {}
         clipped features: {lift: clipped}
         raw features: {lift: raw}
         summed loss: {text_to_image_weight: 64, image_to_text_weight: 64, text_to_text_weight: 64}
-        LoRA at the printed rate: {lr: 5.0e-6}
-        full tuning at the printed rate: {towers: both, tuning: full, lr: 1.0e-4}
+        the printed rate: {lr: 3.0e-5}
         no commas: {negative_commas: false}
-    small:
-      question: What do the recipe's defaults, which tune only the top layer, learn from small data?
+        alpha 10: {alpha: 10}
+        "alpha 10, no commas": {alpha: 10, negative_commas: false}
+        "alpha 10, the text tower in full": {alpha: 10, tuning: full, lr: 3.0e-5}
+        "control, alpha 3": {geometry: euclidean, alpha: 3, against: alpha 10}
+        "control, alpha 10": {geometry: euclidean, alpha: 10, against: alpha 10}
+        "control, alpha 30": {geometry: euclidean, alpha: 30, against: alpha 10}
+    alpha:
+      question: How much angular loss do adapters need?
       recipe: hanclip
       benchmarks: *validation
-      set:
-        data: negation/train_small.jsonl
-        rows: null
-        layers: 1
-        lora_rank: 8
-        lora_dropout: 0
-        batch_size: 32
-        epochs: 4
-        warmup_steps: 2
       cells:
         pretrained: {recipe: pretrained}
-      sweep: {alpha: [1, 10], lr: [5.0e-3, 5.0e-4, 1.0e-4]}
+      sweep: {alpha: [0, 10, 20, 30, 100]}
+    tuning:
+      question: What should be tuned?
+      recipe: hanclip
+      benchmarks: *validation
+      cells:
+        adapters: {}
+        three times the rate: {lr: 3.0e-4}
+        "full tuning, alpha 1": &full {towers: both, tuning: full, lr: 5.0e-6, alpha: 1}
+        "full tuning, alpha 10": {<<: *full, alpha: 10}
+    defaults:
+      question: What do the recipe's defaults learn from data of several sizes?
+      recipe: hanclip
+      benchmarks: *validation
+      set: {lora_rank: 8, lora_dropout: 0, batch_size: 32, epochs: null, lr: null, warmup_steps: 2, sample_rows: false}
+      cells:
+        pretrained: {recipe: pretrained}
+        100 rows: {data: negation/train_small.jsonl, rows: 100}
+        "1,000 rows": {data: negation/train_small.jsonl, rows: null}
+        "5,000 rows": {sample_rows: true, steps: 157}
+        the top layer: {data: negation/train_small.jsonl, rows: null, layers: 1, epochs: 4, lr: 5.0e-3, alpha: 1}

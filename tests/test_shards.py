@@ -103,7 +103,7 @@ def test_a_rewritten_shard_is_read_again(backbone, rows, tmp_path):
     model = hyplib.load(backbone, "cpu")
     for row in rows[:2]:
         content = Path(row["image"]).read_bytes().ljust(200_000)
-        shard = write_tar(tmp_path / "0.tar", {"a.png": content})
+        shard = write_tar(tmp_path / "0.tar", {"a.png": content, "a.txt": b"a scene"})
         expected = hyplib.find(model, [row], "a dog").score[0]
         assert hyplib.find(model, shard, "a dog").score[0] == pytest.approx(expected)
 

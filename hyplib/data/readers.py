@@ -251,10 +251,12 @@ def read_rows(
 
 
 def _tar_rows(path: Path) -> list[Record]:
+    shards = tar_shards(path)
     with _gc_disabled():
-        rows = [row for shard, split in tar_shards(path).items() for row in read_shard(shard, split)]
-    if not rows:
-        raise file_error(path, 0, "no shard holds an image. A sample is KEY.jpg with its caption in KEY.txt.")
+        rows = [row for shard, split in shards.items() for row in read_shard(shard, split)]
+    if not any(row.captions for row in rows):
+        cause = f"{next(iter(shards)).name} is no WebDataset shard, in which KEY.jpg has a caption in KEY.txt."
+        raise file_error(path, 0, f"{cause} Unpack any other archive.")
     return rows
 
 
