@@ -53,7 +53,8 @@ ablations:
         pretrained: {published: CLIP B/32}
         HANCLIP: {recipe: hanclip}
         alpha 1 as printed: {recipe: hanclip, alpha: 1, published: HANCLIP on CLIP B/32}
-        full tuning: {recipe: hanclip, towers: both, tuning: full, lr: 5.0e-6, alpha: 1, seeds: 1}
+        full tuning: &full {recipe: hanclip, towers: both, tuning: full, lr: 5.0e-6, alpha: 1, seeds: 1}
+        "full tuning, no angular loss": {<<: *full, alpha: 0, against: full tuning}
         Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
         no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP, seeds: 1}
         plain contrastive: {recipe: contrastive, against: HANCLIP, seeds: 1}
