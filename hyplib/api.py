@@ -128,12 +128,12 @@ def compare(
     seeds: dict[str, Any] = {
         name: model if isinstance(model, list | tuple) else [model] for name, model in models.items()
     }
-    counts = {len(models) for models in seeds.values()}
+    counts = {len(runs) for runs in seeds.values()}
     if 0 in counts or len(counts - {1}) > 1:
         raise HyplibError("Seeds are compared in pairs, so give each name one model, or the same number of them.")
-    benchmark, scored = _scored([model for models in seeds.values() for model in models], task, data, options)
+    benchmark, scored = _scored([model for runs in seeds.values() for model in runs], task, data, options)
     in_order = iter(scored)
-    results = {name: [next(in_order) for _ in models] for name, models in seeds.items()}
+    results = {name: [next(in_order) for _ in runs] for name, runs in seeds.items()}
     first = next(iter(models))
     shown = scoring.headline_metrics(benchmark)
     return pd.DataFrame(

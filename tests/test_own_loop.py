@@ -144,6 +144,16 @@ def test_a_model_in_memory_searches_as_its_files_do_and_is_not_exported(backbone
         hyplib.load(torch.nn.Linear(2, 2))
 
 
+def test_a_model_in_memory_is_another_model_with_other_preprocessing(backbone):
+    arch = Path(backbone.removesuffix(":random"))
+    open_clip.add_model_config(arch)
+    module = open_clip.create_model(arch.stem)
+    before = hyplib.load(module).fingerprint()
+    assert hyplib.load(module).fingerprint() == before
+    open_clip.set_model_preprocess_cfg(module, open_clip.get_model_preprocess_cfg(module) | {"mean": (0.5, 0.5, 0.5)})
+    assert hyplib.load(module).fingerprint() != before
+
+
 def test_compare_pools_a_list_of_seeds(backbone, scenes):
     seeds = [f"{backbone}{seed}" for seed in (1, 2, 3)]
     scores = [hyplib.evaluate(name, "retrieval", scenes / "test.jsonl").metrics["rsum"] for name in [backbone, *seeds]]

@@ -4,15 +4,19 @@ import inspect
 import json
 import sqlite3
 import textwrap
+from pathlib import Path
 
+import open_clip
 import pytest
 import torch
 from folders import score
 from pretend_gpu import pretend_gpu
 from safetensors.torch import load_file
 from tiny import tiny_siglip
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyplib
+from hyplib.data.readers import read_records
 from hyplib.evaluation.catalogue import TASKS
 from hyplib.models import blocks, cached_tower, checkpoint, towers
 from hyplib.training import loop
@@ -185,6 +189,61 @@ def test_a_papers_step_waits_for_the_device_once(gpu, make_run, monkeypatch, pre
     small = {"batch_size": 4, "micro_batch_size": 2, "steps": 3, "geometry": geometry}
     make_run(**{recipe: getattr(paper, recipe).model_dump() | small}).model(recipe)
     assert gpu.waits[marks[-2] : marks[-1]] == ["backward"]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_adapters_run_together_as_peft_runs_them_apart(dropout):
+    torch.manual_seed(0)
+    block = torch.nn.Module()
+    block.attn = blocks.SplitAttention(torch.nn.MultiheadAttention(8, 2))
+    blocks.add_adapters(block, rank=2, scale=0.3, dropout=dropout)
+    layers = block.attn.q, block.attn.k, block.attn.v
+    for layer in layers:
+        torch.nn.init.normal_(layer.lora_B["default"].weight)
+    x = torch.randn(1, 8).expand(20_000, 8)
+    found, expected = blocks._run_together(layers, x), torch.cat([layer(x) for layer in layers], dim=1)
+    tolerance = 0.03 if dropout else 1e-5
+    torch.testing.assert_close(found.mean(0), expected.mean(0), atol=tolerance, rtol=0)
+    # A mask that the three adapters shared would correlate their outputs.
+    torch.testing.assert_close(found.T.cov(), expected.T.cov(), atol=tolerance, rtol=0)
+
+
+def test_attention_leaves_cudnn_out(gpu, make_run, monkeypatch):
+    attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting(*arguments, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    make_run(trainer={"activation_checkpointing": True}).model("hyfl", towers="both", layers=None)
+    assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+class OperatorCount(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += not operator.is_view  # a view launches no kernel
+        return operator(*args, **(kwargs or {}))
+
+
+def test_a_hanclip_step_has_no_more_operators_than_the_stock_loops(gpu, scenes, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    import steps
+
+    vision = {"image_size": 32, "patch_size": 16, "layers": 12, "width": 64}  # as deep as B/32, but thin
+    config = {"embed_dim": 16, "quick_gelu": True, "vision_cfg": vision, "text_cfg": {"width": 16, "heads": 2}}
+    (file := tmp_path / "thin.json").write_text(json.dumps(config))
+    open_clip.add_model_config(file)
+    recipe = steps.paper_recipe("hanclip", read_records(scenes / "train.jsonl"), batch_size=4)
+    counts = []
+    for step in steps.our_step(recipe, file, "cuda"), steps.stock_step(recipe, "thin", "cuda"):
+        step()
+        with OperatorCount() as counter:
+            step()
+        counts.append(counter.count)
+    assert 1000 < counts[0] <= counts[1]
 
 
 def test_a_process_touches_only_its_own_gpu(make_run, monkeypatch):

@@ -17,14 +17,14 @@ RESAMPLES_AT_ONCE = 50
 Z = 1.96  # 95% of a normal distribution lies within this many standard deviations
 
 
-def by_image(outcomes: ArrayLike, owners: ArrayLike, images: int) -> Ratios:
-    """The mean of `outcomes` in percent, as a metric over a test set of so many `images`.
+def by_image(outcomes: ArrayLike, owners: ArrayLike, images: int, scale: float = 100) -> Ratios:
+    """The mean of `outcomes` times `scale`, so by default in percent, as a metric over a test set of so many `images`.
 
     `owners` is the index of each outcome's image. An image may have any number of outcomes, or none.
     """
-    percentages = 100 * np.asarray(outcomes, dtype=float)
+    scaled = scale * np.asarray(outcomes, dtype=float)
     owners = np.asarray(owners, dtype=int)
-    totals = np.bincount(owners, weights=percentages, minlength=images)
+    totals = np.bincount(owners, weights=scaled, minlength=images)
     counts = np.bincount(owners, minlength=images)
     return Ratios([[totals, counts]])
 

@@ -211,8 +211,8 @@ def find_originals(scorer: Scorer, records: list[Record], benchmark: Benchmark) 
         return 1 + first_hit_ranks(scores, ids, ids, (ids, ids))[0].clamp_max(len(texts) - 1).numpy()
 
     def mean_of(outcomes: np.ndarray) -> Ratios:
-        """`outcomes` is (draws, captions), and keeps its unit, where `by_image` would give percent."""
-        return by_image(outcomes.mean(0) / 100, owners, len(records))
+        """`outcomes` is (draws, captions)."""
+        return by_image(outcomes.mean(0), owners, len(records), scale=1)
 
     names = benchmark.perturbations or PERTURBATIONS
     ranks = {name: np.stack([ranks_under(name, seed) for seed in seeds]) for name in names}

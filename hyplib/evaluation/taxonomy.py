@@ -89,7 +89,7 @@ def outcomes(tree: Tree, answers: Sequence[int], truths: Sequence[Sequence[int]]
     values: dict[str, Values] = {"right": 100 * right, "specificity": 100 * specificity}
     wrong = np.flatnonzero(right == 0)
     if len(wrong):
-        values["mistake_distance"] = by_image(edges[wrong] / 100, wrong, len(right))  # `by_image` multiplies by 100
+        values["mistake_distance"] = by_image(edges[wrong], wrong, len(right), scale=1)
     return values
 
 

@@ -14,7 +14,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import open_clip
-import torch
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from open_clip import pretrained
 from tqdm import tqdm
@@ -24,6 +23,7 @@ from hyplib.errors import HyplibError, unknown
 from hyplib.models.architecture import Backbone, construct_clip
 from hyplib.models.checkpoint import EXPORTED_LIFT_WEIGHTS, TRAINED_ON
 from hyplib.models.conversion import config_from_transformers, from_clip_file, from_transformers
+from hyplib.models.devices import forked_random
 from hyplib.models.inputs import ImageReader, Tokenizer
 from hyplib.models.meru_files import meru_state, read_meru
 from hyplib.models.names import (
@@ -295,8 +295,7 @@ def _reject_unknown_tag(arch: str, tag: str) -> None:
 
 
 def _random_weights(config: dict[str, Any], seed: int) -> State:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with forked_random(seed):
         return dict(construct_clip(config).state_dict())
 
 

@@ -1,6 +1,7 @@
 """Runs one of open_clip's or timm's transformer blocks on packed tokens, and adds or merges its LoRA adapters."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from open_clip.transformer import QuickGELU
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hyplib.errors import HyplibError
 from hyplib.models.devices import to_device
 
 QUICK_GELU_SLOPE = 1.702
+# cuDNN's is left out. It takes about a second to plan for each new shape, and nearly every batch of texts has one.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Layout:
@@ -52,6 +56,25 @@ class Layout:
         return x if self.dense else x.index_select(0, self.first_slot)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    with sdpa_kernel(ATTENTION_KERNELS) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+
+
+def _run_together(layers: Sequence[Any], x: Tensor) -> Tensor:
+    """The concatenated outputs of linear layers, and of their adapters if they have any, in few operations."""
+    weight = torch.cat([layer.weight for layer in layers])
+    bias = torch.cat([layer.bias for layer in layers])
+    outputs = F.linear(x, weight, bias)
+    if isinstance(layers[0], nn.Linear):
+        return outputs
+    down = torch.stack([layer.lora_A["default"].weight for layer in layers])  # (layers, rank, width)
+    up = torch.stack([layer.lora_B["default"].weight for layer in layers])  # (layers, width, rank)
+    inputs = layers[0].lora_dropout["default"](x.expand(len(layers), -1, -1))  # each adapter has its own mask
+    updates = (inputs @ down.mT @ up.mT).transpose(0, 1).flatten(1)
+    return outputs.add(updates, alpha=layers[0].scaling["default"])
+
+
 class SplitAttention(nn.Module):
     """Self-attention with q, k and v as three linear layers, since peft cannot adapt them while they are fused."""
 
@@ -86,10 +109,8 @@ class SplitAttention(nn.Module):
 
     def _padded_kvq(self, x: Tensor, layout: Layout) -> Sequence[Tensor]:
         layers = self.k, self.v, self.q  # in another order, a seed would give adapters other dropout masks
-        if x.is_cuda and isinstance(self.q, nn.Linear):  # without adapters, one product saves a GPU many launches
-            weight = torch.cat([layer.weight for layer in layers])
-            bias = torch.cat([layer.bias for layer in layers])
-            return layout.pad(F.linear(x, weight, bias)).chunk(3, dim=-1)
+        if x.is_cuda:  # a GPU is limited by how fast Python launches its kernels
+            return layout.pad(_run_together(layers, x)).chunk(3, dim=-1)
         return [layout.pad(layer(x)) for layer in layers]
 
     def forward(self, x: Tensor, layout: Layout, causal: bool, output_rows: Tensor | None) -> Tensor:
@@ -102,14 +123,14 @@ class SplitAttention(nn.Module):
         if output_rows is None:
             k, v, q = map(split_heads, self._padded_kvq(x, layout))
             # Padding comes after the real tokens, so the causal mask hides it. Other towers' inputs have one length.
-            attended = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+            attended = _attend(q, k, v, causal=causal)
             return self.out(layout.pack(attended.transpose(1, 2).flatten(2)))
         # A causal tower pools its last token, which attends to the whole sequence, so only padding is masked.
         mask = None if layout.dense else layout.valid[:, None, None]
         k = split_heads(layout.pad(self.k(x)))
         v = split_heads(layout.pad(self.v(x)))
         q = split_heads(self.q(x[output_rows])[:, None])
-        return self.out(F.scaled_dot_product_attention(q, k, v, mask).flatten(1))
+        return self.out(_attend(q, k, v, mask).flatten(1))
 
 
 def _run_norm(norm: Any, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from hyplib.models.architecture import Backbone
 from hyplib.models.backbones import find_folder, open_clip_image_reader, transformers_image_reader
 from hyplib.models.cache import FeatureCache
 from hyplib.models.cached_tower import CachedTower
-from hyplib.models.inputs import ImageInput, TextInput, TextReader, Tokenizer, bundled_tokenizer
+from hyplib.models.inputs import ImageInput, ImageReader, TextInput, TextReader, Tokenizer, bundled_tokenizer
 from hyplib.models.lift import Lift
 from hyplib.models.model import Model
 from hyplib.models.towers import Features, Tower
@@ -23,7 +23,8 @@ class _WholeTower(Tower):
     """A tower that is one call of `encode`."""
 
     def __init__(self, module: nn.Module, encode: Callable[[Sequence[Any]], Tensor], read: Any) -> None:
-        super().__init__(module, nn.ModuleList(), (), f"{type(module).__name__} {type(read).__name__}")
+        preprocessing = read if isinstance(read, ImageReader) else "text"
+        super().__init__(module, nn.ModuleList(), (), f"{type(module).__name__} {preprocessing}")
         self.encode = encode
         self.read = read
 

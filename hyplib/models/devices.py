@@ -3,6 +3,8 @@
 import gc
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -68,6 +70,14 @@ def seed_random(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed_all(seed)
     elif device.type != "cpu":
         torch.manual_seed(seed)
+
+
+@contextmanager
+def forked_random(seed: int) -> Iterator[None]:
+    """Seed torch's CPU generator within the block, and restore it afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def release_memory() -> None:

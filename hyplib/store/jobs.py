@@ -1,6 +1,5 @@
 """A job: one model to train, as the parameters describe it."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +8,12 @@ from hyplib.config import RECIPE_NAMES, Config, RecipeSettings, StudyRow, is_cus
 from hyplib.custom_code import custom_code_hashes, load_custom
 from hyplib.errors import HyplibError, unknown
 from hyplib.files import json_hash
+from hyplib.models.names import random_seed
 from hyplib.parameters import plain_errors
 from hyplib.training import loop
 from hyplib.training.custom import load_custom_lift
 from hyplib.training.recipes import RECIPES, Contrastive
 
-_RANDOM = re.compile(r":random\d*$")
 NOT_RECORDED = {"data", "micro_batch_size"}  # the data has hashes of its own, and the other only bounds memory
 
 
@@ -46,7 +45,7 @@ class Job:
         if validated.start_from not in (None, *RECIPE_NAMES):
             raise unknown("start_from", str(validated.start_from), RECIPE_NAMES)
         backbone = backbone or config.backbone
-        if _RANDOM.search(backbone) and validated.start_from is None:
+        if random_seed(backbone.rpartition(":")[2]) is not None and validated.start_from is None:
             validated = validated.from_scratch()
         return Job(recipe, validated, config.seed if seed is None else seed, backbone, config)
 

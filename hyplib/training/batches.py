@@ -21,7 +21,7 @@ from hyplib.data.images import open_image
 from hyplib.data.records import placeholder_keys
 from hyplib.errors import HyplibError
 from hyplib.memory import reuse_freed_memory
-from hyplib.models.devices import to_device
+from hyplib.models.devices import forked_random, to_device
 from hyplib.models.encoder import DualEncoder
 from hyplib.models.inputs import ImageInput, TextInput
 from hyplib.text.captions import normalised
@@ -226,8 +226,7 @@ class Batches(Dataset):
         """A random part of the image, of at least `min_crop` of its area, at the tower's size."""
         area = (self.recipe.settings.min_crop, 1)
         crop = RandomResizedCrop(self.read_image.size, area, interpolation=InterpolationMode.BICUBIC)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(stable_id(seed))
+        with forked_random(stable_id(seed)):
             return crop(image)
 
     def _caption_id(self, caption: str, row: int) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hyplib.losses.balance import gradient_norms
+from hyplib.models.devices import forked_random
 from hyplib.models.encoder import DualEncoder
 from hyplib.training import loop
 from hyplib.training.batches import Batches
@@ -28,8 +29,7 @@ def seeded(seed: int) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with forked_random(seed):
             yield
     finally:
         random.setstate(python_state)
