@@ -1,7 +1,7 @@
-"""Can the processor keep a GPU fed? python benchmarks/feed.py ROOT, with ROOT laid out as for params/photos.yaml.
+"""Can the CPU keep a GPU fed? python benchmarks/feed.py ROOT, with ROOT laid out as for params/photos.yaml.
 
 This trains `paper/hyfl_b16` as it ships, at batch 1024 on real photos and captions. Its towers only pack their
-texts, and its losses are sums, so what is left is all that the processor does beside a GPU.
+texts, and its losses are sums, so what is left is all that the CPU does beside a GPU.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def write_backbone(folder):
 
 
 def measure(folder, workers):
-    """At each step's start: the clock, and the processor time of the main process, of its model and of the workers."""
+    """At each step's start: the clock, and the CPU time of the main process, of its model and of the workers."""
     marks, in_model, stream, main = [], [], Batches.stream, psutil.Process()
 
     def timed(function):
@@ -101,6 +101,6 @@ if __name__ == "__main__":
         stored = sum(path.stat().st_size for path in folder.glob("features*.sqlite"))
     clock, main, model, helpers = ((b - a) / (len(marks) - 1) for a, b in zip(marks[0], marks[-1], strict=True))
     print(f"{1024 / clock:.0f} samples a second with {arguments.workers} workers")
-    print(f"{1024 / helpers:.0f} samples for each second of a worker's processor time")
+    print(f"{1024 / helpers:.0f} samples for each second of a worker's CPU time")
     print(f"{main - model:.3f} s a step in the main process outside the model, and {model:.3f} s in what is left of it")
     print(f"{stored / (STEPS + 4) / 1e6:.1f} MB a step written to the cache")

@@ -4,8 +4,10 @@
 #   hyplib run benchmarks/hanclip.yaml --set trainer.precision=bf16
 extends: negation.yaml
 
+hanclip: {towers: text, tuning: lora, lr: 1.0e-4, alpha: 10}
+
 ablations:
-  only: [screen, alpha, tuning, defaults]
+  only: [screen, alpha, full, defaults]
   seeds: [0]
   studies:
     screen:  # for the paper's own templates, run it again with --set hanclip.templates=FILE
@@ -24,25 +26,33 @@ ablations:
         alpha 10: {alpha: 10}
         "alpha 10, no commas": {alpha: 10, negative_commas: false}
         "alpha 10, the text tower in full": {alpha: 10, tuning: full, lr: 3.0e-5}
-        "control, alpha 3": {geometry: euclidean, alpha: 3, against: alpha 10}
-        "control, alpha 10": {geometry: euclidean, alpha: 10, against: alpha 10}
-        "control, alpha 30": {geometry: euclidean, alpha: 30, against: alpha 10}
     alpha:
       question: How much angular loss do adapters need?
       recipe: hanclip
       benchmarks: *validation
       cells:
         pretrained: {recipe: pretrained}
-      sweep: {alpha: [0, 10, 20, 30, 100]}
-    tuning:
-      question: What should be tuned?
-      recipe: hanclip
-      benchmarks: *validation
-      cells:
-        adapters: {}
         three times the rate: {lr: 3.0e-4}
-        "full tuning, alpha 1": &full {towers: both, tuning: full, lr: 5.0e-6, alpha: 1}
-        "full tuning, alpha 10": {<<: *full, alpha: 10}
+        "control, alpha 10": {geometry: euclidean}
+        "control, alpha 30": {geometry: euclidean, alpha: 30}
+      sweep: {alpha: [0, 10, 20, 30, 100]}
+    full:
+      question: Which rate and alpha suit full tuning?
+      recipe: hanclip
+      benchmarks: [validation-choices, validation-negated, validation-plain, validation-cifar100]
+      set: {towers: both, tuning: full, lr: 5.0e-6, alpha: 1}
+      cells:
+        pretrained: {recipe: pretrained}
+        alpha 1: {}
+        alpha 0: {alpha: 0}
+        alpha 3: {alpha: 3}
+        "control, alpha 1": {geometry: euclidean}
+        "control, alpha 3": {geometry: euclidean, alpha: 3}
+        the printed rate: {lr: 1.0e-4}
+        rate 2e-6: {lr: 2.0e-6}
+        rate 1e-6: {lr: 1.0e-6}
+        "rate 1e-6, alpha 3": {lr: 1.0e-6, alpha: 3}
+        "rate 5e-7, alpha 3": {lr: 5.0e-7, alpha: 3}
     defaults:
       question: What do the recipe's defaults learn from data of several sizes?
       recipe: hanclip

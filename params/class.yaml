@@ -16,4 +16,3 @@ benchmarks:
 hyfl: {batch_size: 16, epochs: 3}
 hanclip: {batch_size: 8}
 absence: {batch_size: 4, steps: 32}
-one_model: {batch_size: 2}

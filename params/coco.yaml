@@ -1,4 +1,5 @@
-# Negation on OpenAI's ViT-B/32. HANCLIP has the paper's size and schedule, but our alpha, and COCO captions in place of CC-Neg.
+# Negation on OpenAI's ViT-B/32. HANCLIP has the paper's size and schedule, but COCO captions in place of CC-Neg.
+# A fully tuned model takes about an hour on one CPU core.
 #   hyplib fetch coco
 #   hyplib run coco
 name: coco
@@ -10,13 +11,14 @@ data:
   root: data  # laid out as in docs/data.md
   train: coco_captioned/train.jsonl
 
-hanclip:
-  alpha: 10  # chosen on validation data, with benchmarks/hanclip.yaml; the paper prints 1
+hanclip:  # full tuning, which was chosen on validation data with benchmarks/hanclip.yaml
+  alpha: 1
   <<: &tuning
     lift: fixed
     radius: 2.0
     curvature: 0.1
-    tuning: lora
+    towers: both
+    tuning: full
     layers: null
     lora_rank: 2
     lora_dropout: 0.25
@@ -24,11 +26,11 @@ hanclip:
     sample_rows: true
     batch_size: 64
     epochs: 1
-    lr: 1.0e-4
+    lr: 5.0e-6
     weight_decay: 0.05
     warmup_steps: 200
     temperature: 0.01
-contrastive:  # the same rows, adapters and schedule as the Euclidean control, with no negation in them
+contrastive:  # the same rows and schedule as the Euclidean control, with no negation in them
   <<: *tuning
   geometry: euclidean
 absence:
@@ -51,13 +53,15 @@ ablations:
       benchmarks: [voc-mcq, mcq, negated, pairs]
       cells: &models
         pretrained: {published: CLIP B/32}
-        HANCLIP: {recipe: hanclip}
-        alpha 1 as printed: {recipe: hanclip, alpha: 1, published: HANCLIP on CLIP B/32}
-        full tuning: &full {recipe: hanclip, towers: both, tuning: full, lr: 5.0e-6, alpha: 1, seeds: 1}
-        "full tuning, no angular loss": {<<: *full, alpha: 0, against: full tuning}
+        HANCLIP: {recipe: hanclip, published: HANCLIP on CLIP B/32}
+        no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP}
         Euclidean control: {recipe: hanclip, geometry: euclidean, against: HANCLIP}
-        no angular loss: {recipe: hanclip, alpha: 0, against: HANCLIP, seeds: 1}
         plain contrastive: {recipe: contrastive, against: HANCLIP, seeds: 1}
+        a tenth of the rate: {recipe: hanclip, lr: 5.0e-7, alpha: 3}
+        "adapters, alpha 10": &adapters {recipe: hanclip, towers: text, tuning: lora, lr: 1.0e-4, alpha: 10}
+        "adapters, alpha 1": {<<: *adapters, alpha: 1}
+        "adapters, no angular loss": {<<: *adapters, alpha: 0, against: "adapters, alpha 10", seeds: 1}
+        "adapters, Euclidean control": {<<: *adapters, geometry: euclidean, against: "adapters, alpha 10", seeds: 1}
     forgetting:
       question: Are plain retrieval and classification kept?
       benchmarks: [coco, cifar10, cifar100]

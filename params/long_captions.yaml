@@ -10,17 +10,18 @@ data:
   root: data  # laid out as in docs/data.md
   train: {path: coco/narratives_train.jsonl, also: [coco/comprecap_train.jsonl]}
 
-hyfl:  # as in paper/hyfl_b16, but for the lift, and for a batch and a warm-up that suit so few rows
-  lift: lossless
+hyfl:  # the rate and weights of paper/hyfl_b16. The rest was chosen with benchmarks/hyfl.yaml
+  lift: hubness
+  perturb: [drop50]
   stretch: 4
   towers: both
   tuning: full
   layers: null
   batch_size: 32
-  epochs: 2
+  epochs: 4
   lr: 1.0e-5
   warmup_steps: 5
-  temperature: 0.07
+  temperature: 0.03
 
 benchmarks:
   narratives: {task: long-retrieval, path: coco/narratives_test.jsonl, overflow: cut}
@@ -35,9 +36,11 @@ benchmarks:
     perturbations: [drop30, drop50, no_first, shuffle, keep2, keep3]
     perturbation_seeds: 1
     show: [r1, drop30_r1, drop50_r1, no_first_r1, shuffle_r1, keep2_r1, keep3_r1]
+  cifar100: {task: classification, protocol: cifar100, path: cifar100/test}
   originals: {task: originals, path: coco/narratives_test.jsonl, also: [coco/comprecap_test.jsonl], overflow: cut, perturbation_seeds: 1}
 
 ablations:
+  seeds: [0, 1, 2]
   studies:
     long_captions:
       question: How much does HyFL gain on long captions, and how much of that do its controls gain?
@@ -45,29 +48,53 @@ ablations:
       benchmarks: [narratives, comprecap, did-bench, short]
       cells: &models
         pretrained: {recipe: pretrained}
-        stretched only: {steps: 0, geometry: euclidean}
         HyFL: {}
         Euclidean control: {geometry: euclidean, against: HyFL}
-        "contrastive, 77 positions": {stretch: 1, geometry: euclidean, short_weight: 0, distill_weight: 0, against: HyFL}
-        "paper's lift, untrained": {lift: paper, steps: 0, against: stretched only}
-        "paper's lift": {lift: paper, against: HyFL}
+        no perturbed captions: {perturb: [], against: HyFL}
     perturbations:
-      question: How well are disturbed captions retrieved?
+      question: How well are perturbed captions retrieved?
       recipe: hyfl
       benchmarks: [disturbed]
       cells: *models
+    terms:
+      question: What does each term do, with the paper's schedule and our lossless lift?
+      recipe: hyfl
+      benchmarks: &term_tests [narratives, disturbed, did-bench, short, cifar100]
+      set: &schedule {lift: lossless, epochs: 2, temperature: 0.07, perturb: [], seeds: 1}
+      cells: &terms
+        all terms: {}
+        untrained: {steps: 0}
+        no distillation: {distill_weight: 0}
+        distillation x 10: {distill_weight: 0.5}
+        no entailment: {entailment_weight: 0}
+        K 0.1: {cone_constant: 0.1}
+        "K 0.1, narrowed, weight 1": {cone_constant: 0.1, aperture_scale: 0.7, entailment_weight: 1}
+        no entropy: {entropy_weight: 0}
+        entropy x 100: {entropy_weight: 10}
+        "contrastive, 77 positions": {stretch: 1, geometry: euclidean, short_weight: 0, distill_weight: 0}
+    terms_paper_lift:
+      question: What does each term do, with the paper's schedule and lift?
+      recipe: hyfl
+      benchmarks: *term_tests
+      set: {<<: *schedule, lift: paper}
+      cells: *terms
     originals:
-      question: At what rank does a disturbed caption find its original?
+      question: At what rank does a perturbed caption find its original?
       recipe: hyfl
       benchmarks: [originals]
+      set: {<<: *schedule, seeds: 3}
       cells:
         by distance: {}
         by cosine: {scorer: cosine}
         by entailment: {scorer: entailment}
         pretrained: {recipe: pretrained}
-        "paper's lift, by distance": {lift: paper}
-        "paper's lift, by cosine": {lift: paper, scorer: cosine, against: "paper's lift, by distance"}
-        "paper's lift, by entailment": {lift: paper, scorer: entailment, against: "paper's lift, by distance"}
+        "paper's lift, by distance": {lift: paper, seeds: 1}
+        "paper's lift, by cosine": {lift: paper, scorer: cosine, against: "paper's lift, by distance", seeds: 1}
+        "paper's lift, by entailment": {lift: paper, scorer: entailment, against: "paper's lift, by distance", seeds: 1}
+        perturbed captions: {perturb: [drop50]}
+        their cones: &cones {perturb: [drop50], perturbed_cone_weight: 0.1, cone_constant: 0.1, against: perturbed captions}
+        their cones x 10: {<<: *cones, perturbed_cone_weight: 1}
+        Euclidean control: {perturb: [drop50], geometry: euclidean, against: perturbed captions}
     hubness:
       question: What does moving hubs outward gain on CLIP B/32, with no training?
       benchmarks: [narratives, comprecap, did-bench, short]

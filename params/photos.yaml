@@ -21,7 +21,7 @@ benchmarks:
     captions: 1
   hierarchy: {task: hierarchy, path: hierarcaps/hierarcaps_test.csv, count: 1000}
 
-# As in quick, only the last text layer trains, so that a grid of three seeds fits on a processor.
+# As in quick, only the last text layer trains, so that a grid of three seeds fits on a CPU.
 hyfl: {lift: lossless, epochs: 2, variants: 1}
 hanclip: {layers: 1, lr: 5.0e-3, alpha: 1, epochs: 1, rows: 800, variants: 1}  # the other training photos served to choose settings
 absence: {rows: 800, variants: 1, tuning: full, layers: 1, batch_size: 32, epochs: 5, lr: 4.0e-4}

@@ -1,4 +1,4 @@
-# The default: generated scenes and the papers' own pretrained model, on a laptop's processor.
+# The default: generated scenes and the papers' own pretrained model, on a laptop's CPU.
 # Its numbers are chosen to be quick. For data of your own start from the defaults, which docs/parameters.md lists.
 name: quick
 backbone: ViT-B-32-quickgelu:openai
@@ -16,6 +16,8 @@ hyfl:
   variants: 1  # every epoch has the same texts, so their frozen layers run once
   stretch: 4  # 77 positions become 248
   lift: lossless
+  towers: text
+  tuning: lora
   layers: 1  # adapters on the text tower's top layer; all below is encoded once
   lora_rank: 8
   batch_size: 32
@@ -30,7 +32,9 @@ hanclip:  # adapters on every text layer, and our alpha of 10
   lr: 2.0e-3
 
 absence:  # likewise on every layer, since the top ones alone cannot learn it
-  batch_size: 8
-  steps: 40
+  batch_size: 6
+  steps: 36
   warmup_steps: 5
-one_model: {batch_size: 4}  # each row also rehearses a long caption
+one_model: {batch_size: 2}  # each row also rehearses a long caption
+
+meru: {batch_size: 48, steps: 120, lr: 3.0e-3, min_crop: 1}  # notebook 08 trains a tiny one from random weights
