@@ -14,8 +14,9 @@ studies:
   hyfl_terms:
     question: Does each of HyFL's terms help, and does the geometry?
     recipe: hyfl
-    benchmarks: [long]
-    set: {steps: 8}
+    benchmarks: [long, short]
+    # With the paper's weights, only the long captions would have a say in so few steps.
+    set: {steps: 8, short_weight: 0.5, distill_weight: 3, cone_constant: 0.1, entailment_weight: 0.5, entropy_weight: 1000}
     cells:
       all terms: {}
       stretched only: {steps: 0, geometry: euclidean}
@@ -23,13 +24,15 @@ studies:
       no short: {short_weight: 0}
       no distill: {distill_weight: 0}
       no entailment: {entailment_weight: 0}
-      no entropy: {entropy_weight: 0}
-      hyperbolic twin: {entailment_weight: 0, entropy_weight: 0}
-      Euclidean control: {geometry: euclidean, against: hyperbolic twin}
+      Euclidean control: {geometry: euclidean, against: no entailment}
+      paper's lift: {lift: paper}
+      paper's lift, no entropy: {lift: paper, entropy_weight: 0, against: paper's lift}
   hanclip_terms:
     question: Does each of HANCLIP's terms help, and does the geometry?
     recipe: hanclip
-    benchmarks: [pairs]
+    benchmarks: [pairs, short]
+    # The top layers are enough for the training task. At this temperature each term has a gradient, even at alpha 1.
+    set: {layers: 2, steps: 24, lr: 5.0e-3, temperature: 0.03, alpha: 1}
     cells:
       all terms: {}
       no text to image: {text_to_image_weight: 0}

@@ -17,6 +17,6 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
-    # A figure's numbers differ in their last digits between processors, and standard error holds progress bars.
+    # A figure's numbers differ in their last digits between CPUs, and standard error holds progress bars.
     if hasattr(collector, "skip_compare"):
         collector.skip_compare += ("application/vnd.plotly.v1+json", "stderr")

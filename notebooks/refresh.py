@@ -2,10 +2,13 @@
 
 import asyncio
 import base64
+import html
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 import kaleido
 import nbformat
@@ -17,6 +20,9 @@ from hyplib.runs.runner import run_notebooks
 
 HERE = Path(__file__).parent
 PLOTLY = "application/vnd.plotly.v1+json"
+WIDGET = "application/vnd.jupyter.widget-view+json"
+WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+MAP_IS_STILL = "!flight && !frame && targets.every(x => !x.photos || x.photos[0].image.complete)"
 
 
 async def add_pictures(outputs: list[nbformat.NotebookNode]) -> None:
@@ -39,6 +45,8 @@ def adopt(executed: Path) -> None:
         for output in cell.outputs:
             if "execution_count" in output:
                 output.execution_count = count
+            if "data" in output:
+                make_still(output, result, executed.parents[1])
 
     drawn = [output for cell in source.cells for output in cell.get("outputs", []) if PLOTLY in output.get("data", {})]
     asyncio.run(add_pictures(drawn))
@@ -51,15 +59,41 @@ def adopt(executed: Path) -> None:
     nbformat.write(source, HERE / executed.name)
 
 
-def photograph_map(page_file: Path) -> None:
-    """The README's picture."""
+def photograph(page_file: Path, is_map: bool = False) -> bytes:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=Chromium.find_browser(skip_local=False))
-        page = browser.new_page(viewport={"width": 1120, "height": 760})
+        page = browser.new_page(viewport={"width": 1120, "height": 760 if is_map else 200})
         page.goto(page_file.absolute().as_uri())
-        page.locator("#children button").first.click()
-        page.wait_for_function("!flight && !frame && targets.every(x => !x.photos || x.photos[0].image.complete)")
-        page.screenshot(path=HERE.parent / "figures" / "map.png")
+        if is_map:
+            page.locator("#children button").first.click()
+            page.wait_for_function(MAP_IS_STILL)
+        return page.screenshot(full_page=True)
+
+
+def widget_html(model_id: str, widgets: dict[str, Any]) -> str:
+    """A likeness of the query box, from the state that its kernel left."""
+    state = widgets[model_id.removeprefix("IPY_MODEL_")]["state"]
+    if state["_model_name"] == "TextModel":
+        return f'<input style="width: 95%; padding: 6px" value="{html.escape(state["value"])}">'
+    if state["_model_name"] == "ButtonModel":
+        return f'<button style="width: 150px; margin-right: 12px">{html.escape(state["description"])}</button>'
+    children = "".join(widget_html(child, widgets) for child in state.get("children", []))
+    return f"<div>{state.get('value', children)}</div>"
+
+
+def make_still(output: nbformat.NotebookNode, executed: nbformat.NotebookNode, folder: Path) -> None:
+    """Replace a widget or the map by a picture. Before a notebook has run, JupyterLab would show neither."""
+    if WIDGET in output.data:
+        page = widget_html(output.data[WIDGET]["model_id"], executed.metadata.widgets[WIDGET_STATE]["state"])
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "box.html")).write_text(page, encoding="utf-8-sig")
+            picture = photograph(file)
+    elif "<iframe" in output.data.get("text/html", ""):
+        picture = photograph(folder / "taxonomy" / "map.html", is_map=True)
+        (HERE.parent / "figures" / "map.png").write_bytes(picture)
+    else:
+        return
+    output.data = {"image/png": base64.b64encode(picture).decode(), "text/plain": "A still picture"}
 
 
 if __name__ == "__main__":
@@ -68,5 +102,3 @@ if __name__ == "__main__":
     folder = run_notebooks(config).parent
     for number in config.notebooks:
         adopt(folder / "notebooks" / NOTEBOOKS[number])
-    if 9 in config.notebooks:
-        photograph_map(folder / "taxonomy" / "map.html")

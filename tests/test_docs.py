@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere, and the tables that notebooks show are those of docs/results.md."""
+"""The docs' links lead somewhere, and the figures of the README and the notebooks are those of docs/results.md."""
 
 import re
 from pathlib import Path
@@ -38,3 +38,21 @@ def test_a_stored_table_is_one_of_the_results_page(name):
     rows = STORED[name]["rows"]
     assert any(all(holds(table, *row) for row in rows.items()) for table in tables)
     assert not any(holds(table, label, [*values[:-1], "12.34"]) for table in tables for label, values in rows.items())
+
+
+def test_the_readmes_tables_of_the_papers_are_stored_ones():
+    section = (ROOT / "README.md").read_text("utf-8").partition("## The two papers")[2].partition("\n## ")[0]
+    tables = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)
+    for table, name in zip(tables, ("disturbed", "hanclip"), strict=True):
+        stored = "\n".join(" | ".join([label, *values]) for label, values in STORED[name]["rows"].items())
+        for line in table.splitlines()[2:]:
+            label, *values = (cell.strip() for cell in line.strip("|").split("|"))
+            assert holds(stored, label, values) and not holds(stored, label, [*values[:-1], "12.3"]), line
+
+
+def test_every_score_in_the_readme_is_on_the_results_page():
+    def scores(page):
+        prose = re.sub(r"```.*?```", "", (ROOT / page).read_text("utf-8"), flags=re.DOTALL)
+        return set(re.findall(r"(?<![\d.])\d\d\.\d\d?(?!\d)", prose))
+
+    assert len(scores("README.md")) > 20 and scores("README.md") <= scores("docs/results.md")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from hyplib import HyplibError, geometry
 from hyplib.geometry import distance, from_poincare, geodesic, horopca, pairwise_distance, to_lorentz, to_poincare
 from hyplib.geometry.horopca import MAX_DEPTH, centre, project, translate
-from hyplib.plots.disk import cone_outline, disk_figure, geodesic_paths, slider_drawing
+from hyplib.plots.disk import cone_outline, disk_figure, geodesic_paths, magnified, slider_drawing
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
@@ -139,3 +139,11 @@ def test_slider_steps_carry_their_own_data() -> None:
     figure = slider_drawing({str(x): {"dot": [[x, 0]]} for x in (0.1, 0.2)}, "title", "x", start=1, dots=["dot"])
     assert figure.data[0].x == (0.2,)
     assert [step.args[0]["x"] for step in figure.layout.sliders[0].steps] == [[[0.1]], [[0.2]]]
+
+
+def test_magnified_disks_keep_their_rims_and_share_one_scale() -> None:
+    near, far = (disk_figure([[x, 0], [0, -x]], ["a", "b"], ["a", "b"], "", [(0, 1)], flat=True) for x in (0.01, 0.2))
+    assert near.data[0].x[:2] == (0.01, 0) and len(near.data[0].x) == 3  # a straight line, and the gap after it
+    layout = magnified({"near": near, "far": far}, "title").layout
+    assert [shape.type for shape in layout.shapes].count("circle") == 2
+    assert layout.xaxis.range[1] > 1 and 0.2 < layout.xaxis3.range[1] == layout.xaxis4.range[1] < 0.25

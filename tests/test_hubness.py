@@ -186,3 +186,15 @@ def test_a_negated_query_is_corrected_as_its_plain_reading_is(train, geometry):
 
     assert corrections("plain").abs().max() > 1e-3
     torch.testing.assert_close(corrections("clauses"), corrections("plain"))
+
+
+@pytest.mark.parametrize("others", [[], ["a cat without a hat"]])
+def test_a_plain_query_passes_the_tower_once(train, monkeypatch, others):
+    model, read = train(), []
+    encode = model.encode_text
+    monkeypatch.setattr(
+        model, "encode_text", lambda texts, *rest, **named: read.extend(texts) or encode(texts, *rest, **named)
+    )
+    vectors = model.query_vectors(["a red bus", *others])
+    assert model.lift.bank and read.count("a red bus") == 1
+    torch.testing.assert_close(vectors[:1], model.query_vectors("a red bus", scorer="plain"))

@@ -15,6 +15,7 @@ import hyplib
 from hyplib.config import MERUSettings
 from hyplib.data.readers import read_records
 from hyplib.errors import HyplibError
+from hyplib.evaluation.hierarchy import traversal
 from hyplib.models.lift import Lift
 from hyplib.training.batches import Batches
 from hyplib.training.recipes import MERU, Contrastive
@@ -239,3 +240,11 @@ def test_their_clip_loads_as_euclidean_and_unusual_heads_come_from_a_configurati
     model = hyplib.load(backbone.replace(":random", f":{file}"), "cpu")
     assert model.curvature is None
     torch.testing.assert_close(model.encode_image(paths), images, atol=1e-4, rtol=0)
+
+
+def test_a_traversal_meets_the_texts_whose_cones_hold_its_way():
+    image = torch.tensor([3.0, 0.0])
+    # Two texts on the image's own ray, one just beside it, and one on the far side of the origin.
+    texts = torch.tensor([[0.5, 0.0], [2.0, 0.0], [2.9, 0.1], [-0.3, 0.0]])
+    assert traversal(image, texts, curvature=1.0) == [1, 0, None]
+    assert traversal(image, texts, curvature=1.0, cone_constant=None) == [2, 1, 0, None]

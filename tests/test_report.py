@@ -8,8 +8,10 @@ import torch
 from browser import faults, needs_browser, opened
 from tiny import tiny_clip
 
+import hyplib
 from hyplib.parameters import shipped, validated
 from hyplib.plots.charts import difference_forest, projection, score_bars, token_bars
+from hyplib.runs import tables
 from hyplib.runs.report import write_report
 from hyplib.runs.run import Run
 
@@ -63,7 +65,38 @@ def test_a_table_says_why_its_baseline_is_not_the_main_model(run, capsys):
         rows = {"all": {"recipe": "hyfl", **baseline}, "other": {"recipe": "hyfl", "steps": 3}}
         run.compare("04_terms", "", rows, ["short"])
         printed = capsys.readouterr().out
-        assert ("The baseline “all” has hyfl.steps=1, so" in printed) == ("The baseline" in printed) == is_said
+        assert ("The baseline “all” has other settings" in printed) == ("The baseline" in printed) == is_said
+
+
+def test_each_setting_is_named_once_and_in_no_caption(run, capsys):
+    rows = {"plain": {}, "a": {"recipe": "hyfl", "steps": 1, "lr": 0.5}, "b": {"recipe": "hyfl", "steps": 1}}
+    settings = tables.settings_table(lines := run.compare("04_terms", "", rows, ["short"]))["in"]
+    assert (settings["hyfl.steps=1"], settings["hyfl.lr=0.5"]) == ("every trained model", "a")
+    with_defaults = pd.concat([lines, lines.tail(1).assign(model="c", settings="")])
+    assert tables.settings_table(with_defaults)["in"]["hyfl.steps=1"] == "a; b"
+    files = tables.export_files(lines)
+    assert files[".md"].count("hyfl.steps=1") == 1
+    assert "hyfl." not in files[".tex"] + files["_differences.tex"] + tables.protocol(lines)
+
+
+def test_the_runs_settings_are_not_credited_to_an_untrained_model(run, backbone, scenes):
+    lines = hyplib.compare({"before": backbone, "after": run.model("hyfl")}, "retrieval", scenes / "test.jsonl")
+    settings = tables.settings_table(run.table("07_table", "", lines, ["hyfl"]))
+    assert len(settings) and set(settings["in"]) == {"every trained model"}
+
+
+@needs_browser
+def test_a_printed_report_cuts_nothing_off(run):
+    run.plain_table("02_wide", "A table of many columns", pd.DataFrame({f"column {i}": [i] for i in range(30)}))
+    with opened(write_report(run.folder), 1280) as page:
+        page.wait_for_function("fittedTo")
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        page.emulate_media(media="print")
+        page.add_style_tag(content="body { width: 700px }")  # about what A4 has between its margins
+        widths = page.evaluate(
+            "[...document.querySelectorAll('table, .main-svg')].map(x => x.getBoundingClientRect().width)"
+        )
+    assert 600 < max(widths) <= 701
 
 
 @needs_browser

@@ -131,8 +131,17 @@ def test_more_like_this(model, photos):
     box.value = "but at night"
     assert results.value == results_page(index.search("but at night", 5, like=second), whole_page=False)
     whole.children[2].children[-1].click()
-    box.value = "a cat"
-    assert "like:" not in results.value
+    assert box.value == "but at night" and "like:" not in results.value
+
+
+@pytest.mark.parametrize("query", ["a dog", "a dog without a ball"])
+def test_forgetting_the_photo_brings_the_query_back(model, photos, query):
+    whole = query_box(Index.open(model, photos), query)
+    box, results, _ = whole.children
+    first_results = results.value
+    for button in (1, 2, -1):  # more like this, twice, and then the last one, which forgets
+        whole.children[2].children[button].click()
+    assert (box.value, results.value) == (query, first_results)
 
 
 @pytest.mark.parametrize("query", ["a dog without a red ball", '-"a red ball"'])

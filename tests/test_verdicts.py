@@ -33,9 +33,9 @@ def test_wins_losses_and_draws_are_all_said():
         "Against “pretrained”, “ours” wins on multiple choice (accuracy +25.0 [+23.0, +27.0]). "
         "It loses on negated captions (text-to-image R@1 -7.8 [-9.8, -5.8]). "
         "It differs on multiple choice (with shuffled images +8.0 [+6.0, +10.0]). "
-        "No other score on short captions clearly differs.",
+        "No other listed score on short captions clearly differs.",
         "Against “ours”, “control” wins on multiple choice (accuracy +9.4 [+7.4, +11.4]).",
-        "Against “ours”, no score on multiple choice clearly differs for “idle”.",
+        "Against “ours”, no listed score on multiple choice clearly differs for “idle”.",
     ]
     lost = "Against “pretrained”, it loses on negated captions (text-to-image R@1 -7.8 [-9.8, -5.8])."
     assert costs(LINES, "ours") == lost

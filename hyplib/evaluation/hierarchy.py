@@ -21,7 +21,9 @@ from hyplib.evaluation.ranking import slices
 from hyplib.evaluation.ratios import Values
 from hyplib.evaluation.scorers import PlanarScores, Scorer
 from hyplib.evaluation.statistics import by_image
+from hyplib.geometry.kernels import pairwise_distance
 from hyplib.geometry.scores import cone_aperture, cone_excess
+from hyplib.losses.cones import cone_penalty
 from hyplib.models.lift import Lift
 
 THRESHOLDS = 50  # radii at which a walk picks a text
@@ -81,6 +83,21 @@ def _with_gromov_score(texts: Tensor, images: Tensor, radii: Tensor) -> Landscap
     texts = F.normalize(texts, dim=-1) * rescaled_radii.clamp(1e-3, defaults.radius)[:, None]
     images = defaults.radius * F.normalize(images)
     return Landscape(texts, images, radii, Lift("depth", 1).requires_grad_(False).to(images.device))
+
+
+def traversal(image: Tensor, texts: Tensor, curvature: float, cone_constant: float | None = 0.1) -> list[int | None]:
+    """MERU's traversal, from the (d,) embedding of an image to the origin, among (m, d) texts.
+
+    At each of 50 steps it picks the nearest text whose cone holds that point, or with no `cone_constant` the nearest of
+    all. It returns the distinct picks in order. None is the root, which lies at the origin and holds every point.
+    """
+    points = torch.linspace(1, 0, THRESHOLDS, device=image.device)[:, None] * image
+    distances = pairwise_distance(points, texts, curvature)
+    if cone_constant is not None:
+        outside = torch.stack([cone_penalty(texts, point, curvature, cone_constant) > 0 for point in points])
+        distances = distances.masked_fill(outside, math.inf)
+    nearest = torch.cat([points.norm(dim=1, keepdim=True), distances], dim=1).argmin(1).tolist()
+    return [pick - 1 if pick else None for pick in dict.fromkeys(nearest)]
 
 
 def _kendall_tau(radii: Sequence[float]) -> float:

@@ -11,45 +11,47 @@ distortion:
     "10": ["0.018", "0.074"]
 long_captions:
   caption: >-
-    R@1 of CLIP B/16 after `hyplib run long_captions`, which trains on 694 photos with one seed. The tests are 417 spoken
-    descriptions, two sets of longer captions, and the first set's photos with a short caption.
+    R@1 of CLIP B/16 after `hyplib run long_captions`, which trains on 694 photos. HyFL has three seeds and its control
+    two. The tests are 417 spoken descriptions, two sets of longer captions, and the first set's photos with a short
+    caption.
   columns: [narratives, CompreCap, DID-Bench, short]
   rows:
-    pretrained: ["40.6 [36.8, 44.5]", "88.9 [83.7, 93.3]", "87.1 [81.7, 92.1]", "52.5 [48.6, 56.7]"]
-    stretched only: ["38.7", "90.4", "82.7", "52.6"]
-    HyFL: ["70.7 [67.0, 74.5]", "93.3 [86.5, 96.9]", "96.0 [89.9, 98.8]", "59.8 [56.0, 63.7]"]
-    Euclidean control, less HyFL: ["-1.1 [-2.9, +0.7]", "-0.5 [-4.3, +2.9]", "+0.5 [-1.5, +2.5]", "+2.2 [+0.1, +4.2]"]
-    contrastive at 77 positions, less HyFL: ["-1.2 [-3.6, +1.0]", "-2.9 [-7.2, +1.0]", "-6.9 [-11.9, -2.5]", "+0.8 [-1.4, +3.0]"]
+    pretrained: ["40.5 [36.8, 44.5]", "88.0 [82.7, 92.8]", "89.1 [84.2, 93.6]", "52.6 [48.6, 56.8]"]
+    HyFL: ["77.8 [74.2, 81.1]", "96.8 [91.1, 99.2]", "98.7 [93.6, 100.0]", "62.6 [58.3, 66.9]"]
+    Euclidean control, less HyFL: ["-0.3 [-1.6, +1.1]", "+0.0 [-1.9, +2.4]", "+0.5 [-0.5, +1.7]", "+0.2 [-1.0, +1.4]"]
 disturbed:
-  caption: R@1 of CLIP B/16 on disturbed descriptions of real photos, after `hyplib run long_captions`, with one seed.
+  caption: >-
+    R@1 of CLIP B/16 on perturbed descriptions of real photos, after `hyplib run long_captions`. HyFL has three seeds
+    and its control two.
   columns: [clean, 30% of words dropped, 50% dropped, no first sentence, sentences shuffled]
   rows:
-    pretrained: ["45.9", "36.8", "29.6", "35.7", "40.9"]
-    HyFL: ["74.5", "59.8", "45.8", "53.3", "65.6"]
-    Euclidean control: ["73.3", "59.3", "47.1", "51.6", "63.4"]
+    pretrained: ["45.3", "37.5", "29.9", "35.1", "41.2"]
+    HyFL: ["80.3", "67.8", "55.5", "63.1", "73.3"]
+    Euclidean control: ["80.2", "66.9", "54.7", "63.1", "72.3"]
 hyfl_terms:
   caption: >-
-    Paired differences in R@1 from HyFL on SigLIP B/16, after `hyplib run narratives --study hyfl_terms`, with three
-    seeds. The tests are spoken descriptions of real photos, whole and disturbed.
-  columns: [narratives, half the words, no first sentence]
+    R@1 of CLIP B/16 with both towers training, after `hyplib run long_captions --study terms`, with one seed. The first
+    row holds scores, and the others paired differences from it. Entropy has no gradient under this lift, so it has no
+    row.
+  columns: [narratives, half the words, short captions]
   rows:
-    stretched only: ["-5.3 [-7.8, -3.0]", "-2.0 [-4.8, +0.8]", "-5.6 [-8.6, -2.8]"]
-    no long: ["-3.0 [-5.2, -0.7]", "-0.9 [-3.2, +1.4]", "-4.0 [-7.0, -1.3]"]
-    no short: ["-0.3 [-1.3, +0.7]", "+0.3 [-0.9, +1.5]", "-0.7 [-2.0, +0.5]"]
-    no distill: ["+0.2 [-0.5, +0.8]", "-0.3 [-0.7, +0.1]", "-0.6 [-1.2, -0.2]"]
-    no entailment, no entropy, or neither: ["0", "0", "0"]
-    Euclidean control: ["+0.4 [-1.0, +1.6]", "+0.1 [-1.0, +1.3]", "+0.5 [-0.7, +1.6]"]
+    all terms: ["71.7", "46.0", "60.1"]
+    no distillation: ["+0.4 [-1.3, +2.0]", "-0.4 [-1.8, +1.1]", "-1.9 [-3.7, -0.1]"]
+    distillation × 10: ["-6.7 [-9.3, -4.0]", "-3.3 [-5.5, -1.0]", "-1.7 [-4.7, +1.4]"]
+    no entailment: ["-0.5 [-1.5, +0.5]", "-0.4 [-1.3, +0.5]", "-1.0 [-2.2, +0.3]"]
+    K = 0.1: ["-0.6 [-1.9, +0.7]", "+0.0 [-1.0, +1.0]", "+0.8 [-0.2, +2.0]"]
+    K = 0.1, narrowed, weight 1: ["-9.8 [-12.6, -7.1]", "-2.9 [-5.6, -0.2]", "-3.7 [-6.1, -1.1]"]
 hanclip:
   caption: >-
-    CLIP B/32 on NegBench after `hyplib run coco`, which trains on 20,000 rows as the paper does. VOC is whole, and COCO
-    is 2,871 of its 5,000 photos. The rows with an angular loss have three seeds.
-  columns: [VOC multiple choice, COCO multiple choice, negated text-to-image R@1]
+    CLIP B/32 on NegBench after `hyplib run coco`, which tunes every weight on 20,000 rows. VOC is whole, and COCO is
+    2,871 of its 5,000 photos. Plain contrastive tuning has one seed, and the other trained rows three.
+  columns: [VOC multiple choice, COCO multiple choice, negated text-to-image R@1, CIFAR-100]
   rows:
-    pretrained: ["38.7 [37.3, 40.1]", "39.0 [37.6, 40.5]", "26.9 [25.7, 28.1]"]
-    HANCLIP, alpha 10: ["42.3 [40.6, 44.0]", "40.2 [38.3, 42.2]", "30.0 [28.9, 31.3]"]
-    alpha 1 as printed: ["38.0 [36.5, 39.4]", "37.1 [35.5, 38.8]", "29.4 [28.2, 30.6]"]
-    no angular loss: ["37.8 [36.5, 39.2]", "37.1 [35.7, 38.6]", "29.4 [28.1, 30.5]"]
-    plain contrastive: ["39.8 [38.4, 41.2]", "40.2 [38.8, 41.7]", "29.1 [27.9, 30.3]"]
+    pretrained: ["37.9 [36.6, 39.2]", "37.9 [36.4, 39.4]", "27.7 [26.6, 28.9]", "64.3"]
+    HANCLIP: ["50.9 [49.5, 52.3]", "48.1 [46.6, 49.6]", "35.7 [34.2, 37.3]", "61.8"]
+    no angular loss: ["39.8 [38.4, 41.2]", "39.2 [37.8, 40.7]", "35.9 [34.6, 37.1]", "61.1"]
+    Euclidean control: ["51.1 [49.5, 52.6]", "48.5 [47.1, 50.1]", "36.3 [34.8, 37.8]", "62.2"]
+    plain contrastive: ["34.4 [33.1, 35.8]", "31.1 [29.7, 32.5]", "36.0 [34.8, 37.3]", "62.2"]
 alpha:
   caption: >-
     CLIP B/32 with adapters, after 20,000 rows with each alpha and one seed, on validation data. The pretrained model
@@ -63,12 +65,12 @@ alpha:
     "100": ["51.1", "25.1"]
 contrastive:
   caption: >-
-    CLIP B/32 after `hyplib run coco`, which tunes adapters on 20,000 COCO captions with one seed. Retrieval is among 2,871
-    other COCO photos. The two CIFAR sets are whole, and show what was forgotten.
-  columns: [image-to-text R@1, text-to-image R@1, CIFAR-10, CIFAR-100]
+    CLIP B/32 after `hyplib run coco`, which tunes every weight on 20,000 COCO captions with one seed. Retrieval is among
+    2,871 other COCO photos. The two CIFAR sets are whole, and show what was forgotten.
+  columns: [image-to-text / text-to-image R@1, CIFAR-10, CIFAR-100]
   rows:
-    pretrained: ["52.0 [50.2, 53.8]", "32.0 [30.7, 33.2]", "89.8", "64.2"]
-    plain contrastive: ["53.4 [51.5, 55.2]", "33.8 [32.6, 35.1]", "89.9", "64.2"]
+    pretrained: ["51.9 / 32.9", "89.7", "64.3"]
+    plain contrastive: ["58.9 / 41.3", "85.3", "62.2"]
 negation:
   caption: >-
     CLIP B/32 on all 5,031 of NegBench's VOC questions, after `hyplib run coco --study absence`. The recipe has three
@@ -97,3 +99,20 @@ maps:
     "3": ["86.5 [85.7, 87.3]", "67.6 [66.7, 68.7]", "+18.8 [+17.9, +19.7]"]
     "5": ["87.0 [86.2, 87.8]", "79.8 [79.0, 80.7]", "+7.1 [+6.5, +7.8]"]
     "10": ["87.1 [86.3, 87.8]", "83.4 [82.6, 84.3]", "+3.7 [+3.1, +4.2]"]
+meru:
+  caption: >-
+    Two models of 4 million weights, trained from random ones on 20,000 generated scenes by `hyplib run
+    benchmarks/meru.yaml`, with three seeds. They are scored on 1,000 other scenes.
+  columns: [image-to-text R@1, text-to-image R@1, precision of walks, recall of walks, order of levels]
+  rows:
+    CLIP: ["99.9 [99.4, 100.0]", "99.9 [99.4, 100.0]", "40.4 [39.3, 41.4]", "69.2 [67.6, 70.6]", "100.0 [99.1, 100.0]"]
+    MERU: ["98.6 [97.7, 99.3]", "99.1 [98.3, 99.6]", "27.2 [24.1, 30.4]", "60.7 [55.8, 66.3]", "99.5 [98.2, 100.0]"]
+hanclip_terms:
+  caption: >-
+    Paired differences from HANCLIP on NegBench, for CLIP B/32 with every weight tuned on 20,000 rows, after `hyplib run
+    coco`. Plain contrastive tuning has one seed, and the other rows three.
+  columns: [COCO multiple choice, VOC multiple choice, negated text-to-image R@1]
+  rows:
+    no angular loss: ["-8.8 [-9.9, -7.7]", "-11.1 [-12.2, -10.1]", "+0.1 [-0.7, +1.1]"]
+    Euclidean control: ["+0.5 [+0.1, +0.9]", "+0.2 [-0.6, +0.9]", "+0.6 [-0.2, +1.2]"]
+    plain contrastive: ["-17.1 [-18.6, -15.5]", "-16.3 [-17.6, -15.0]", "+0.1 [-0.7, +0.8]"]

@@ -95,8 +95,15 @@ class Model(DualEncoder):
             return self.lift.ranking_vectors(self.encode_text(texts, overflow, hubness), query=True)
         self.token_lengths(texts)  # raises an error for an overlong text, before it reaches the parser
         encode = partial(self.query_vectors, overflow=overflow, scorer="plain", hubness=False)
-        vectors = clause_vectors(texts, negated_readings(texts), encode)
-        return vectors + self.hub_corrections(texts, overflow) if hubness else vectors
+        negated = {text: reading for text, reading in zip(texts, negated_readings(texts), strict=True) if reading}
+        if not negated:
+            return encode(texts, hubness=hubness)
+        composed = clause_vectors(list(negated), list(negated.values()), encode)
+        if hubness:
+            composed = composed + self.hub_corrections(list(negated), overflow)
+        plain = [text for text in texts if text not in negated]
+        vectors = dict(zip([*negated, *plain], [*composed, *encode(plain, hubness=hubness)], strict=True))
+        return torch.stack([vectors[text] for text in texts])
 
     @torch.no_grad()
     def hub_corrections(self, texts: Sequence[str], overflow: str = "windows") -> Tensor | float:

@@ -110,23 +110,23 @@ def _add_labels(figure: go.Figure, points: Mapping[str, complex], levels: Mappin
         )
 
 
-def _add_cone_slider(figure: go.Figure, outlines: Mapping[str, np.ndarray]) -> None:
-    """Shade the first text's cone, and add a slider that chooses another's."""
+def _add_cone_menu(figure: go.Figure, outlines: Mapping[str, np.ndarray]) -> None:
+    """Shade the first text's cone, and add a menu that chooses another's."""
     coordinates = {text: outline.round(3).T.tolist() for text, outline in outlines.items()}
     first_x, first_y = next(iter(coordinates.values()))
     figure.add_scatter(
         x=first_x, y=first_y, name="cone", fill="toself", fillcolor="rgba(230,159,0,0.15)", line_width=0, zorder=-1
     )
     cone_trace = len(figure.data) - 1
-    steps = [
-        {"label": plain(text), "method": "restyle", "args": [{"x": [x], "y": [y]}, cone_trace]}
+    buttons = [
+        {"label": plain(f"cone of {text}"), "method": "restyle", "args": [{"x": [x], "y": [y]}, cone_trace]}
         for text, (x, y) in coordinates.items()
     ]
-    figure.update_layout(sliders=[{"steps": steps, "currentvalue": {"prefix": "cone of "}}])
+    figure.update_layout(updatemenus=[{"buttons": buttons, "x": 1, "xanchor": "right", "y": 1, "yanchor": "top"}])
 
 
 def chains_in_disk(model: Model, chains: Mapping[str, Sequence[str]]) -> go.Figure:
-    """Photos and their chains of texts, as a two-dimensional model embeds them. A slider chooses a cone to shade."""
+    """Photos and their chains of texts, as a two-dimensional model embeds them. A menu chooses a cone to shade."""
     levels = {text: level for chain in chains.values() for level, text in enumerate(chain, 1)}
     names = [*levels, *chains]  # the texts, and then the photos
     embeddings = torch.cat([model.encode_text(levels, "cut"), model.encode_image(chains)]).cpu()
@@ -150,8 +150,8 @@ def chains_in_disk(model: Model, chains: Mapping[str, Sequence[str]]) -> go.Figu
     for text in general_texts:
         index = names.index(text)
         outlines[text] = cone_outline(disk_points[index], apertures[index])
-    _add_cone_slider(figure, outlines)
+    _add_cone_menu(figure, outlines)
 
     # On a narrower screen the report scales the whole figure down, or the labels would collide.
     figure.update_layout(meta={"least_width": 700})
-    return figure.update_layout(height=920, xaxis_range=[-1.34, 1.34], yaxis_range=[-1.34, 1.34])
+    return figure.update_layout(height=840, xaxis_range=[-1.34, 1.34], yaxis_range=[-1.34, 1.34])

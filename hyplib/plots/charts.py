@@ -212,6 +212,18 @@ def labelled_bars(values: Mapping[str, float], axis: str, span: tuple[float, flo
     return figure.update_layout(xaxis={"title": axis, "range": span}, height=130 + 32 * len(values))
 
 
+def share_bars(shares: Mapping[str, Mapping[str, float]], title: str) -> go.Figure:
+    """A stacked bar for each named set of loss terms, with their shares of the gradient."""
+    table = 100 * pd.DataFrame(shares).fillna(0)
+    names = [plain(name, _LABEL_WIDTH) for name in table]
+    figure = go.Figure()
+    for term, row in table.iterrows():
+        figure.add_bar(y=names, x=row.round(2), name=plain(str(term)), orientation="h", texttemplate="%{x:.0f}")
+    styled(figure, title, 170 + 50 * len(names)).update_traces(textposition="inside")
+    figure.update_layout(barmode="stack", legend_traceorder="normal", uniformtext={"minsize": 11, "mode": "hide"})
+    return figure.update_layout(xaxis_title="share of the gradient (%)", yaxis_autorange="reversed")
+
+
 def histograms(samples: Mapping[str, ArrayLike], axis: str, title: str) -> go.Figure:
     """Stacked histograms of the named samples, over the same 50 bins."""
     arrays = {name: np.asarray(values, dtype=float) for name, values in samples.items()}

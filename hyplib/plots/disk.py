@@ -7,14 +7,16 @@ import numpy as np
 import plotly.graph_objects as go
 import torch
 from numpy.typing import ArrayLike
+from plotly.subplots import make_subplots
 
 from hyplib.errors import HyplibError
 from hyplib.geometry import from_poincare, geodesic, to_poincare
 from hyplib.plots.style import COLOURS, plain, styled
 
 GREY = "#b4bac2"
+RIM = {"type": "circle", "x0": -1, "y0": -1, "x1": 1, "y1": 1, "layer": "below", "fillcolor": "#f6f8fa"}
+RIM |= {"line": {"color": GREY}}
 SYMBOLS = ("circle", "diamond", "square", "triangle-up")
-ZOOM_BELOW = 0.5  # zoom in if all points are this close to the centre, or they could not be told apart
 
 
 def _xy(points: ArrayLike, digits: int = 4) -> dict[str, list[float]]:
@@ -23,12 +25,11 @@ def _xy(points: ArrayLike, digits: int = 4) -> dict[str, list[float]]:
     return {"x": x.tolist(), "y": y.tolist()}
 
 
-def _disk(traces: list[go.Scatter], title: str, limit: float = 1.05) -> go.Figure:
-    """A figure of `traces` over the unit disk, with both axes from -`limit` to `limit`."""
+def _disk(traces: list[go.Scatter], title: str) -> go.Figure:
+    """A figure of `traces` over the unit disk."""
     figure = styled(go.Figure(traces), title, height=560)
-    figure.add_shape(type="circle", x0=-1, y0=-1, x1=1, y1=1, layer="below", fillcolor="#f6f8fa", line_color=GREY)
-    # With the rim out of sight, ticks give the scale.
-    axis = {"range": [-limit, limit], "visible": limit < 1, "showgrid": False, "zeroline": False, "constrain": "domain"}
+    figure.add_shape(RIM)
+    axis = {"range": [-1.05, 1.05], "visible": False, "constrain": "domain"}
     return figure.update_layout(xaxis=axis, yaxis={**axis, "scaleanchor": "x"}, hovermode="closest")
 
 
@@ -63,8 +64,9 @@ def disk_figure(
     title: str,
     edges: Sequence[tuple[int, int]] = (),
     labels: Sequence[str] | None = None,
+    flat: bool = False,
 ) -> go.Figure:
-    """Points coloured by group, with geodesics for `edges`. The view zooms in if all points are near the centre."""
+    """Points coloured by group, with geodesics for `edges`, which are straight if the space is `flat`."""
     points = np.asarray(points, dtype=float)
     labels = [""] * len(points) if labels is None else labels
     if points.shape[1:] != (2,) or not len(points) == len(groups) == len(hover) == len(labels):
@@ -74,7 +76,7 @@ def disk_figure(
         raise HyplibError("These points are not all in the unit disk. Map them there with horopca or to_poincare.")
     traces = []
     if len(edges):
-        paths = _xy(geodesic_paths(points, edges), 6)
+        paths = _xy(geodesic_paths(points, edges, samples=2 if flat else 24), 6)
         line = {"color": GREY, "width": 1}
         traces.append(go.Scatter(**paths, mode="lines", line=line, hoverinfo="skip", showlegend=False))
     for number, group in enumerate(dict.fromkeys(groups)):
@@ -91,7 +93,35 @@ def disk_figure(
             hoverinfo="text",
         )
         traces.append(trace)
-    return _disk(traces, title, limit=1.15 * radius if 0 < radius < ZOOM_BELOW else 1.05)
+    return _disk(traces, title)
+
+
+def magnified(figures: Mapping[str, go.Figure], title: str) -> go.Figure:
+    """Each of `disk_figure`'s figures twice, under its name: the whole disk, and the square that holds its points.
+
+    The figures must have the same groups. All squares have one size, so that lengths can be compared.
+    """
+    reach = 1.1 * max(np.nanmax(np.abs([trace.x, trace.y])) for figure in figures.values() for trace in figure.data)
+    reach = max(reach, 1e-3)
+    rows, columns = (2, len(figures)) if len(figures) > 1 else (1, 2)
+    names = [plain(name, 34) for name in figures] + [f"the square, {1.05 / reach:.1f} times as large"] * len(figures)
+    combined = make_subplots(rows, columns, subplot_titles=names, horizontal_spacing=0.02, vertical_spacing=0.07)
+    square = {"type": "rect", "x0": -reach, "y0": -reach, "x1": reach, "y1": reach, "line_width": 1}
+    for panel, figure in enumerate([*figures.values()] * 2):
+        is_whole = panel < len(figures)
+        place = {"row": panel // columns + 1, "col": panel % columns + 1}
+        for trace in figure.data:
+            shown = go.Scatter(trace, legendgroup=trace.name, showlegend=panel == len(figures) and bool(trace.name))
+            combined.add_trace(shown.update(marker_size=3 if is_whole else 7), **place)
+        if is_whole:
+            combined.add_shape(RIM, **place)
+        combined.add_shape(**square, line_color=COLOURS[6], **place)
+        limit = 1.05 if is_whole else 1.01 * reach
+        axis = {"range": [-limit, limit], "visible": False, "constrain": "domain"}
+        combined.update_xaxes(axis, **place).update_yaxes(axis, scaleanchor=f"x{panel + 1 if panel else ''}", **place)
+    styled(combined, title, 730 if rows == 2 else 540).update_annotations(font_size=13)
+    legend = {"yref": "container", "y": 0, "yanchor": "bottom"}
+    return combined.update_layout(legend=legend, margin_b=45, hovermode="closest", meta={"least_width": 700})
 
 
 Layers = Mapping[str, ArrayLike]

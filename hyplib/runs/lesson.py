@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hyplib.config import Trainer
 from hyplib.data.hashes import hash_image
@@ -12,6 +12,7 @@ from hyplib.models.model import Model
 from hyplib.text.captions import normalised
 from hyplib.training import loop
 from hyplib.training.batches import Batches
+from hyplib.training.first_step import term_shares
 from hyplib.training.recipes import Contrastive
 from hyplib.training.student import prepare_lift, prepare_towers
 
@@ -46,14 +47,15 @@ def _distinct_rows(recipe: Contrastive, roles: Collection[str] | None = None) ->
 class Lesson:
     """A recipe's `student` as the training loop would find it before the first step, and its `teacher`.
 
-    It has the run's backbone and data but the recipe's default `settings`, so it stays small under any parameters.
+    It has the run's backbone and data. Its `settings` are the recipe's defaults with the `changes`, and not the run's,
+    so it stays small under any parameters.
     Nothing is stored. The frozen weights are shared with the run's other models, so leave them as they are.
     """
 
-    def __init__(self, recipe: Contrastive, teacher: Model, seed: int) -> None:
+    def __init__(self, recipe: Contrastive, teacher: Model, seed: int, changes: dict[str, Any]) -> None:
         required = [name for name, field in recipe.Settings.model_fields.items() if field.is_required()]
         settings = {name: getattr(recipe.settings, name) for name in ["stretch", *required]}
-        settings |= {"batch_size": BATCH_SIZE, "steps": STEPS, "variants": 1}
+        settings |= {"batch_size": BATCH_SIZE, "steps": STEPS, "variants": 1} | changes
         self.settings = recipe.Settings.model_validate(settings)
         on_all_rows = type(recipe)(self.settings, recipe.all_records)
         # Each row should have just one right answer. But chains share their general levels by design.
@@ -71,6 +73,10 @@ class Lesson:
     def batch(self, step: int) -> Batch:
         picks = self._batches.picks(step)
         return Batch([self.recipe.records[row].image for row, _ in picks], self._batches.captions(picks))
+
+    def gradient_shares(self, step: int = 0) -> dict[str, float]:
+        """Each weighted loss term's share of the gradient that a batch gives the student's towers."""
+        return term_shares(self.student, self.teacher, self._batches, step)
 
     def train(self) -> list[dict[str, float]]:
         """Let the packaged loop take the steps, from the start and in float32, and return its log."""

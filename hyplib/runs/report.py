@@ -26,7 +26,7 @@ def _rendered(folder: Path, name: str, item: dict[str, Any]) -> dict[str, Any]:
     if "lines" in item:
         lines = lines_of(item)
         shown = {"tables": tables.readable_tables(lines), "published": tables.beside_published(lines)}
-        return item | shown | {"protocol": tables.protocol(lines)}
+        return item | shown | {"protocol": tables.protocol(lines), "settings": tables.settings_table(lines)}
     return item
 
 

@@ -1,6 +1,8 @@
 """The `run` of a notebook: it shows figures, tables and findings, and saves them for the report."""
 
+import html
 import json
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
@@ -21,6 +23,11 @@ from hyplib.runs.studies import chosen_studies, non_default_settings, present_be
 from hyplib.runs.work import Work
 
 
+def _display_text(page: str, text: str) -> None:
+    page = page.replace("$", "<span>$</span>")  # two dollar signs would start TeX
+    display({"text/html": page, "text/plain": text}, raw=True)
+
+
 class Run(Work):
     @property
     def is_quick(self) -> bool:
@@ -38,7 +45,7 @@ class Run(Work):
         results.save(self.files, name, item | {"made_from": self.provenance.as_json(self.data)})
 
     def show(self, figure: go.Figure, name: str, caption: str = "") -> None:
-        """Display a figure and save it. `name` begins with the notebook's number."""
+        """Display a figure above its caption, and save both. `name` begins with the notebook's number."""
         self.files.write(f"figures/{name}.json", figure.to_json())
         page = figure.to_html(include_plotlyjs="directory", auto_play=False, config=results.TOOLBAR)
         self.files.write(f"figures/{name}.html", page)
@@ -49,6 +56,8 @@ class Run(Work):
             self.files.write(f"figures/{name}.{format}", figure_bytes(figure, format))
         self._save(name, {"kind": "figure", "caption": caption})
         figure.show()
+        if caption:
+            _display_text(f'<p style="max-width: 56rem"><i>{html.escape(caption)}</i></p>', caption)
 
     def table(self, name: str, question: str, lines: pd.DataFrame, recipes: Sequence[str] = ()) -> pd.DataFrame:
         """Display and save lines such as `hyplib.compare` gives. `recipes` names the run's models that they rest on."""
@@ -58,7 +67,7 @@ class Run(Work):
             if latest and latest.finished:
                 self.provenance.add_model(recipe, latest.folder)
         if recipes and "settings" not in lines:
-            lines = lines.assign(settings=non_default_settings([self.job(recipe) for recipe in recipes]))
+            lines = lines.assign(run_settings=non_default_settings([self.job(recipe) for recipe in recipes]))
         self._save(name, {"kind": "table", "caption": question, "lines": json.loads(lines.to_json(orient="records"))})
         for table in tables.readable_tables(lines):
             self.display(table)
@@ -66,6 +75,8 @@ class Run(Work):
         if len(published):
             self.display(published)
         print(tables.protocol(lines))
+        if len(settings := tables.settings_table(lines)):
+            _display_text(render("settings.html", settings=settings), settings.to_string())
         return lines
 
     def study(self, name: str, study: Study, seeds: Sequence[int] | None = None) -> pd.DataFrame:
@@ -130,11 +141,14 @@ class Run(Work):
     @staticmethod
     def display(table: pd.DataFrame) -> None:
         """A table in full, its text shown literally."""
-        page = table.to_html(escape=True, border=0).replace("$", "<span>$</span>")  # two dollar signs would start TeX
-        display({"text/html": page, "text/plain": table.to_string()}, raw=True)
+        page = table.to_html(escape=True, border=0)
+        # JupyterLab would push a heading of several columns over the last, and break an interval at its spaces.
+        page = page.replace('halign="left">', 'style="text-align: center; border-bottom: 1px solid grey">')
+        page = re.sub(r"\[[-+\d., ]+\]", r'<span style="white-space: nowrap">\g<0></span>', page)
+        _display_text(page, table.to_string())
 
     @staticmethod
     def pictures(images: Sequence[str], captions: Sequence[str]) -> None:
         """A few images, each with a text beside it."""
         page = render("pictures.html", pairs=zip(images, captions, strict=True))
-        display({"text/html": page, "text/plain": "\n".join(captions)}, raw=True)
+        _display_text(page, "\n".join(captions))

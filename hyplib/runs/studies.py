@@ -69,7 +69,7 @@ def non_default_settings(jobs: Sequence[Job]) -> str:
 
 
 def _unlike_main(run: Work, job: Job) -> str | None:
-    """The settings in which a job differs from its recipe as the parameters have it."""
+    """The settings in which a job differs from its recipe as the parameters have it, for the CSV file."""
     main = run.job(job.recipe, seed=job.seed).named_settings()
     different = {name: value for name, value in job.named_settings().items() if (name, value) not in main.items()}
     return ", ".join(tables.setting_text(name, value) for name, value in different.items()) or None
@@ -129,7 +129,7 @@ def run_study(run: Work, study: Study, seeds: Sequence[int]) -> pd.DataFrame:
         is_baseline = baseline == label
         about_row = {
             "against": None if is_baseline else baseline,
-            "settings": non_default_settings([jobs[label]] if label in jobs else []),
+            "settings": non_default_settings([jobs[label]]) if label in jobs else None,
             "shortfall": shortfalls.get(label),
             "left_out": left_out,
             "unlike_main": _unlike_main(run, jobs[label]) if is_baseline and label in jobs else None,

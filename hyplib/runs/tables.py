@@ -7,6 +7,7 @@ that tables show, and `against` names the baseline of a line's paired difference
 import html
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ import pandas as pd
 from hyplib.evaluation.names import benchmark_name, direction, is_percentage, metric_name, score_name
 from hyplib.files import without_home
 
+EVERY_MODEL = "every trained model"
 # The special characters that a backslash does not escape.
 _LATEX_COMMANDS = {
     "\\": r"\textbackslash{}",
@@ -107,24 +109,23 @@ def setting_text(name: str, value: Any) -> str:
     return without_home(f"{name}={value if isinstance(value, str) else json.dumps(value)}")
 
 
-def _settings_note(lines: pd.DataFrame) -> str:
-    """A sentence on the settings that are not the defaults: first those of all trained models, then each one's rest."""
-    settings_by_model = {}
-    for line in lines.itertuples():
-        if getattr(line, "settings", ""):
-            settings_by_model[line.model] = line.settings.splitlines()
-    shared = []
-    if len(settings_by_model) > 1:
-        first, *others = settings_by_model.values()
-        shared = [entry for entry in first if all(entry in settings for settings in others)]
-    clauses = []
-    if shared:
-        models = ", ".join(f"“{model}”" for model in settings_by_model)
-        clauses.append(f"{models}: {', '.join(shared)}")
-    for model, settings in settings_by_model.items():
-        if unshared := [entry for entry in settings if entry not in shared]:
-            clauses.append(f"“{model}”: {', '.join(unshared)}")
-    return f" Settings of {'; of '.join(clauses)}." if clauses else ""
+def settings_table(lines: pd.DataFrame) -> pd.DataFrame:
+    """A table with each setting that is not hyplib's default, once, beside the models that have it.
+
+    A line's `settings` are those of its own model. `run_settings` are those of the run, which every trained one has.
+    """
+    models_with = defaultdict(list)
+    trained = []
+    for line in lines.drop_duplicates("model").itertuples():
+        if isinstance(getattr(line, "settings", None), str):  # a pretrained model has none
+            trained.append(line.model)
+            for setting in line.settings.splitlines():
+                models_with[setting].append(line.model)
+    shared = [setting for text in _distinct(lines, "run_settings") for setting in text.splitlines()]
+    column = dict.fromkeys(shared, EVERY_MODEL)
+    for setting, models in models_with.items():
+        column[setting] = EVERY_MODEL if len(models) == len(trained) > 1 else "; ".join(models)
+    return pd.DataFrame({"in": column}).rename_axis("setting")
 
 
 def _distinct(lines: pd.DataFrame, column: str) -> list[Any]:
@@ -159,13 +160,13 @@ def protocol(lines: pd.DataFrame) -> str:
     for model, model_lines in lines.groupby("model", sort=False):
         for reason in _distinct(model_lines, "shortfall"):
             text += f" “{model}” gets no verdict: {reason}."
-        for settings in _distinct(model_lines, "unlike_main"):
-            text += f" The baseline “{model}” has {settings}, so its scores are not those of the run's main model."
+        if _distinct(model_lines, "unlike_main"):
+            text += f" The baseline “{model}” has other settings than the run's main model."
     if "kept" in lines and lines.kept.any():
         text += " Some of this was made by other code, and accepted with --keep."
     if "out_of_date" in lines:
         text = f"OUT OF DATE: this was made with other {lines.out_of_date.iloc[0]} than the run has now. {text}"
-    return text + _settings_note(lines)
+    return text
 
 
 def _single_spaced(text: str) -> str:
@@ -245,13 +246,13 @@ def export_files(lines: pd.DataFrame, question: str = "") -> dict[str, str]:
         ".csv": to_csv(lines.drop(columns="shown")),
         ".md": "\n".join([*markdown_tables, _escape_markdown(note), ""]),
     }
-    # The conditions go into the caption, where a reader cannot miss them. The settings are too long for it.
-    conditions = note.removesuffix(_single_spaced(_settings_note(lines)))
+    if len(settings := settings_table(lines)):
+        files[".md"] += f"\n{to_markdown(settings)}"
     spread = " Each is the mean ± standard deviation over seeds." if lines.seeds.max() > 1 else ""
     exceptions = "" if lines[lines.shown].metric.map(is_percentage).all() else ", but for ranks and edges"
-    caption = f"{question} Scores are percentages{exceptions}, and the best is bold.{spread} {conditions}"
-    files[".tex"] = f"% {note}\n{to_latex(_with_full_headings(_latex_scores(lines), lines), caption)}"
+    caption = f"{question} Scores are percentages{exceptions}, and the best is bold.{spread} {note}"
+    files[".tex"] = to_latex(_with_full_headings(_latex_scores(lines), lines), caption)
     if len(difference_table):
-        caption = f"{question} Paired differences in points, with 95% intervals. {conditions}"
-        files["_differences.tex"] = f"% {note}\n{to_latex(_with_full_headings(difference_table, lines), caption)}"
+        caption = f"{question} Paired differences in points, with 95% intervals. {note}"
+        files["_differences.tex"] = to_latex(_with_full_headings(difference_table, lines), caption)
     return files

@@ -61,12 +61,12 @@ def verdicts(lines: pd.DataFrame) -> list[str]:
             sentences.append(f"Against “{against}”, “{model}” gets no verdict on {benchmarks}, {reason}.")
         elif phrases := _clear_differences(model_lines):
             unclear = model_lines[model_lines.verdict == "no clear difference"]
-            rest = f" No other score on {_benchmark_names(unclear)} clearly differs." if len(unclear) else ""
+            rest = f" No other listed score on {_benchmark_names(unclear)} clearly differs." if len(unclear) else ""
             sentences.append(f"Against “{against}”, “{model}” {'. It '.join(phrases)}.{rest}")
         else:
             tied_models.setdefault((against, benchmarks), []).append(f"“{model}”")
     for (against, benchmarks), models in tied_models.items():
-        sentences.append(f"Against “{against}”, no score on {benchmarks} clearly differs for {listed(models)}.")
+        sentences.append(f"Against “{against}”, no listed score on {benchmarks} clearly differs for {listed(models)}.")
     return sentences
 
 

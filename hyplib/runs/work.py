@@ -24,6 +24,7 @@ from hyplib.files import FORMAT, as_json, checksum, read_json, say, verify
 from hyplib.models import checkpoint, loading
 from hyplib.models.devices import device_name, pick_device, uses_bf16
 from hyplib.models.model import Model
+from hyplib.parameters import plain_errors
 from hyplib.runs.data import RunData
 from hyplib.runs.launch import launch
 from hyplib.runs.lesson import Lesson
@@ -120,10 +121,11 @@ class Work:
         job = self.job(recipe, **settings)
         return self.history(job, self.train(job)).get("log", [])
 
-    def lesson(self, recipe: str) -> Lesson:
+    def lesson(self, recipe: str, **settings: Any) -> Lesson:
         """A model that is ready for a recipe's first steps, to take by hand."""
         job = self.job(recipe)
-        return Lesson(self.recipe(job), self.pretrained(), job.seed)
+        with plain_errors(recipe):
+            return Lesson(self.recipe(job), self.pretrained(), job.seed, settings)
 
     # Training
 

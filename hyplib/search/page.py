@@ -43,6 +43,7 @@ def query_box(index: Index, query: str = "", top: int = 5) -> Any:
     output = ipywidgets.HTML()
     widget = ipywidgets.VBox([box, output])
     like = None
+    query_behind: dict[str, str] = {}  # what was typed, by the text that a search by photo left of it
 
     def photo_button(label: str, photo: str | None) -> Any:
         button = ipywidgets.Button(description=label, layout={"width": "150px", "margin": "0 12px 4px 0"})
@@ -53,8 +54,13 @@ def query_box(index: Index, query: str = "", top: int = 5) -> Any:
         nonlocal like
         like = photo
         typed = box.value
-        # The photo replaces what the query asked for. What the query excluded stays excluded.
-        box.value = " ".join(f'-"{phrase}"' for phrase in read_query(typed).denied)
+        if photo:  # it replaces what the query asked for, and what the query excluded stays excluded
+            exclusions = " ".join(f'-"{phrase}"' for phrase in read_query(typed).denied)
+            query_behind[exclusions] = query_behind.get(typed, typed)
+            box.value = exclusions
+        else:
+            box.value = query_behind.get(typed, typed)
+            query_behind.clear()
         if box.value == typed:  # otherwise the change to the box has triggered the search already
             update()
 

@@ -1,6 +1,7 @@
-"""The loss terms of a recipe's first batch, which tell whether custom code still computes what it did.
+"""Measures a recipe's loss terms on one batch, outside training.
 
-The source of a custom loss does not show an edit to a helper, a global or a file that it reads. Its value does.
+They show which terms have a say, and whether custom code still computes what it did. The source of a custom loss does
+not show an edit to a helper, a global or a file that it reads. Its value does.
 """
 
 import random
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from hyplib.losses.balance import gradient_norms
+from hyplib.losses.balance import gradient_norms, gradient_shares
 from hyplib.models.devices import forked_random
 from hyplib.models.encoder import DualEncoder
 from hyplib.training import loop
@@ -69,3 +70,13 @@ def first_step_terms(model: DualEncoder, recipe: Contrastive, seed: int) -> dict
         terms, weights = loop.loss_terms(recipe, batch, model.lift)
     norms = gradient_norms(terms, embeddings, weights)
     return {name: [weights[name] * term.item(), norms[name]] for name, term in terms.items()}
+
+
+@torch.enable_grad()
+def term_shares(model: DualEncoder, teacher: DualEncoder, batches: Batches, index: int) -> dict[str, float]:
+    """Each weighted term's share of the gradient that micro-batch `index` gives the towers' trainable weights."""
+    recipe = batches.recipe
+    part = batches.load(batches.picks(index))
+    batch = loop.embed(model, recipe, part, "") | loop.constants(teacher, recipe, part)
+    terms, weights = loop.loss_terms(recipe, batch, model.lift)
+    return gradient_shares(terms, [*model.text.parameters(), *model.image.parameters()], weights)
