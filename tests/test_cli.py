@@ -97,9 +97,8 @@ def test_a_failing_notebook_is_named_and_finished_work_stays(command, tmp_path):
         "ablations.studies={a: {recipe: hyfl, benchmarks: [long], sweep: {radius: [1.2, 2]}}}",
     )
     assert "04_ablations.ipynb failed in cell" in status and "ZeroDivisionError" in status
-    assert (tmp_path / "run/hyfl/model.safetensors").is_file() and "radius=2" in (
-        tmp_path / "run/report.html"
-    ).read_text("utf-8")
+    assert len(list(tmp_path.glob("run/cells/hyfl-*/model.safetensors"))) == 2
+    assert "radius=2" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("path", sorted(shipped("notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

@@ -1,5 +1,7 @@
 """With default settings, all that the user gives is used."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from photos import album, table
@@ -65,7 +67,7 @@ def test_hanclips_default_rates_add_up_to_the_papers_on_data_of_any_size(per_epo
         return sum(learning_rate(settings, step, steps) for step in range(steps))
 
     default = HANCLIPSettings()
-    paper = load_config("coco").hanclip
+    paper = load_config("paper/hanclip_clip_b32").hanclip
     assert total(default, default.total_steps(per_epoch)) == pytest.approx(total(paper, 313), rel=0.05)
-    assert default.alpha == paper.alpha
+    assert default.alpha == load_config(Path(__file__).parents[1] / "benchmarks/hanclip.yaml").hanclip.alpha
     assert learning_rate(HANCLIPSettings(lr=0.5), 1, per_epoch) == 0.5

@@ -132,7 +132,7 @@ def test_the_report_of_all_notebooks_reads_on_a_desk_and_on_a_phone(command, wit
         page.evaluate("document.querySelector('.finding').prepend('123.4 '); document.body.style.minWidth = '2000px'")
         page.evaluate("document.querySelector('li.finding a').remove()")
         page.evaluate("fitAll()")
-        assert {"the page scrolls sideways", "123.4 is not in Table\xa01"} <= set(found := faults(page))
+        assert {"the page scrolls sideways", "123.4 is not in Table\xa02"} <= set(found := faults(page))
         assert sum(fault.startswith("no table is named") for fault in found) == 1
 
 

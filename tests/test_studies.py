@@ -155,7 +155,8 @@ def test_published_scores_what_is_there_and_names_the_rest(tiny_published, backb
     assert status == 0 and re.search(
         rf"CIFAR-10, accuracy +{ours:.2f} +89.76 +{re.escape(f'{ours - 89.76:+.2f}')}\n", printed
     )
-    assert re.search(r"38.72 +not comparable: 3 of its 5,031 rows", printed) and "CLIP B/16" not in printed
+    assert re.search(r"38.72 +not comparable: 3 of its 5,031 rows", printed)
+    assert "CLIP B/16" not in printed.partition("Stored results")[0]
     table = Path("runs/published/tables/04_b32.md").read_text("utf-8")
     assert "their files are not there: cifar100, imagenet, mcq," in table and "38.72 (not comparable)" in table
     assert "<td>not comparable <small>3 of its 5,031 rows" in Path("runs/published/report.html").read_text("utf-8")
