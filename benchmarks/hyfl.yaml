@@ -25,14 +25,14 @@ ablations:
       benchmarks: [narratives, comprecap, short, cifar100]
       cells:
         pretrained: {recipe: pretrained}
-        the top text layer: {}
-        "text adapters, 1e-3": {layers: null, lr: 1.0e-3}
-        "text adapters, 3e-3": {layers: null, lr: 3.0e-3}
-        "the text tower, 1e-5": {layers: null, tuning: full, lr: 1.0e-5}
-        "the text tower, 3e-5": {layers: null, tuning: full, lr: 3.0e-5}
-        "adapters on both, 1e-3": {layers: null, towers: both, lr: 1.0e-3}
-        "adapters on both, 3e-3": {layers: null, towers: both, lr: 3.0e-3}
-        "both towers, 1e-5": {layers: null, towers: both, tuning: full, lr: 1.0e-5}
+        the top text layer: {layers: 1, lr: 1.0e-2}
+        "text adapters, 1e-3": {lr: 1.0e-3}
+        "text adapters, 3e-3": {lr: 3.0e-3}
+        "the text tower, 1e-5": {tuning: full, lr: 1.0e-5}
+        "the text tower, 3e-5": {tuning: full, lr: 3.0e-5}
+        "adapters on both, 1e-3": {towers: both, lr: 1.0e-3}
+        "adapters on both, 3e-3": {towers: both, lr: 3.0e-3}
+        "both towers, 1e-5": {towers: both, tuning: full, lr: 1.0e-5}
     preset:
       question: Which schedule suits the preset long_captions?
       recipe: hyfl

@@ -6,8 +6,8 @@ It draws the radii into figures/meru_radii.png, which needs Chrome or Chromium, 
 import sys
 from pathlib import Path
 
-from hyplib import geometry
 from hyplib.evaluation.hierarchy import traversal
+from hyplib.losses.cones import cone_penalty
 from hyplib.parameters import load_config
 from hyplib.plots.charts import histograms
 from hyplib.plots.pages import figure_bytes
@@ -26,8 +26,7 @@ radii = {name: points.norm(dim=1).cpu() for name, points in (levels | {"images":
 figure = histograms(radii, "distance from the origin", "Radii of a small MERU, on its test scenes")
 (HERE.parent / "figures/meru_radii.png").write_bytes(figure_bytes(figure, "png"))
 for name, points in levels.items():
-    aperture = geometry.half_aperture(points, run.config.meru.cone_constant, model.curvature)
-    holds = geometry.exterior_angle(points, images, model.curvature) <= aperture
+    holds = cone_penalty(points, images, model.curvature, run.config.meru.cone_constant) == 0
     print(f"{name}: mean radius {radii[name].mean():.2f}, and {holds.float().mean():.0%} of the cones hold their image")
 print(f"images: mean radius {radii['images'].mean():.2f}, at curvature {model.curvature:.2f}")
 

@@ -225,22 +225,26 @@ class MERUSettings(RecipeSettings):
 class HyFLSettings(RecipeSettings):
     stretch: Annotated[int, Field(ge=1, le=16)] = 2
     tuning: Literal["lora", "full"] = "lora"
+    layers: Count | None = None  # the top layer alone gains little, and forgets classes
     batch_size: Annotated[int, Field(ge=2)] = 32
     epochs: Count | None = 5
-    lr: Positive = 1e-2
+    lr: Positive | None = None  # type: ignore[assignment]
     temperature: Positive = 0.03
     short_caption: Literal["given", "first", "sampled"] = "given"
-    perturb: list[Perturbation] = []  # also train on long captions disturbed in these ways
+    perturb: list[Perturbation] = []  # also train on long captions perturbed in these ways
     long_weight: Weight = 1.0
     short_weight: Weight = 0.1
     distill_weight: Weight = 0.05
     entailment_weight: Weight = 0.1
     entropy_weight: Weight = 0.1
-    perturbed_cone_weight: Weight = 0.0  # ours: a disturbed caption's cone should hold the whole caption and the image
+    perturbed_cone_weight: Weight = 0.0  # ours: a perturbed caption's cone should hold the whole caption and the image
     distill_temperature: Positive = 0.005
     entailment_temperature: Positive = 0.07
     cone_constant: Positive = 1.0
     aperture_scale: Positive = 1.2
+
+    def peak_lr(self, steps: int) -> float:
+        return self.lr or (1e-3 if self.tuning == "lora" else 1e-5)
 
     @model_validator(mode="after")
     def _has_perturbed_captions(self) -> Self:

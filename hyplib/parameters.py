@@ -199,12 +199,23 @@ def _with_default_benchmarks(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_default_studies(values: dict[str, Any]) -> dict[str, Any]:
-    """If no studies are given, add the default ones whose benchmarks the user has not replaced."""
+    """Add the default studies whose benchmarks are there, unless studies are given and none changes a default one."""
     ablations = values.get("ablations", {})
-    if not isinstance(ablations, dict) or "studies" in ablations or not isinstance(values["benchmarks"], dict):
+    given = ablations.get("studies", {}) if isinstance(ablations, dict) else None
+    if not isinstance(given, dict) or not isinstance(values["benchmarks"], dict):
         return values
     defaults = deepcopy(_scene_defaults()["studies"])
-    studies = {name: study for name, study in defaults.items() if set(study["benchmarks"]) <= set(values["benchmarks"])}
+    changes = {
+        name: x for name, x in given.items() if name in defaults and isinstance(x, dict) and "benchmarks" not in x
+    }
+    if "studies" in ablations and not changes:
+        return values
+    studies = {
+        name: _merged(study, changes.get(name, {}))
+        for name, study in defaults.items()
+        if set(study["benchmarks"]) <= set(values["benchmarks"])
+    }
+    studies |= {name: study for name, study in given.items() if name not in changes}
     return values | {"ablations": ablations | {"studies": studies}}
 
 

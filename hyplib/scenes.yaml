@@ -1,4 +1,4 @@
-# The benchmarks and studies of a parameter file that lists none. Their files are those of the generated scenes.
+# The benchmarks and studies of a parameter file that lists none. Their files are named as the generated scenes' are.
 benchmarks:
   long: {task: long-retrieval, path: test.jsonl, perturbations: [drop50, no_first], perturbation_seeds: 1}
   short: {task: retrieval, path: test.jsonl}
@@ -15,8 +15,6 @@ studies:
     question: Does each of HyFL's terms help, and does the geometry?
     recipe: hyfl
     benchmarks: [long, short]
-    # With the paper's weights, only the long captions would have a say in so few steps.
-    set: {steps: 8, short_weight: 0.5, distill_weight: 3, cone_constant: 0.1, entailment_weight: 0.5, entropy_weight: 1000}
     cells:
       all terms: {}
       stretched only: {steps: 0, geometry: euclidean}
@@ -31,8 +29,6 @@ studies:
     question: Does each of HANCLIP's terms help, and does the geometry?
     recipe: hanclip
     benchmarks: [pairs, short]
-    # The top layers are enough for the training task. At this temperature each term has a gradient, even at alpha 1.
-    set: {layers: 2, steps: 24, lr: 5.0e-3, temperature: 0.03, alpha: 1}
     cells:
       all terms: {}
       no text to image: {text_to_image_weight: 0}

@@ -30,7 +30,7 @@ ablations:
         contrastive, 64 tokens: &contrastive {stretch: 1, geometry: euclidean, short_weight: 0, distill_weight: 0}
         Euclidean control: {geometry: euclidean}
         HyFL: {}
-    hyfl_terms:
+    hyfl_terms:  # entailment and entropy have no gradient with these settings, so the preset long_captions tests them
       question: Does each of HyFL's terms help, and does the geometry?
       recipe: hyfl
       benchmarks: [long, comprecap, short]
@@ -41,10 +41,7 @@ ablations:
         no long: {long_weight: 0}
         no short: {short_weight: 0}
         no distill: {distill_weight: 0}
-        no entailment: {entailment_weight: 0}
-        no entropy: {entropy_weight: 0}
-        hyperbolic twin: {entailment_weight: 0, entropy_weight: 0}
-        Euclidean control: {geometry: euclidean, against: hyperbolic twin}
+        Euclidean control: {geometry: euclidean}
     robustness:
       question: What makes long captions robust?
       recipe: hyfl

@@ -22,7 +22,7 @@ benchmarks:
   hierarchy: {task: hierarchy, path: hierarcaps/hierarcaps_test.csv, count: 1000}
 
 # As in quick, only the last text layer trains, so that a grid of three seeds fits on a CPU.
-hyfl: {lift: lossless, epochs: 2, variants: 1}
+hyfl: {lift: lossless, layers: 1, lr: 1.0e-2, epochs: 2, variants: 1}
 hanclip: {layers: 1, lr: 5.0e-3, alpha: 1, epochs: 1, rows: 800, variants: 1}  # the other training photos served to choose settings
 absence: {rows: 800, variants: 1, tuning: full, layers: 1, batch_size: 32, epochs: 5, lr: 4.0e-4}
 hierarchy:
@@ -37,7 +37,7 @@ one_model: {rows: 160, epochs: 10, score_weight: 0}  # every text must be encode
 ablations:
   seeds: [0, 1, 2]
   studies:
-    hyfl_terms:
+    hyfl_terms:  # entailment and entropy have no gradient with these settings, so the preset long_captions tests them
       question: Does each of HyFL's terms help, and does the geometry?
       recipe: hyfl
       benchmarks: [long, short]
@@ -47,10 +47,7 @@ ablations:
         no long: {long_weight: 0}
         no short: {short_weight: 0}
         no distill: {distill_weight: 0}
-        no entailment: {entailment_weight: 0}
-        no entropy: {entropy_weight: 0}
-        hyperbolic twin: {entailment_weight: 0, entropy_weight: 0}
-        Euclidean control: {geometry: euclidean, against: hyperbolic twin}
+        Euclidean control: {geometry: euclidean}
     lifts:
       question: Which lift is better, and do narrower cones matter under the paper's?
       recipe: hyfl

@@ -38,3 +38,10 @@ absence:  # likewise on every layer, since the top ones alone cannot learn it
 one_model: {batch_size: 2}  # each row also rehearses a long caption
 
 meru: {batch_size: 48, steps: 120, lr: 3.0e-3, min_crop: 1}  # notebook 08 trains a tiny one from random weights
+
+ablations:
+  studies:  # changes to the default studies, so that each term acts within a few steps
+    hyfl_terms:  # with the paper's weights, the long captions would have nearly all of the gradient
+      set: {steps: 8, short_weight: 0.5, distill_weight: 3, cone_constant: 0.1, entailment_weight: 0.5, entropy_weight: 1000}
+    hanclip_terms:  # at this temperature each term has a gradient, even at alpha 1
+      set: {layers: 2, steps: 24, lr: 5.0e-3, temperature: 0.03, alpha: 1}

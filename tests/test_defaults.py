@@ -7,7 +7,7 @@ import torch
 from photos import album, table
 
 import hyplib
-from hyplib.config import AbsenceSettings, HANCLIPSettings
+from hyplib.config import AbsenceSettings, HANCLIPSettings, HyFLSettings
 from hyplib.parameters import load_config, validated
 from hyplib.runs.run import Run
 from hyplib.training.loop import learning_rate
@@ -71,3 +71,14 @@ def test_hanclips_default_rates_add_up_to_the_papers_on_data_of_any_size(per_epo
     assert total(default, default.total_steps(per_epoch)) == pytest.approx(total(paper, 313), rel=0.05)
     assert default.alpha == load_config(Path(__file__).parents[1] / "benchmarks/hanclip.yaml").hanclip.alpha
     assert learning_rate(HANCLIPSettings(lr=0.5), 1, per_epoch) == 0.5
+
+
+def test_hyfl_is_by_default_the_candidate_that_was_chosen_and_full_tuning_has_a_rate_of_its_own():
+    config = load_config(Path(__file__).parents[1] / "benchmarks/hyfl.yaml")
+    rows = config.ablations.studies["depth"].rows()
+    for label, default in {
+        "text adapters, 1e-3": HyFLSettings(),
+        "the text tower, 1e-5": HyFLSettings(tuning="full"),
+    }.items():
+        chosen = config.recipe("hyfl", rows[label].settings)
+        assert default.model_copy(update={"lr": default.peak_lr(100)}) == chosen and default.layers is None

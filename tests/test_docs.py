@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere, and the figures of the README and the notebooks are those of docs/results.md."""
+"""The docs' links lead somewhere, and the figures of the README and the notebooks are those of the docs."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ import yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RESULTS = "\n\n".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("results", "extras", "defaults"))
 STORED = yaml.safe_load((ROOT / "hyplib/evaluation/stored.yaml").read_text("utf-8"))
 
 
@@ -33,8 +34,8 @@ def holds(table, label, values):
 
 
 @pytest.mark.parametrize("name", STORED)
-def test_a_stored_table_is_one_of_the_results_page(name):
-    tables = re.findall(r"(?:^\|.*\n)+", (ROOT / "docs/results.md").read_text("utf-8"), re.MULTILINE)
+def test_a_stored_table_is_one_of_the_docs(name):
+    tables = re.findall(r"(?:^\|.*\n)+", RESULTS, re.MULTILINE)
     rows = STORED[name]["rows"]
     assert any(all(holds(table, *row) for row in rows.items()) for table in tables)
     assert not any(holds(table, label, [*values[:-1], "12.34"]) for table in tables for label, values in rows.items())
@@ -50,9 +51,10 @@ def test_the_readmes_tables_of_the_papers_are_stored_ones():
             assert holds(stored, label, values) and not holds(stored, label, [*values[:-1], "12.3"]), line
 
 
-def test_every_score_in_the_readme_is_on_the_results_page():
-    def scores(page):
-        prose = re.sub(r"```.*?```", "", (ROOT / page).read_text("utf-8"), flags=re.DOTALL)
+def test_every_score_in_the_readme_is_on_a_page_of_results():
+    def scores(text):
+        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
         return set(re.findall(r"(?<![\d.])\d\d\.\d\d?(?!\d)", prose))
 
-    assert len(scores("README.md")) > 20 and scores("README.md") <= scores("docs/results.md")
+    in_readme = scores((ROOT / "README.md").read_text("utf-8"))
+    assert len(in_readme) > 20 and in_readme <= scores(RESULTS)

@@ -19,7 +19,7 @@ ADAPTERS = {"tuning": "lora", "layers": 2, "temperature": 0.01}
 ACTIVE_CONES = {"cone_constant": 0.1, "radius": 2, "aperture_scale": 0.5}
 OWN = {
     "contrastive": ADAPTERS | {"lift": "lossless"},
-    "hyfl": {"lift": "lossless"},
+    "hyfl": {"lift": "lossless", "layers": 1},
     "hanclip": {"alpha": 1, "layers": 1},
     "hierarchy": {"dimension": 2, "contrast_weight": 1, "cone_weight": 1},
 }
@@ -33,7 +33,8 @@ TRAININGS = {
     "dropout in micro-batches": ("hanclip", {"alpha": 1, "lora_dropout": 0.25, "micro_batch_size": 3}),
     "a projection": ("contrastive", OWN["contrastive"] | {"dimension": 4, "towers": "vision"}),
     "HANCLIP's defaults": ("hanclip", {"lr": None}),
-    "hubness": ("hyfl", {"hub_neighbours": 2}),
+    "hubness": ("hyfl", {"hub_neighbours": 2, "layers": 1}),
+    "HyFL's defaults": ("hyfl", {"lr": None}),
     "depth alone": ("hierarchy", {}),
 }
 SCORES = {

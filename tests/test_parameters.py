@@ -37,6 +37,28 @@ def test_the_docs_name_every_parameter():
     assert not keys(Section) - documented
 
 
+def test_the_default_studies_ablate_the_users_own_settings(tmp_path):
+    config = from_text(tmp_path, "hyfl: {distill_weight: 0.2}\nhanclip: {alpha: 3}")
+    for study in config.ablations.studies.values():
+        assert config.recipe(study.recipe, study.rows()["all terms"].settings) == config.recipe(study.recipe)
+    assert list(config.ablations.studies) == ["hyfl_terms", "hanclip_terms"]
+
+
+def test_a_study_without_benchmarks_changes_the_default_one_of_its_name(tmp_path):
+    default = from_text(tmp_path, "seed: 0").ablations.studies
+    own = "mine: {benchmarks: [long], cells: {x: {}}}"
+    changed = from_text(
+        tmp_path, f"ablations: {{studies: {{hyfl_terms: {{set: {{steps: 3}}}}, {own}}}}}"
+    ).ablations.studies
+    assert list(changed) == [*default, "mine"] and changed["hanclip_terms"] == default["hanclip_terms"]
+    assert changed["hyfl_terms"] == default["hyfl_terms"].model_copy(update={"set": {"steps": 3}})
+    with pytest.raises(HyplibError, match=r"hyfl_term\.benchmarks is missing"):
+        from_text(tmp_path, "ablations: {studies: {hyfl_term: {set: {steps: 3}}}}")
+    # The changes that `quick` makes do not ask for benchmarks that a file has replaced.
+    replaced = from_text(tmp_path, "extends: quick\nbenchmarks: {mine: {task: retrieval, path: a.csv}}")
+    assert not replaced.ablations.studies
+
+
 def test_yaml_as_people_type_it(tmp_path):
     config = from_text(
         tmp_path,

@@ -1,4 +1,4 @@
-# Tables from docs/results.md, which the notebooks show beside their own small runs. A test holds the two equal.
+# Tables from docs/, which the notebooks show beside their own small runs. A test holds the two equal.
 distortion:
   caption: >-
     The mean relative error of the distances between the 163 nodes of a WordNet tree over CIFAR-100's classes, by the

@@ -68,11 +68,9 @@ def non_default_settings(jobs: Sequence[Job]) -> str:
     return "\n".join(dict.fromkeys(lines))
 
 
-def _unlike_main(run: Work, job: Job) -> str | None:
-    """The settings in which a job differs from its recipe as the parameters have it, for the CSV file."""
-    main = run.job(job.recipe, seed=job.seed).named_settings()
-    different = {name: value for name, value in job.named_settings().items() if (name, value) not in main.items()}
-    return ", ".join(tables.setting_text(name, value) for name, value in different.items()) or None
+def _unlike_main(run: Work, job: Job) -> bool:
+    """Whether a job has other settings than the parameters give its recipe."""
+    return job.named_settings() != run.job(job.recipe, seed=job.seed).named_settings()
 
 
 def present_benchmarks(run: Work, study: Study) -> list[str]:
@@ -132,7 +130,7 @@ def run_study(run: Work, study: Study, seeds: Sequence[int]) -> pd.DataFrame:
             "settings": non_default_settings([jobs[label]]) if label in jobs else None,
             "shortfall": shortfalls.get(label),
             "left_out": left_out,
-            "unlike_main": _unlike_main(run, jobs[label]) if is_baseline and label in jobs else None,
+            "unlike_main": is_baseline and label in jobs and _unlike_main(run, jobs[label]),
         }
         for name in present:
             benchmark = all_benchmarks(run.config)[name]

@@ -160,7 +160,7 @@ def protocol(lines: pd.DataFrame) -> str:
     for model, model_lines in lines.groupby("model", sort=False):
         for reason in _distinct(model_lines, "shortfall"):
             text += f" “{model}” gets no verdict: {reason}."
-        if _distinct(model_lines, "unlike_main"):
+        if any(_distinct(model_lines, "unlike_main")):
             text += f" The baseline “{model}” has other settings than the run's main model."
     if "kept" in lines and lines.kept.any():
         text += " Some of this was made by other code, and accepted with --keep."

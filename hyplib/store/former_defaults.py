@@ -9,7 +9,7 @@ Defaults = dict[str, dict[str, Any]]  # by recipe. A custom recipe has those of 
 
 _FORMAT2: Defaults = {
     "contrastive": {"lift": "lossless"},
-    "hyfl": {"lift": "lossless"},
+    "hyfl": {"lift": "lossless", "layers": 1, "lr": 1e-2},
     "hanclip": {"alpha": 1, "layers": 1, "epochs": 4, "lr": 5e-3},
 }
 # Where format 1's differ from format 2's.

@@ -1,7 +1,7 @@
 """Measures a recipe's loss terms on one batch, outside training.
 
-They show which terms have a say, and whether custom code still computes what it did. The source of a custom loss does
-not show an edit to a helper, a global or a file that it reads. Its value does.
+They show which terms affect training, and whether custom code still computes what it did. The source of a custom
+loss does not show an edit to a helper, a global or a file that it reads. Its value does.
 """
 
 import random

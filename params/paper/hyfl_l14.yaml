@@ -17,7 +17,7 @@ ablations:
         hyperbolic twin: {recipe: hyfl, entailment_weight: 0, entropy_weight: 0, against: HyFL-CLIP}
         Euclidean control: {recipe: hyfl, geometry: euclidean, against: hyperbolic twin}
     perturbations:
-      question: How well are disturbed captions retrieved?
+      question: How well are perturbed captions retrieved?
       benchmarks: [docci-perturbed, dci-perturbed, long-dci-perturbed, urban1k-perturbed]
       cells: *models
     short_captions:
@@ -33,7 +33,7 @@ ablations:
       benchmarks: [sugarcrepe]
       cells: *models
     entailment_ranking:
-      question: At what rank does a disturbed caption find its original?
+      question: At what rank does a perturbed caption find its original?
       recipe: hyfl
       benchmarks: [urban1k-originals]
       cells:
