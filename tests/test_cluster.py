@@ -209,7 +209,7 @@ def test_tensorboard_has_one_described_run(make_run, monkeypatch, tmp_path):
     assert [event.step for event in events.Tensors("loss")] == [row["step"] for row in log] == [1, 2, 3, 4, 5]
     stored = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     described = metadata.parse_session_start_info_plugin_data(stored).hparams
-    assert (described["name"].string_value, described["lr"].number_value) == ("run/hyfl", 0.01)
+    assert (described["name"].string_value, described["lr"].number_value) == ("run/hyfl", 0.001)
 
 
 def test_wandb_has_one_described_run_until_it_is_forced(make_run, monkeypatch, tmp_path):
@@ -228,7 +228,7 @@ def test_wandb_has_one_described_run_until_it_is_forced(make_run, monkeypatch, t
     make(force=True).model("hyfl")
     wandb.teardown()
     assert runs[0][0] == runs[1][0] != runs[2][0]
-    assert {run[1:] for run in runs} == {("run/hyfl", "allow", 0.01, 0)}
+    assert {run[1:] for run in runs} == {("run/hyfl", "allow", 0.001, 0)}
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")

@@ -36,11 +36,11 @@ def rate_in(folder):
 
 def test_a_value_that_is_changed_by_hand_trains_another_model_and_remarks_are_not_red(notebook_02, tmp_path):
     first, imports, training = (cell.source for cell in notebook_02.cells)
-    sources = [imports, training, first.replace("hyfl = None", 'hyfl = {"lr": 1e-3}'), imports, training]
+    sources = [imports, training, first.replace("hyfl = None", 'hyfl = {"lr": 1e-2}'), imports, training]
     notebook_02.cells += map(nbformat.v4.new_code_cell, sources)
     NotebookClient(notebook_02, kernel_name="python3").execute()
     assert sorted(map(rate_in, (tmp_path / "run/cells").iterdir())) == [1e-3, 1e-2]
-    assert rate_in(tmp_path / "run/hyfl") == load_config("run/params.yaml").hyfl.lr == 1e-3
+    assert rate_in(tmp_path / "run/hyfl") == load_config("run/params.yaml").hyfl.lr == 1e-2
 
     streams = [output for cell in notebook_02.cells[2:] for output in cell.outputs if "name" in output]
     assert {stream.name for stream in streams} == {"stdout"}

@@ -38,6 +38,12 @@ def test_each_recipe_learns(make_run, recipe, geometry):
     assert ("curvature" in log[0]) == (geometry == "hyperbolic")
 
 
+@pytest.mark.parametrize("recipe", ["hyfl", "hanclip", "meru"])
+def test_a_model_records_the_rate_that_it_used_when_none_was_given(make_run, recipe):
+    history = make_run().model(recipe, lr=None, steps=3, warmup_steps=1).history
+    assert history["settings"]["lr"] == pytest.approx(max(row["lr"] for row in history["log"]))
+
+
 def test_the_share_of_penalised_rows_follows_the_cones_width(make_run):
     wide, narrow = (make_run().log("hyfl", aperture_scale=scale)[0] for scale in (2, 0.01))
     assert (wide["entailment"], wide["penalised_texts"], wide["penalised_images"]) == (0, 0, 0)
@@ -46,7 +52,7 @@ def test_the_share_of_penalised_rows_follows_the_cones_width(make_run):
 
 def test_a_perturbed_caption_learns_to_entail_the_whole_one_and_its_image(make_run):
     run = make_run()
-    settings = {"perturb": ["drop50"], "cone_constant": 0.1, "steps": 8, "rows": 8, "lift": "scaled"}
+    settings = {"perturb": ["drop50"], "cone_constant": 0.1, "steps": 8, "rows": 8, "lift": "scaled", "lr": 1e-2}
     gentle, firm = (run.log("hyfl", perturbed_cone_weight=weight, **settings) for weight in (1e-6, 100))
     assert firm[0]["perturbed_cone"] == gentle[0]["perturbed_cone"]
     assert firm[-1]["perturbed_cone"] < gentle[-1]["perturbed_cone"] - 0.05

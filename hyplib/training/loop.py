@@ -85,7 +85,8 @@ def train(
         progress = Progress(**checkpoint.resume(folder / checkpoint.RESUME, learners, optimiser))
 
     # 4. The steps.
-    description = {"recipe": recipe.name, "settings": settings.model_dump(mode="json", exclude={"data"}), "seed": seed}
+    used = settings.model_dump(mode="json", exclude={"data"}) | {"lr": settings.peak_lr(batches.steps)}
+    description = {"recipe": recipe.name, "settings": used, "seed": seed}
     if main and trainer.tracker and folder:
         start_tracker(accelerator, trainer.tracker, folder, progress.step, name, description)
     quiet: dict[str, Any] = {} if main else {"disable": True}
