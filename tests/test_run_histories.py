@@ -66,8 +66,10 @@ class History:
             assert "--force" in str(error) and snapshot(self.folder) == before
             return
         history, weights = read_json(folder / "hyplib.json")["history"], (folder / WEIGHTS).read_bytes()
-        parameters = recipe, run.config.seed, getattr(run.config, recipe).lr
-        assert (history["recipe"], history["seed"], history["settings"]["lr"]) == parameters
+        settings = getattr(run.config, recipe)
+        assert (history["recipe"], history["seed"]) == (recipe, run.config.seed)
+        assert history["settings"]["lr"] == settings.peak_lr(history["step"])
+        parameters = recipe, run.config.seed, settings.lr
         asked = *parameters, self.versions["train.jsonl"], self.versions["code"]
         assert not steps or run.config.force or asked not in self.origins.values()  # nothing trains twice
         assert self.origins.setdefault(weights, asked) == asked  # no model answers two questions
