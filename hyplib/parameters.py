@@ -198,25 +198,32 @@ def _with_default_benchmarks(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"benchmarks": _merged(inherited, given)}
 
 
+def _changes_default_study(name: str, study: Any) -> bool:
+    """Whether an entry only changes the default study of its name, which it does by listing no benchmarks."""
+    return name in _scene_defaults()["studies"] and isinstance(study, dict) and "benchmarks" not in study
+
+
 def _with_default_studies(values: dict[str, Any]) -> dict[str, Any]:
-    """Add the default studies whose benchmarks are there, unless studies are given and none changes a default one."""
+    """A file's studies replace the default ones. If any of them changes a default study, the defaults stay.
+
+    A default study is left out if the file has replaced its benchmarks.
+    """
     ablations = values.get("ablations", {})
-    given = ablations.get("studies", {}) if isinstance(ablations, dict) else None
-    if not isinstance(given, dict) or not isinstance(values["benchmarks"], dict):
+    if not isinstance(ablations, dict) or not isinstance(values["benchmarks"], dict):
         return values
-    defaults = deepcopy(_scene_defaults()["studies"])
-    changes = {
-        name: x for name, x in given.items() if name in defaults and isinstance(x, dict) and "benchmarks" not in x
-    }
+    given = ablations.get("studies", {})
+    if not isinstance(given, dict):
+        return values
+    changes = {name: study for name, study in given.items() if _changes_default_study(name, study)}
     if "studies" in ablations and not changes:
         return values
-    studies = {
+    defaults = {
         name: _merged(study, changes.get(name, {}))
-        for name, study in defaults.items()
+        for name, study in deepcopy(_scene_defaults()["studies"]).items()
         if set(study["benchmarks"]) <= set(values["benchmarks"])
     }
-    studies |= {name: study for name, study in given.items() if name not in changes}
-    return values | {"ablations": ablations | {"studies": studies}}
+    own = {name: study for name, study in given.items() if name not in changes}
+    return values | {"ablations": ablations | {"studies": defaults | own}}
 
 
 def _check_start_from(config: Config, recipe: str) -> None:
